@@ -1,0 +1,47 @@
+"""keras-tuner with memory under control.
+
+Importing memtune loads no back end. Its one side effect is to default the back ends to taking GPU
+memory as needed, because otherwise the first tensor in the user's own script would take the whole
+card from the trials. Set ``MEMTUNE_GROWTH=0`` to switch that off.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from memtune.errors import BudgetError, MemtuneError
+
+if TYPE_CHECKING:
+    from memtune.tuning.algorithms import RandomSearch
+    from memtune.tuning.oracle import Oracle
+    from memtune.tuning.tuner import Tuner
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "MemtuneError",
+    "Oracle",
+    "RandomSearch",
+    "Tuner",
+]
+
+_HOMES = {
+    "Oracle": "memtune.tuning.oracle",
+    "RandomSearch": "memtune.tuning.algorithms",
+    "Tuner": "memtune.tuning.tuner",
+}
+
+if os.environ.get("MEMTUNE_GROWTH", "").lower() not in ("0", "false", "off", "no"):
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'memtune' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

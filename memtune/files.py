@@ -1,0 +1,78 @@
+"""Reading and writing a project's files so that no crash leaves one half written."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from memtune.errors import ProjectError
+
+StrPath = str | os.PathLike[str]
+
+_PARTIAL = ".partial."
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yields a name to write to, and then moves that file over `path` in one step.
+
+    The name ends as `path` does, since Keras picks a file's format by its ending.
+
+    Raises:
+        ProjectError: If the file cannot be written. `path` then keeps its old contents.
+    """
+    target = Path(path)
+    partial = target.with_name(_PARTIAL + target.name)
+    try:
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise cannot_write(target, error) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def cannot_write(path: StrPath, error: OSError) -> ProjectError:
+    """Returns the error for a failed write, with the remedy."""
+    cause = os.strerror(error.errno) if error.errno else str(error)
+    return ProjectError(
+        f"Cannot write {path}: {cause}. Make room on that disk, or make the directory writable, "
+        "and run the search again: it resumes with every finished trial."
+    )
+
+
+def remove_partial_files(project_dir: StrPath) -> None:
+    """Deletes what a killed search was writing. The caller holds the project's lock."""
+    for pattern in (f"{_PARTIAL}*", f"trial_*/{_PARTIAL}*"):
+        for leftover in Path(project_dir).glob(pattern):
+            leftover.unlink(missing_ok=True)
+
+
+def write_json(path: StrPath, data: object) -> None:
+    """Replaces `path` with `data` as JSON."""
+    text = json.dumps(data)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def reading_json(path: StrPath, remedy: str) -> Iterator[dict[str, Any]]:
+    """Yields the object in a JSON file, and blames the file if its contents make no sense.
+
+    Raises:
+        ProjectError: If the file cannot be read or parsed, or the block finds a field missing or
+            of the wrong type. The message names the file and ends with `remedy`.
+    """
+    try:
+        yield json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise ProjectError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ProjectError(
+            f"{path} is damaged ({type(error).__name__}: {error}). {remedy}"
+        ) from error

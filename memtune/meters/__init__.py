@@ -1,0 +1,1 @@
+"""Measuring host and GPU memory. Nothing here imports Keras or starts a device."""

@@ -1,0 +1,53 @@
+"""Which cards ``CUDA_VISIBLE_DEVICES`` leaves visible, found without starting CUDA here."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from memtune.meters import cuda_probe, nvml
+from memtune.meters.nvml import Card
+
+_PROBE_SECONDS = 60
+
+
+def visible_cards() -> list[Card]:
+    """Returns the visible cards, in the order in which a back end numbers them.
+
+    CUDA's numbering need not be NVML's, so the CUDA driver is asked first. If it does not answer,
+    NVML's cards still count as visible: that a back end cannot use them is then worth an error.
+    """
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is not None and setting.strip() in ("", "-1"):
+        return []
+    return _ask_cuda() or _apply(setting, nvml.list_cards())
+
+
+def _ask_cuda() -> list[Card]:
+    command = [sys.executable, "-I", "-S", cuda_probe.__file__]
+    try:
+        answer = subprocess.run(command, capture_output=True, check=True, timeout=_PROBE_SECONDS)
+        return [Card(*fields) for fields in json.loads(answer.stdout)]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+
+
+def _apply(setting: str | None, cards: list[Card]) -> list[Card]:
+    if setting is None:
+        return cards
+    visible: list[Card] = []
+    for entry in map(str.strip, setting.split(",")):
+        card = find_card(int(entry) if entry.isdecimal() else entry, cards)
+        if card is None or card in visible:  # As in CUDA, a bad entry ends the list.
+            break
+        visible.append(card)
+    return visible
+
+
+def find_card(name: int | str, cards: Sequence[Card]) -> Card | None:
+    """Returns the card with an index, or the only one whose UUID starts with some text."""
+    if isinstance(name, int):
+        return cards[name] if name < len(cards) else None
+    matches = [card for card in cards if name and card.uuid.startswith(name)]
+    return matches[0] if len(matches) == 1 else None

@@ -1,0 +1,39 @@
+"""Prints the cards that the CUDA driver shows, in its order, as JSON.
+
+Asking starts the driver in the process that asks, after which no fork of it can use a GPU. So this
+file runs as a script in a process of its own, and imports only the standard library.
+"""
+
+import ctypes
+import json
+import sys
+import uuid
+
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+
+def _describe(driver: ctypes.CDLL, ordinal: int) -> tuple[str, str, int | None]:
+    device = ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
+    total = ctypes.c_size_t()
+    whole, instance = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
+    driver.cuDeviceGet(ctypes.byref(device), ordinal)
+    driver.cuDeviceGetName(name, len(name), device)
+    driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    # Only the second version tells a MIG instance from the card that it is part of.
+    driver.cuDeviceGetUuid(whole, device)
+    driver.cuDeviceGetUuid_v2(instance, device)
+    prefix = "GPU" if whole.raw == instance.raw else "MIG"
+    return f"{prefix}-{uuid.UUID(bytes=instance.raw)}", name.value.decode(), total.value or None
+
+
+def _main() -> None:
+    driver = ctypes.CDLL(LIBRARY)
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        sys.exit(1)
+    print(json.dumps([_describe(driver, ordinal) for ordinal in range(count.value)]))
+
+
+if __name__ == "__main__":
+    _main()

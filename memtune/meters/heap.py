@@ -1,0 +1,32 @@
+"""Making glibc's allocator hand freed memory back. Other C libraries are left as they are."""
+
+import ctypes
+import functools
+import platform
+
+from memtune.budget import MIB
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def trim() -> None:
+    """Returns the heap's free pages to the system."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def return_large_blocks() -> None:
+    """Makes every large block go back to the system as soon as it is freed.
+
+    By default glibc learns to keep blocks of up to 32 MiB, in an arena per thread. A peak then
+    depends on which thread ran which operation, and a verdict near the budget on luck.
+    """
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)

@@ -1,0 +1,167 @@
+"""The host memory that a process and its descendants hold.
+
+The figure is anonymous memory, resident or swapped out, plus shared memory of the process's own
+making. File pages are left out: a forked process maps its libraries again as it touches them, and
+the kernel can drop them at any time.
+"""
+
+import contextlib
+import os
+import time
+from typing import NamedTuple
+
+import psutil
+
+from memtune.meters.procfs import read_fields
+
+_SCAN_SECONDS = 0.01
+# Until it calls exec, a child of vfork has its parent's memory, which a roll-up would count twice.
+_FIRST_ROLLUP_SECONDS = 0.1
+# A roll-up walks the page tables and takes about 20 ms.
+_ROLLUP_SECONDS = 1.0
+
+
+class Reading(NamedTuple):
+    """One process's memory, in bytes. `high_water` is the most that all three ever added up to."""
+
+    anonymous: int
+    shared: int = 0
+    files: int = 0
+    high_water: int = 0
+
+
+def read_process(pid: int) -> Reading | None:
+    """Returns a process's memory, or `None` once it has ended."""
+    status = read_fields(f"/proc/{pid}/status")
+    if "RssAnon" in status:
+        anonymous = status["RssAnon"] + status.get("VmSwap", 0)
+        return Reading(anonymous, status["RssShmem"], status["RssFile"], status["VmHWM"])
+    return _read_portably(pid)
+
+
+def _read_portably(pid: int) -> Reading | None:
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        info = process.memory_info()
+    except psutil.Error:
+        return None
+    # Windows tells private memory apart. Elsewhere the resident size is all that there is.
+    held: int = getattr(info, "private", info.rss)
+    return Reading(held) if held else None
+
+
+class HostMeter:
+    """Follows a process and the children that it starts from now on.
+
+    Args:
+        pid: The process. What it holds now is the zero of every figure.
+        borrowed_bytes: Shared memory that the process maps but does not own, such as its inputs.
+
+    Attributes:
+        peak_bytes: The most that any sample found, or that the kernel saw between two samples.
+    """
+
+    def __init__(self, pid: int, borrowed_bytes: int = 0) -> None:
+        self.peak_bytes = 0
+        self._pid = pid
+        self._borrowed = borrowed_bytes
+        self._last = read_process(pid) or Reading(0)
+        self._baseline = self._owned(self._last)
+        self._children: dict[int, _Child] = {}
+        self._seen = set(psutil.pids())
+        self._next_scan = 0.0
+
+    @property
+    def children(self) -> list[int]:
+        """The descendants that were alive at the last sample."""
+        return list(self._children)
+
+    def sample(self) -> int | None:
+        """Returns the bytes held now and updates the peak; `None` once the process has ended."""
+        children = self._sample_children()
+        reading = read_process(self._pid)
+        if reading is None:
+            return None
+        own = self._owned(reading) - self._baseline
+        held = max(0, own) + children
+        self.peak_bytes = max(self.peak_bytes, held, own + self._spike(reading))
+        self._last = reading
+        return held
+
+    def _owned(self, reading: Reading) -> int:
+        return reading.anonymous + max(0, reading.shared - self._borrowed)
+
+    def _spike(self, now: Reading) -> int:
+        """Returns how far above `now` the process went since the last sample, if that is known.
+
+        The high-water mark includes file pages, so it says nothing when those have just shrunk.
+        """
+        last = self._last
+        if now.high_water <= last.high_water or now.files < last.files or now.shared < last.shared:
+            return 0
+        return max(0, now.high_water - now.anonymous - now.shared - now.files)
+
+    def _sample_children(self) -> int:
+        now = time.monotonic()
+        if now >= self._next_scan:
+            self._next_scan = now + _SCAN_SECONDS
+            self._find_children(now)
+        total = 0
+        for pid, child in list(self._children.items()):
+            reading = read_process(pid)
+            if reading is None:
+                del self._children[pid]
+            else:
+                total += child.held(reading, now)
+        return total
+
+    def _find_children(self, now: float) -> None:
+        alive = set(psutil.pids())
+        for pid in sorted(alive - self._seen):
+            if self._is_descendant(pid) and (reading := read_process(pid)):
+                self._children[pid] = _Child(pid, reading, now)
+        self._seen = alive
+
+    def _is_descendant(self, pid: int) -> bool:
+        with contextlib.suppress(psutil.Error, OSError):
+            parent = psutil.Process(pid).ppid()
+            if parent == self._pid or parent in self._children:
+                return True
+            # An orphan has lost its parent, but not its process group.
+            return hasattr(os, "getpgid") and os.getpgid(pid) == self._pid
+        return False
+
+
+class _Child:
+    """A descendant, less the pages that it still shares with the process that forked it."""
+
+    def __init__(self, pid: int, first: Reading, now: float) -> None:
+        self._pid = pid
+        self._inherited = first.anonymous
+        self._next_rollup = now + _FIRST_ROLLUP_SECONDS
+
+    def held(self, reading: Reading, now: float) -> int:
+        if now >= self._next_rollup:
+            self._next_rollup = now + _ROLLUP_SECONDS
+            self._inherited = self._read_inherited(reading)
+        self._inherited = min(self._inherited, reading.anonymous)
+        return reading.anonymous - self._inherited
+
+    def _read_inherited(self, reading: Reading) -> int:
+        rollup = read_fields(f"/proc/{self._pid}/smaps_rollup")
+        if "Pss_Anon" not in rollup:
+            # Off Linux children are started afresh, and inherit nothing.
+            return self._inherited if psutil.LINUX else 0
+        # Private_Dirty includes shared-memory pages that no one else maps. Those that someone does
+        # count at most half in Pss_Shmem, which bounds the former from below.
+        private_shmem = max(0, 2 * rollup["Pss_Shmem"] - reading.shared)
+        private = min(rollup["Pss_Anon"], rollup["Private_Dirty"] - private_shmem)
+        return rollup["Anonymous"] - max(0, private)
+
+
+def reset_high_water() -> None:
+    """Lowers this process's high-water mark to its present size, where the kernel allows it."""
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+        file.write("5")

@@ -1,0 +1,26 @@
+"""Reading the kernel's "name value" files, quickly enough to do it every few milliseconds."""
+
+import os
+import re
+
+_FIELD = re.compile(rb"^(\w+):?[ \t]+(\d+)( kB)?$", re.MULTILINE)
+
+
+def read_text(path: str) -> bytes:
+    """Returns a small file's contents, or nothing if it is gone or forbidden."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 65536)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
+def read_fields(path: str) -> dict[str, int]:
+    """Returns a file's numeric fields, with sizes in bytes."""
+    return {
+        name.decode(): int(number) * (1024 if in_kib else 1)
+        for name, number, in_kib in _FIELD.findall(read_text(path))
+    }

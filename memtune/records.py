@@ -1,0 +1,190 @@
+"""A project directory's trials, memtune's and stock keras-tuner's, read without keras-tuner.
+
+Each trial's folder holds keras-tuner's ``trial.json`` and, beside it, ``memtune.json``. The record
+is written first and ``trial.json`` last, so ``trial.json`` alone decides whether a trial is over.
+"""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from memtune import lock
+from memtune.errors import ProjectError
+from memtune.files import StrPath, reading_json, write_json
+
+FORMAT_VERSION = 1
+CPU = "cpu"
+
+_RECORD_NAME = "memtune.json"
+
+
+class Status(enum.StrEnum):
+    """Where a trial stands."""
+
+    COMPLETED = "completed"
+    PRUNED = "pruned"
+    FAILED = "failed"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+
+
+class Reason(enum.StrEnum):
+    """Why a trial was pruned or failed."""
+
+    PREDICTED = "predicted"
+    OVER_BUDGET = "over_budget"
+    OUT_OF_MEMORY = "out_of_memory"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+    @property
+    def prunes(self) -> bool:
+        """Whether a trial that ends for this reason is pruned rather than failed."""
+        return self in (Reason.PREDICTED, Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)
+
+
+@dataclass(frozen=True)
+class Record:
+    """What memtune knows of one run of a trial. Unknown figures are `None`, never zero.
+
+    Attributes:
+        reason: Why the run did not complete; `None` if it did, or has not ended.
+        device: The card's name, or `CPU`.
+        signal: The name of the signal that ended a crashed trial.
+        unfinished_runs: How often the trial was started and its search never heard of again.
+    """
+
+    reason: Reason | None = None
+    message: str | None = None
+    peak_gpu_bytes: int | None = None
+    peak_ram_bytes: int | None = None
+    peak_is_lower_bound: bool = False
+    gpu_process_bytes: int | None = None
+    predicted_gpu_bytes: int | None = None
+    predicted_ram_bytes: int | None = None
+    device: str | None = None
+    gpu_budget_bytes: int | None = None
+    ram_budget_bytes: int | None = None
+    parameters: int | None = None
+    seconds: float | None = None
+    signal: str | None = None
+    unfinished_runs: int = 0
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether the run ended for want of memory."""
+        return self.reason is not None and self.reason.prunes
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the run had a GPU."""
+        return self.device not in (None, CPU)
+
+    @property
+    def model_peak_bytes(self) -> int | None:
+        """The peak of the memory that the model lives in: the card's, or without one the host's."""
+        return self.peak_gpu_bytes if self.on_gpu else self.peak_ram_bytes
+
+    @property
+    def ran_out_of_ram(self) -> bool:
+        """Whether it was host memory, and not the card's, that a pruned run had too little of."""
+        ram, budget = self.peak_ram_bytes or 0, self.ram_budget_bytes
+        return not self.on_gpu or (budget is not None and ram > budget)
+
+    @property
+    def need_bytes(self) -> int | None:
+        """The least that a pruned run would have needed, of the memory that it ran out of."""
+        return self.peak_ram_bytes if self.ran_out_of_ram else self.peak_gpu_bytes
+
+    @property
+    def budget_bytes(self) -> int | None:
+        """The budget on the card if there was one, else the budget of host memory."""
+        return self.gpu_budget_bytes or self.ram_budget_bytes
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the record as it is stored."""
+        return {"format": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        """Reads a stored record. Fields that it does not know are additions, and are skipped."""
+        known = {field.name for field in dataclasses.fields(cls)}
+        values = {name: value for name, value in data.items() if name in known}
+        for name, value in values.items():
+            if name.endswith("_bytes") and not isinstance(value, int | None):
+                raise TypeError(f"{name} is {value!r}, not a whole number")
+        if values.get("reason") is not None:
+            values["reason"] = Reason(values["reason"])
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class SavedTrial:
+    """One trial of a project directory."""
+
+    trial_id: str
+    status: Status
+    score: float | None
+    values: Mapping[str, Any]
+    record: Record
+
+
+def write_record(trial_dir: StrPath, record: Record) -> None:
+    """Saves a trial's record in its folder."""
+    write_json(Path(trial_dir, _RECORD_NAME), record.to_json())
+
+
+def read_record(trial_dir: StrPath) -> Record:
+    """Reads a trial's record. A trial of stock keras-tuner has an empty one.
+
+    Raises:
+        ProjectError: If the file is damaged, or a newer memtune wrote it.
+    """
+    path = Path(trial_dir, _RECORD_NAME)
+    if not path.exists():
+        return Record()
+    with reading_json(path, "Delete it to keep the trial without its memory figures.") as data:
+        if data["format"] > FORMAT_VERSION:
+            raise ProjectError(
+                f"{path} has format {data['format']}, and this memtune reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade memtune to open this project."
+            )
+        return Record.from_json(data)
+
+
+def trial_files(project_dir: StrPath) -> list[Path]:
+    """Returns each trial's ``trial.json``, in the order in which the trials were created."""
+    paths = Path(project_dir).glob("trial_*/trial.json")
+    return sorted(paths, key=lambda path: (len(path.parent.name), path.parent.name))
+
+
+def damaged_trial_remedy(trial_file: Path) -> str:
+    """Says what to do about a ``trial.json`` that cannot be read."""
+    return f"Restore it, or delete {trial_file.parent}{os.sep} to go on without that trial."
+
+
+def read_trials(project_dir: StrPath) -> list[SavedTrial]:
+    """Reads every trial of a finished or running project."""
+    unfinished = Status.RUNNING if lock.is_searching(project_dir) else Status.INTERRUPTED
+    return [_read_trial(path, unfinished) for path in trial_files(project_dir)]
+
+
+_FINISHED = {"COMPLETED": Status.COMPLETED, "STOPPED": Status.PRUNED, "FAILED": Status.FAILED}
+
+
+def _read_trial(path: Path, unfinished: Status) -> SavedTrial:
+    with reading_json(path, damaged_trial_remedy(path)) as state:
+        status = _FINISHED.get(state["status"], unfinished)
+        record = read_record(path.parent)
+        if status is unfinished:
+            record = dataclasses.replace(record, reason=None)
+        elif status is Status.FAILED and record.reason is None:
+            record = dataclasses.replace(record, reason=Reason.ERROR, message=state["message"])
+        score = state["score"] if status is Status.COMPLETED else None
+        values = dict(state["hyperparameters"]["values"])
+        return SavedTrial(state["trial_id"], status, score, values, record)
