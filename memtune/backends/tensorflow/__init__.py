@@ -1,0 +1,1 @@
+"""The TensorFlow back end. Nothing outside this package imports TensorFlow."""

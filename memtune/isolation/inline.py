@@ -1,0 +1,103 @@
+"""Running each task in the caller's own process, cleaned in between.
+
+Nothing can be killed here. The watchdog only takes note, and the task is stopped the next time
+that Keras passes between two batches.
+"""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from memtune.backends import keras_state
+from memtune.backends.base import Backend
+from memtune.isolation import verdict
+from memtune.isolation.limits import Limits
+from memtune.isolation.payload import Task
+from memtune.isolation.plain import Failure
+from memtune.isolation.verdict import Evidence, Outcome, Report
+from memtune.isolation.watchdog import Watchdog
+from memtune.meters import heap, host
+from memtune.patching import patched
+
+_PAUSES = ("on_train_begin", "on_train_batch_end", "on_test_batch_end", "on_predict_batch_end")
+
+
+class _Stop(BaseException):
+    """Unwinds a task that broke a limit. As with Ctrl-C, `except Exception` does not catch it."""
+
+
+class InlineRunner:
+    """Runs tasks one after another in this process. It has the interface of `ProcessRunner`."""
+
+    in_caller = True
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def close(self) -> None:
+        """Has nothing to free."""
+
+    def check(self, task: Task) -> None:
+        """Accepts every task, since none has to travel."""
+
+    def run(self, task: Task, limits: Limits) -> Outcome:
+        """Runs a task. An exception in it is an outcome and not an error."""
+        self._backend.start_in_caller(limits.gpus)
+        _clean()
+        host.reset_high_water()
+        if limits.gpus.cards:
+            self._backend.reset_gpu_peaks()
+
+        def gpu_peaks() -> tuple[int, ...]:
+            return tuple(self._backend.gpu_peaks()) if limits.gpus.cards else ()
+
+        def stop_if_over() -> None:
+            if watchdog.breach or verdict.is_over_cap(limits, gpu_peaks()):
+                raise _Stop
+
+        value, error, failure = None, None, None
+        watchdog = Watchdog(os.getpid(), limits)
+        try:
+            with (
+                keras_state.preserved(),
+                self._backend.arrays_on_host(),
+                _between_batches(stop_if_over),
+            ):
+                value = task.function(**task.arguments)
+        except _Stop:
+            pass
+        except Exception as raised:
+            error, failure = raised, Failure.of(raised)
+            traceback.clear_frames(raised.__traceback__)  # They hold the model.
+        finally:
+            usage = watchdog.finish()
+        evidence = Evidence(Report(value, failure, gpu_peaks()), usage)
+        _clean()
+        return verdict.judge(limits, evidence, error)
+
+
+def _clean() -> None:
+    keras_state.clear_session()
+    heap.trim()
+
+
+@contextlib.contextmanager
+def _between_batches(check: Callable[[], None]) -> Iterator[None]:
+    """Calls `check` in every `fit`, `evaluate` and `predict`, whoever chose their callbacks."""
+
+    def checking(hook: Callable[..., None]) -> Callable[..., None]:
+        def checked(*args: Any, **kwargs: Any) -> None:
+            check()
+            hook(*args, **kwargs)
+
+        return checked
+
+    owner = keras.callbacks.CallbackList
+    with contextlib.ExitStack() as stack:
+        for name in _PAUSES:
+            stack.enter_context(patched(owner, name, checking(getattr(owner, name))))
+        yield

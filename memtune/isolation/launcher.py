@@ -1,0 +1,162 @@
+"""Getting a fresh process: forked from a template where that is safe, else a new interpreter."""
+
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memtune.errors import MemtuneError
+from memtune.isolation import channel, interpreter
+from memtune.isolation.lifeline import Lifeline
+from memtune.isolation.limits import parse_choice
+
+# Libraries read these as they load, so a template is of use only while they stay as they were.
+_READ_ON_IMPORT = (
+    *("TF_", "KERAS_", "XLA_", "JAX_", "AUTOGRAPH_", "ONEDNN_", "DNNL_"),
+    *("OMP_", "MKL_", "OPENBLAS_", "MALLOC_", "LD_", "PYTHON"),
+)
+
+
+@dataclass(frozen=True)
+class Child:
+    """A trial's process. Its id stays its own until `reap`, which gives any exit code."""
+
+    pid: int
+    reap: Callable[[], int | None]
+
+
+class _TemplateGone(Exception):
+    pass
+
+
+class Template:
+    """The caller's side of one template process."""
+
+    def __init__(self, backend_name: str) -> None:
+        self.environment = _import_environment()
+        self._turn = threading.Lock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
+        self._lifeline = Lifeline()
+        self._control, far_end = socket.socketpair()
+        with far_end, open(self._lifeline.far_end, "rb") as line:
+            descriptors = [far_end.fileno(), line.fileno()]
+            self._process = interpreter.start(
+                "memtune.isolation.template", descriptors, backend_name, self._log, self._log
+            )
+
+    def fork(self, descriptors: Sequence[int], modules: list[str]) -> Child | None:
+        """Forks a trial; `None` if importing `modules` has made the template unsafe to fork."""
+        pid = self._ask("fork", ([os.path.abspath(p) for p in sys.path], modules), descriptors)
+        return None if pid is None else Child(pid, lambda: self._reap(pid))
+
+    def _reap(self, pid: int) -> int | None:
+        try:
+            return self._ask("reap", pid)
+        except _TemplateGone:  # The trial was adopted, and its exit code went to another.
+            return None
+
+    def _ask(self, verb: str, argument: Any, descriptors: Sequence[int] = ()) -> int | None:
+        with self._turn:
+            try:
+                socket.send_fds(self._control, [b"?"], descriptors)
+                channel.send(self._control.fileno(), pickle.dumps((verb, argument)))
+                reply: int | None = pickle.loads(channel.receive(self._control.fileno()))
+            except (OSError, EOFError) as error:
+                raise _TemplateGone from error
+            except BaseException:  # Interrupted: the reply would answer the next question.
+                self._control.close()
+                raise
+        return reply
+
+    def close(self) -> str:
+        """Ends the template, and returns the last of what it printed."""
+        self._process.kill()
+        self._process.wait()
+        self._lifeline.cut()
+        self._control.close()
+        with self._log:
+            self._log.seek(0)
+            return self._log.read()[-2000:].decode(errors="replace")
+
+
+def _import_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_READ_ON_IMPORT)}
+
+
+class Launcher:
+    """Starts trials. All who hold it at one time share one template, which the last one ends."""
+
+    def __init__(self) -> None:
+        self._turn = threading.RLock()
+        self._holders = 0
+        self._template: Template | None = None
+        self._may_preload = True
+
+    def hold(self) -> None:
+        """Keeps the template, once there is one, until `release`."""
+        with self._turn:
+            self._holders += 1
+
+    def release(self) -> None:
+        """Undoes one `hold`."""
+        with self._turn:
+            self._holders -= 1
+            if self._holders <= 0:
+                self._discard()
+                self._may_preload = True
+
+    def launch(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
+        """Starts `worker.main` in a fresh process.
+
+        Args:
+            descriptors: Its standard output and error, then the arguments of `worker.main`.
+            modules: What it will import, which a template can import once for all.
+        """
+        if _start_method() == "fork":
+            with self._turn:
+                return self._fork(backend_name, descriptors, modules)
+        stdout, stderr, *rest = descriptors
+        process = interpreter.start("memtune.isolation.worker", rest, backend_name, stdout, stderr)
+        return Child(process.pid, process.wait)
+
+    def _fork(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
+        if self._template and self._template.environment != _import_environment():
+            self._discard()
+        log = ""
+        for _ in range(3):
+            self._template = self._template or Template(backend_name)
+            try:
+                if child := self._template.fork(descriptors, modules if self._may_preload else []):
+                    return child
+                self._may_preload = False
+            except _TemplateGone:
+                pass
+            log = self._discard()
+        raise MemtuneError(
+            "The process that trials are forked from keeps ending as it starts. Check that "
+            f'"{sys.executable}" can import keras in this environment. It printed:\n{log}'
+        )
+
+    def _discard(self) -> str:
+        template, self._template = self._template, None
+        return template.close() if template else ""
+
+
+def _start_method() -> str:
+    """On macOS the system's own libraries do not survive a fork, and Windows has none."""
+    methods = ("fork", "spawn") if sys.platform == "linux" else ("spawn",)
+    chosen = os.environ.get("MEMTUNE_START_METHOD") or methods[0]
+    return parse_choice("MEMTUNE_START_METHOD", chosen, methods)
+
+
+_launchers: dict[int, Launcher] = {}
+
+
+def shared_launcher() -> Launcher:
+    """Returns this process's launcher. A fork of the caller gets one of its own."""
+    return _launchers.setdefault(os.getpid(), Launcher())

@@ -1,0 +1,81 @@
+"""A trial's output, passed on to the caller's streams and remembered for its record."""
+
+import codecs
+import io
+import os
+import re
+import sys
+
+_START = "\0memtune: trial started\0\n"
+_TAIL_CHARACTERS = 64 * 1024
+
+# The hundreds of lines with which TensorFlow's allocator describes itself when it is full.
+_ALLOCATOR_DUMP = re.compile(
+    r"^(?:.*bfc_allocator\.cc:\d+\].*|If the cause is memory fragmentation.*"
+    r"|Current allocation summary follows\.|(?:InUse|MaxInUse|NumAllocs|MaxAllocSize|Reserved"
+    r"|PeakReserved|LargestFreeBlock): +\d+)\n",
+    re.MULTILINE,
+)
+
+
+def open_streams() -> None:
+    """Makes the trial's `print` unbuffered, so that nothing is lost when the trial is killed."""
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", write_through=True)
+        setattr(sys, name, stream)
+
+
+def mark_start() -> None:
+    """Tells the relay that what came before was only the back end starting, as in every trial."""
+    os.write(2, _START.encode())
+
+
+class Relay:
+    """The caller's side."""
+
+    def __init__(self) -> None:
+        new_decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {"stdout": new_decoder("replace"), "stderr": new_decoder("replace")}
+        self._started = False
+        self._start_up = ""
+        self._tail = ""
+        self._line_is_open = False
+        self.log = ""
+
+    def write(self, stream: str, data: bytes) -> None:
+        """Passes on what the trial wrote to "stdout" or "stderr"."""
+        text = self._decoders[stream].decode(data)
+        if stream == "stderr":
+            self.log = (self.log + text)[-_TAIL_CHARACTERS:]
+            if not self._started:
+                self._start_up, mark, text = (self._start_up + text).partition(_START)
+                self._started = bool(mark)
+            text = _ALLOCATOR_DUMP.sub("", text)
+        if text:
+            self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
+            self._line_is_open = not text.endswith("\n")
+            _show(stream, text)
+
+    def close(self) -> None:
+        """Ends a progress bar that the trial was stopped in the middle of."""
+        if self._line_is_open:
+            _show("stdout", "\n")
+
+    def last_lines(self, count: int = 20) -> str:
+        """Returns the end of the output, without colours and redrawn progress bars."""
+        text = self._tail if self._started else self._start_up
+        text = re.sub(r"\x1b\[[\d;]*[A-Za-z]|\x08|Extension modules: .*", "", text)
+        lines = (line.rstrip("\r").rpartition("\r")[2][:300] for line in text.split("\n"))
+        return "\n".join([line for line in lines if line.strip()][-count:])
+
+
+def _show(stream: str, text: str) -> None:
+    target = getattr(sys, stream)
+    if target is None:
+        return
+    try:
+        target.write(text)
+    except UnicodeEncodeError as error:
+        target.write(text.encode(error.encoding, "replace").decode(error.encoding))
+    target.flush()

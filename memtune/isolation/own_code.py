@@ -1,0 +1,147 @@
+"""The user's own modules, which travel by value.
+
+Importing a script or its sibling again in every trial would run its top level again: load its data,
+repeat its side effects, and lose whatever the caller has changed since. So the functions, classes
+and globals that a task refers to are pickled as they are now, and in the trial they live in
+stand-in modules under the old names. Installed libraries are simply imported.
+"""
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import sysconfig
+import types
+from dataclasses import dataclass
+from typing import Any, Self
+
+# A checkout of one of these is still a library, and the trial has imported it already.
+_LIBRARIES = frozenset({"memtune", "keras", "keras_tuner", "tensorflow", "numpy"})
+_STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+
+
+def is_own(module: types.ModuleType) -> bool:
+    """Tells the user's script, notebook or source file from an installed library."""
+    names = vars(module)
+    name = names.get("__name__", "")
+    if name == "__main__":
+        return True
+    if name.partition(".")[0] in _LIBRARIES or not isinstance(names.get("__file__"), str):
+        return False
+    return _is_own_file(names["__file__"])
+
+
+@functools.cache
+def _is_own_file(filename: str) -> bool:
+    path = os.path.realpath(filename)
+    is_installed = {"site-packages", "dist-packages"} & {
+        *path.split(os.sep),
+        *filename.split(os.sep),
+    }
+    return path.endswith(".py") and not is_installed and not path.startswith(_STANDARD_LIBRARY)
+
+
+def is_special(name: str) -> bool:
+    """Tells a name that the interpreter owns, such as `__file__`."""
+    return name.startswith("__") and name.endswith("__")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a module came from. Unpickled, it is that module's stand-in."""
+
+    name: str
+    file: str | None
+    path: list[str] | None
+    package: str | None
+    parent: "Origin | None"
+
+    @classmethod
+    def of(cls, module: types.ModuleType) -> Self:
+        """Describes a module of this process."""
+        names = vars(module)
+        parent = sys.modules.get(module.__name__.rpartition(".")[0])
+        return cls(
+            module.__name__,
+            names.get("__file__"),
+            list(names["__path__"]) if "__path__" in names else None,
+            names.get("__package__"),
+            cls.of(parent) if parent else None,
+        )
+
+
+class Globals:
+    """Pickles as the namespace of a module's stand-in, for its functions to share."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self._origin = Origin.of(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _namespace, (self._origin,)
+
+
+def reduce_module(module: types.ModuleType) -> tuple[Any, ...]:
+    """Says how a module that code refers to as a whole travels: with all of its globals."""
+    contents = {name: value for name, value in vars(module).items() if not is_special(name)}
+    return stand_in, (Origin.of(module),), contents
+
+
+# The trial's side.
+
+_stand_ins: dict[str, types.ModuleType] = {}
+
+
+def stand_in(origin: Origin) -> types.ModuleType:
+    """Returns the module that takes the place of one of the caller's."""
+    if origin.name in _stand_ins:
+        return _stand_ins[origin.name]
+    if origin.name != "__main__" and origin.name in sys.modules:
+        return sys.modules[origin.name]
+    module = _stand_ins[origin.name] = sys.modules[origin.name] = types.ModuleType(origin.name)
+    module.__package__ = origin.package
+    if origin.file is not None:
+        module.__file__ = origin.file
+    if origin.path is not None:
+        module.__path__ = origin.path
+    if origin.name != "__main__" and origin.file is not None:
+        module.__spec__ = _spec(origin)
+        vars(module)["__getattr__"] = functools.partial(_find_the_rest, module, origin)
+    if origin.parent is not None:
+        setattr(stand_in(origin.parent), origin.name.rpartition(".")[2], module)
+    return module
+
+
+def _namespace(origin: Origin) -> dict[str, Any]:
+    return vars(stand_in(origin))
+
+
+def _spec(origin: Origin) -> importlib.machinery.ModuleSpec:
+    spec = importlib.util.spec_from_file_location(
+        origin.name, origin.file, submodule_search_locations=origin.path
+    )
+    assert spec is not None
+    return spec
+
+
+def _find_the_rest(module: types.ModuleType, origin: Origin, name: str) -> Any:
+    """Runs a module's source after all, when a trial asks for something that did not travel."""
+    namespace = vars(module)
+    if not is_special(name) or name == "__all__":
+        del namespace["__getattr__"]
+        travelled = dict(namespace)
+        loader = _spec(origin).loader
+        assert loader is not None
+        try:
+            loader.exec_module(module)
+        finally:
+            namespace.update(travelled)
+    if name not in namespace:
+        raise AttributeError(f"module {origin.name!r} has no attribute {name!r}")
+    return namespace[name]
+
+
+def publish(members: list[tuple[Origin, str, object]]) -> None:
+    """Gives functions and classes their names back, so that `pickle` and Keras can find them."""
+    for origin, name, value in members:
+        _namespace(origin).setdefault(name, value)

@@ -1,0 +1,236 @@
+"""Packing a task for another process."""
+
+import collections
+import contextlib
+import io
+import linecache
+import pickle
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from memtune.backends.base import Backend, Handle
+from memtune.backends.keras_state import KerasState
+from memtune.errors import MemtuneError, TransferError
+from memtune.isolation import own_code, shared, trail
+from memtune.isolation.channel import Proxy, Remote
+from memtune.isolation.own_code import Origin
+from memtune.isolation.shared import SharedArrays
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Task:
+    """A call to make under a budget.
+
+    Attributes:
+        arguments: By keyword. Their names are used to point at anything that cannot travel.
+        substitutes: Objects, by `id`, that another process gets something else in place of.
+    """
+
+    function: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    substitutes: Mapping[int, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A packed task.
+
+    Attributes:
+        imports: The installed modules that unpacking will import.
+        servers: What stays in the caller, at the index of its `Proxy`. Index 0 is left vacant.
+    """
+
+    data: bytes
+    imports: list[str]
+    servers: list[object]
+
+
+class Packer:
+    """Packs the tasks of one search, each as its objects are at that moment.
+
+    Attributes:
+        arrays: The large arrays of the last task, which are not part of its payload.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.arrays = SharedArrays()
+        self._backend = backend
+        self._imported_afresh: set[str] = set()
+        self._worked_out: dict[int, tuple[object, Any]] = {}
+
+    def close(self) -> None:
+        """Frees the shared arrays."""
+        self.arrays.close()
+        self._worked_out.clear()
+
+    def pack(self, task: Task) -> Payload:
+        """Packs a task.
+
+        Raises:
+            TransferError: Naming what cannot travel, and the way out.
+        """
+        payload = self._pack(task)
+        if self.arrays.is_mostly_stale():
+            self.arrays.close()
+            self.arrays = SharedArrays()
+            payload = self._pack(task)
+        return payload
+
+    def _pack(self, task: Task) -> Payload:
+        keras_state = KerasState.capture()
+        while True:
+            self.arrays.begin_round()
+            pickler = _Pickler(
+                self._backend,
+                self.arrays,
+                task.substitutes,
+                self._imported_afresh,
+                self._worked_out,
+            )
+            try:
+                payload = pickler.pack(keras_state, task)
+            except Exception as error:
+                if isinstance(error, MemtuneError) and not isinstance(error, TransferError):
+                    raise
+                roots = {**task.arguments, "registered objects": keras_state.registered}
+                self._work_around(error, trail.find(roots, pickler.recent))
+            else:
+                self._worked_out = pickler.worked_out
+                return payload
+
+    def _work_around(self, error: Exception, found: trail.Trail | None) -> None:
+        """Has trials import the module that holds the guilty object, or else refuses the task."""
+        what = f"{found.path}, a {type(found.value).__name__}," if found else "An object"
+        if found is None or found.module is None or found.module in self._imported_afresh:
+            raise TransferError(
+                f"{what} cannot be sent to a trial's process: {str(error).rstrip('.')}. Create it "
+                'inside the function that uses it, or pass isolation="inline".'
+            ) from error
+        self._imported_afresh.add(found.module)
+        warnings.warn(
+            f"{what} cannot be sent to a trial's process, so each trial imports {found.module} "
+            "afresh, and does not see changes made to that module since it was imported here.",
+            stacklevel=2,
+        )
+
+
+class _Pickler(cloudpickle.Pickler):
+    """One attempt at packing. It is also the `Carrier` that the back end works with."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        arrays: SharedArrays,
+        substitutes: Mapping[int, object],
+        imported_afresh: set[str],
+        worked_out: Mapping[int, tuple[object, Any]],
+    ) -> None:
+        self._buffer = io.BytesIO()
+        super().__init__(self._buffer, pickle.HIGHEST_PROTOCOL)
+        self._backend = backend
+        self._arrays = arrays
+        self._substitutes = substitutes
+        self._imported_afresh = imported_afresh
+        self._earlier = worked_out
+        self._imports: dict[str, None] = {}
+        self._servers: list[object] = [None]
+        self._members: list[tuple[Origin, str, object]] = []
+        self._sources: dict[str, Any] = {}
+        self.worked_out: dict[int, tuple[object, Any]] = {}
+        self.recent: collections.deque[object] = collections.deque([None], maxlen=64)
+
+    def pack(self, keras_state: KerasState, task: Task) -> Payload:
+        # In three parts, since the settings must be in force while the task is unpickled, and only
+        # pickling the task tells which of the user's code it needs.
+        self.dump(keras_state)
+        self.dump((task.function, dict(task.arguments)))
+        self.dump((list(self._members), dict(self._sources)))
+        return Payload(self._buffer.getvalue(), list(self._imports), self._servers)
+
+    def once(self, source: object, make: Callable[[], T]) -> T:
+        known = self.worked_out.get(id(source)) or self._earlier.get(id(source)) or (source, make())
+        self.worked_out[id(source)] = known
+        result: T = known[1]
+        return result
+
+    def leave_behind(self, server: object) -> Handle:
+        return Remote(server)
+
+    def reducer_override(self, value: Any) -> Any:
+        self.recent.append(value)
+        if id(value) in self._substitutes:
+            return _identity, (self._substitutes[id(value)],)
+        if isinstance(value, Remote):
+            self._servers.append(value.server)
+            return Proxy, (len(self._servers) - 1,)
+        if shared.is_large_array(value):
+            return self._arrays.reduce(value)
+        if isinstance(value, types.ModuleType):
+            return own_code.reduce_module(value) if self._by_value(value) else NotImplemented
+        if isinstance(value, type | types.FunctionType):
+            return self._reduce_code(value)
+        return self._backend.reduce(value, self) or NotImplemented
+
+    def _by_value(self, module: types.ModuleType | None) -> bool:
+        """Tells whether a module travels by value, and notes it if trials will import it."""
+        if module is None or sys.modules.get(module.__name__) is not module:
+            return False
+        if not own_code.is_own(module):
+            self._imports[module.__name__] = None
+            return False
+        return module.__name__ not in self._imported_afresh
+
+    def _reduce_code(self, value: type | types.FunctionType) -> Any:
+        if isinstance(value, types.FunctionType):
+            self._note_source(value.__code__.co_filename)
+            home = sys.modules.get(value.__globals__.get("__name__", ""))
+            if home and vars(home) is value.__globals__ and self._by_value(home):
+                self.globals_ref.setdefault(id(value.__globals__), own_code.Globals(home))
+        module = sys.modules.get(value.__module__)
+        if module is None or not self._by_value(module):
+            return super().reducer_override(value)
+        if vars(module).get(value.__qualname__) is value:
+            self._members.append((Origin.of(module), value.__qualname__, value))
+        with _pickled_by_value(module):
+            return super().reducer_override(value)
+
+    def _note_source(self, filename: str) -> None:
+        """Keeps a notebook cell's text, which tracebacks and AutoGraph cannot read from a file."""
+        entry = linecache.cache.get(filename)
+        if entry is not None and len(entry) == 4 and entry[1] is None:
+            self._sources[filename] = entry
+
+
+@contextlib.contextmanager
+def _pickled_by_value(module: types.ModuleType) -> Iterator[None]:
+    if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _identity(value: T) -> T:
+    return value
+
+
+def unpack(data: bytes) -> Task:
+    """Unpacks a payload in the trial's process, and takes over the caller's Keras settings."""
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    unpickler.load().apply()
+    function, arguments = unpickler.load()
+    members, sources = unpickler.load()
+    own_code.publish(members)
+    linecache.cache.update(sources)
+    return Task(function, arguments)

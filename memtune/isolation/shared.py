@@ -1,0 +1,201 @@
+"""Large arrays, copied once into a nameless file that every trial maps.
+
+A trial's mapping is copy-on-write: it may change an array in place, and pays for the pages that it
+changes, without the caller or the next trial seeing any of it.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+import zlib
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtune.backends.base import Reduction
+from memtune.budget import MIB, format_size
+from memtune.errors import BudgetError
+from memtune.meters.machine import Machine
+
+Array = NDArray[Any]
+
+_SMALLEST_BYTES = 64 * 1024
+_SAMPLES = 4096
+_WRITE_BYTES = 64 * MIB  # Small enough for Ctrl-C to get a turn.
+
+
+def is_large_array(value: object) -> bool:
+    """Tells whether a value is an array that is worth sharing, and can be."""
+    if type(value) not in (np.ndarray, np.memmap):
+        return False
+    assert isinstance(value, np.ndarray)
+    return value.nbytes >= _SMALLEST_BYTES and not value.dtype.hasobject
+
+
+def fingerprint(array: Array) -> int:
+    """Returns a checksum of a sample of the array: reading it all would cost as much as a copy."""
+    return zlib.crc32(array.flat[:: array.size // _SAMPLES | 1].tobytes())
+
+
+def _span(array: Array) -> tuple[int, int]:
+    """Returns the addresses at which an array's bytes begin and end."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data
+    low = start + sum(reach for reach in reaches if reach < 0)
+    return low, start + sum(reach for reach in reaches if reach > 0) + array.itemsize
+
+
+def _root(array: Array) -> Array:
+    """Returns the array that `array` is a view of, or itself."""
+    root, owner = array, array.base
+    while owner is not None:
+        if isinstance(owner, np.ndarray):
+            root = owner
+        owner = getattr(owner, "base", None)
+    return root
+
+
+@dataclass
+class _Copy:
+    """Some of the caller's bytes, and their place in the file."""
+
+    source: Array  # Held so that nothing else takes its address.
+    low: int
+    high: int
+    offset: int
+    checksum: int | None = None
+    used: bool = True
+
+
+class SharedArrays:
+    """The caller's side: which arrays are in the file, and where.
+
+    Attributes:
+        mapped_bytes: The size of the user's own memory maps that this round referred to.
+    """
+
+    def __init__(self) -> None:
+        self._file = _nameless_file()
+        self._copies: dict[object, list[_Copy]] = {}
+        self.size_bytes = 0
+        self.mapped_bytes = 0
+
+    def fileno(self) -> int:
+        """Returns the file's descriptor, for a trial to inherit."""
+        return self._file.fileno()
+
+    def close(self) -> None:
+        """Lets go of the file; its memory returns once no trial maps it."""
+        self._file.close()
+        self._copies.clear()
+
+    def begin_round(self) -> None:
+        """Starts on the arrays of one more run."""
+        self.mapped_bytes = 0
+        for copies in self._copies.values():
+            for copy in copies:
+                copy.used = False
+
+    def is_mostly_stale(self) -> bool:
+        """Tells whether the file is mainly arrays that this round did not need."""
+        copies = (copy for copies in self._copies.values() for copy in copies)
+        live = sum(copy.high - copy.low for copy in copies if copy.used)
+        return self.size_bytes - live > max(live // 2, 64 * MIB)
+
+    def reduce(self, array: Array) -> Reduction:
+        """Puts an array in the file unless it is there, and says how a trial finds it."""
+        root = _root(array)
+        if isinstance(root, np.memmap) and root.mode != "c" and _is_still_on_disk(root):
+            self.mapped_bytes += array.nbytes
+            layout = _layout(array, root.offset + array.ctypes.data - root.ctypes.data)
+            return _open_mapped, (os.fspath(root.filename or ""), root.mode == "r", layout)
+        low, high = _span(array)
+        if high - low > 2 * array.nbytes:  # A thin slice, such as one column of many.
+            copy = self._place(
+                (array.ctypes.data, array.shape, array.strides), array, 0, array.nbytes
+            )
+            self._refresh(copy, array)
+            return _view, ((array.shape, array.dtype, copy.offset, None),)
+        if root.flags.forc and 0 < root.nbytes <= 2 * (high - low):  # Its other views may follow.
+            low, high = _span(root)
+        copy = self._place(id(root), root, low, high)
+        raw = (ctypes.c_ubyte * (copy.high - copy.low)).from_address(copy.low)
+        self._refresh(copy, np.frombuffer(memoryview(raw), np.uint8))
+        return _view, (_layout(array, copy.offset + array.ctypes.data - copy.low),)
+
+    def _place(self, key: object, source: Array, low: int, high: int) -> _Copy:
+        copies = self._copies.setdefault(key, [])
+        for copy in copies:
+            if copy.low <= low and high <= copy.high and copy.source.dtype == source.dtype:
+                return copy
+        _check_room(high - low)
+        copies.append(_Copy(source, low, high, self.size_bytes))
+        self.size_bytes += -(-(high - low) // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._file.truncate(self.size_bytes)
+        return copies[-1]
+
+    def _refresh(self, copy: _Copy, contents: Array) -> None:
+        """Writes a copy's contents, unless the caller has left them as they were."""
+        copy.used = True
+        checksum = fingerprint(contents)
+        if checksum != copy.checksum:
+            self._file.seek(copy.offset)
+            rows = max(1, _WRITE_BYTES * len(contents) // contents.nbytes)
+            for start in range(0, len(contents), rows):
+                block = np.ascontiguousarray(contents[start : start + rows])
+                self._file.write(block.reshape(-1).view(np.uint8).data)
+            self._file.flush()
+            copy.checksum = checksum
+
+
+def _nameless_file() -> IO[bytes]:
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return open(os.memfd_create("memtune-arrays"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def _check_room(size_bytes: int) -> None:
+    if size_bytes > _WRITE_BYTES and size_bytes > (free := Machine().free_bytes()):
+        raise BudgetError(
+            f"Sharing an array with the trials takes one copy of it, {format_size(size_bytes)}, "
+            f"and this machine has {format_size(free)} left. Save the array with numpy.save and "
+            'load it with mmap_mode="r": trials then read the file itself.'
+        )
+
+
+def _is_still_on_disk(array: np.memmap[Any, Any]) -> bool:
+    return array.filename is not None and os.path.isfile(array.filename)
+
+
+_Layout = tuple[tuple[int, ...], np.dtype[Any], int, tuple[int, ...] | None]
+
+
+def _layout(array: Array, offset: int) -> _Layout:
+    return array.shape, array.dtype, offset, array.strides
+
+
+# The trial's side.
+
+_mapping: mmap.mmap | None = None
+
+
+def attach(descriptor: int, size_bytes: int) -> None:
+    """Maps the caller's file, before anything that refers to it is unpickled."""
+    global _mapping
+    if size_bytes:
+        _mapping = mmap.mmap(descriptor, size_bytes, access=mmap.ACCESS_COPY)
+
+
+def _view(layout: _Layout) -> Array:
+    shape, dtype, offset, strides = layout
+    return np.ndarray(shape, dtype, _mapping, offset, strides)
+
+
+def _open_mapped(path: str, read_only: bool, layout: _Layout) -> Array:
+    shape, dtype, offset, strides = layout
+    whole = np.memmap(path, mode="r" if read_only else "r+")
+    return np.ndarray(shape, dtype, whole, offset, strides)

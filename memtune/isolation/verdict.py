@@ -1,0 +1,169 @@
+"""From what a run reported and what was seen of it, to one record of how it ended."""
+
+import dataclasses
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+from memtune.backends import oom
+from memtune.backends.oom import Pool, Shortage
+from memtune.budget import format_size
+from memtune.isolation.limits import Limits
+from memtune.isolation.plain import Failure
+from memtune.isolation.watchdog import Usage
+from memtune.records import Reason, Record
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a run says of itself as it ends.
+
+    Attributes:
+        started: False if `failure` came before the task, and is no fault of it.
+    """
+
+    value: Any = None
+    failure: Failure | None = None
+    gpu_peaks: tuple[int, ...] = ()
+    started: bool = True
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of a run that is over.
+
+    Attributes:
+        report: `None` if the run never got to make one.
+        exit_code: Negative for a signal.
+        log: The end of its standard error, native libraries' lines included.
+    """
+
+    report: Report | None
+    usage: Usage
+    exit_code: int | None = None
+    log: str = ""
+    last_output: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ended.
+
+    Attributes:
+        value: What the task returned.
+        error: What the task raised, if it raised.
+        crowded_out: Whether it ran out of memory because of another process.
+    """
+
+    record: Record
+    value: Any = None
+    error: BaseException | None = None
+    crowded_out: bool = False
+
+
+def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Outcome:
+    """Decides how a run ended. A crash is called out-of-memory only on evidence."""
+    report, usage = evidence.report, evidence.usage
+    record = dataclasses.replace(
+        limits.blank_record(),
+        peak_gpu_bytes=max(report.gpu_peaks, default=None) if report else None,
+        peak_ram_bytes=usage.peak_ram_bytes,
+        gpu_process_bytes=usage.gpu_process_bytes,
+        seconds=usage.seconds,
+    )
+    crowded = False
+    if usage.breach:
+        record = _stopped(record, usage.breach, limits, evidence)
+        crowded = usage.breach is Reason.OUT_OF_MEMORY and usage.host_crowded
+    elif report and is_over_cap(limits, report.gpu_peaks):
+        record = _over_gpu_budget(record, None)
+    elif shortage := _find_shortage(evidence):
+        on_card = record.on_gpu and shortage.pool is not Pool.HOST
+        crowded = usage.card_crowded if on_card else usage.host_crowded
+        # If the driver does not say who holds what, a refusal under the cap tells on a neighbour.
+        if on_card and limits.gpu_bytes and usage.gpu_process_bytes is None:
+            crowded = oom.card_refused(evidence.log) or shortage.pool is Pool.CARD
+        record = _ran_out(record, shortage, on_card, crowded)
+    elif report is None:
+        record = _crashed(record, evidence)
+    elif report.failure:
+        record = _end(record, Reason.ERROR, report.failure.traceback)
+    return Outcome(record, report.value if report else None, error, crowded)
+
+
+def is_over_cap(limits: Limits, gpu_peaks: tuple[int, ...]) -> bool:
+    """Tells whether an allocator has been above its cap, as one that is not enforced can be."""
+    return any(peak > cap for peak, cap in zip(gpu_peaks, limits.gpus.limit_bytes, strict=False))
+
+
+def _find_shortage(evidence: Evidence) -> Shortage | None:
+    if evidence.report is not None:
+        failure = evidence.report.failure
+        return oom.diagnose(failure.symptoms, evidence.log) if failure else None
+    if _signal_name(evidence.exit_code) == "SIGKILL" and evidence.usage.killed_by_kernel:
+        return Shortage(Pool.HOST, "the kernel killed the trial")
+    return oom.diagnose_crash(evidence.log)
+
+
+def _end(record: Record, reason: Reason, message: str) -> Record:
+    """A run that was cut short might have gone higher, so its peaks read "at least"."""
+    return dataclasses.replace(record, reason=reason, message=message, peak_is_lower_bound=True)
+
+
+def _stopped(record: Record, breach: Reason, limits: Limits, evidence: Evidence) -> Record:
+    held = f"at least {format_size(record.peak_ram_bytes or 0)} of host memory"
+    if breach is Reason.OVER_BUDGET:
+        budget = format_size(limits.ram_bytes or 0)
+        return _end(record, breach, f"Needed {held}; {limits.ram_argument} allows {budget}.")
+    if breach is Reason.OUT_OF_MEMORY:
+        return _end(record, breach, f"Needed {held}, which was all that the machine could spare.")
+    message = f"Stopped at its time limit of {limits.seconds:g} s."
+    return _end(record, breach, _with_output(message, evidence))
+
+
+def _ran_out(record: Record, shortage: Shortage, on_card: bool, crowded: bool) -> Record:
+    if on_card and record.gpu_budget_bytes and shortage.pool is Pool.ALLOCATOR and not crowded:
+        return _over_gpu_budget(record, shortage)
+    if shortage.request_bytes:
+        figure = "peak_gpu_bytes" if on_card else "peak_ram_bytes"
+        need: dict[str, Any] = {figure: max(getattr(record, figure) or 0, shortage.request_bytes)}
+        record = dataclasses.replace(record, **need)
+    what = "The card" if on_card else "The machine"
+    blame = ", while another process was taking it" if crowded else ""
+    return _end(record, Reason.OUT_OF_MEMORY, f"{what} ran out of memory{blame}: {shortage.detail}")
+
+
+def _over_gpu_budget(record: Record, shortage: Shortage | None) -> Record:
+    # The allocator's own peak stops short of the request that it refused.
+    budget = record.gpu_budget_bytes or 0
+    need = max(budget, record.peak_gpu_bytes or 0, (shortage and shortage.request_bytes) or 0)
+    message = f"Needed more GPU memory than the {format_size(budget)} that max_gpu_mb allows"
+    message += f": {shortage.detail}" if shortage else "."
+    return _end(dataclasses.replace(record, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
+
+
+def _crashed(record: Record, evidence: Evidence) -> Record:
+    name = _signal_name(evidence.exit_code)
+    if name:
+        how = f"was ended by {name}"
+    elif evidence.exit_code is None:
+        how = "ended without a result"
+    else:
+        how = f"exited with code {evidence.exit_code} and no result"
+    message = _with_output(f"The trial's process {how}.", evidence)
+    return _end(dataclasses.replace(record, signal=name), Reason.CRASHED, message)
+
+
+def _with_output(message: str, evidence: Evidence) -> str:
+    return (
+        f"{message} Its last output:\n{evidence.last_output}" if evidence.last_output else message
+    )
+
+
+def _signal_name(exit_code: int | None) -> str | None:
+    if exit_code is None or exit_code >= 0:
+        return None
+    try:
+        return signal.Signals(-exit_code).name
+    except ValueError:
+        return f"signal {-exit_code}"

@@ -1,0 +1,180 @@
+"""Watching a running trial from outside it: its host memory, its time, and its hold on the cards.
+
+`RLIMIT_AS` and `RLIMIT_DATA` cannot do this job. They count address space, of which a tiny `fit`
+has gigabytes, and they abort healthy trials.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from memtune.budget import MIB
+from memtune.isolation.limits import Limits
+from memtune.meters import nvml
+from memtune.meters.host import HostMeter
+from memtune.meters.machine import Machine
+from memtune.records import Reason
+
+# The pause between samples is the time in which a trial could use up the room that it has left.
+_FASTEST_BYTES_PER_SECOND = 20 * 1024 * MIB
+_SHORTEST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.02
+
+_MACHINE_SECONDS = 0.1
+_CARD_SECONDS = 0.1
+# Less than this, taken by other processes while a trial runs, is ordinary noise.
+_NEIGHBOUR_BYTES = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the watchdog saw.
+
+    Attributes:
+        breach: Why the trial had to be stopped, if it had.
+        host_crowded: Whether other processes took host memory that the trial might have had.
+        card_crowded: The same for a card.
+        killed_by_kernel: Whether the kernel killed anything here for want of memory meanwhile.
+    """
+
+    peak_ram_bytes: int | None = None
+    gpu_process_bytes: int | None = None
+    seconds: float | None = None
+    breach: Reason | None = None
+    host_crowded: bool = False
+    card_crowded: bool = False
+    killed_by_kernel: bool = False
+
+
+class Watchdog:
+    """Watches a process from now until `finish`.
+
+    Args:
+        pid: The process, idle and with its device started.
+        borrowed_bytes: See `HostMeter`.
+        on_end: Called, in the watchdog's thread, at a breach or when the process has ended.
+
+    Attributes:
+        breach: Why the trial must be stopped, once it must.
+    """
+
+    def __init__(
+        self,
+        pid: int,
+        limits: Limits,
+        borrowed_bytes: int = 0,
+        on_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.breach: Reason | None = None
+        self._pid = pid
+        self._limits = limits
+        self._on_end = on_end
+        self._meter = HostMeter(pid, borrowed_bytes)
+        self._room = _MachineRoom()
+        self._cards = _CardWatch(limits, lambda: [pid, *self.children])
+        self._began = time.monotonic()
+        self._finished = threading.Event()
+        jobs = [self._watch_host, self._watch_cards] if limits.gpus.cards else [self._watch_host]
+        self._threads = [threading.Thread(target=job, name="memtune", daemon=True) for job in jobs]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def children(self) -> list[int]:
+        """The process's living descendants."""
+        return self._meter.children
+
+    def finish(self) -> Usage:
+        """Takes a last sample, and stops watching."""
+        seconds = time.monotonic() - self._began
+        self._finished.set()
+        for thread in self._threads:
+            thread.join()
+        self._meter.sample()
+        self._cards.sample()
+        return Usage(
+            peak_ram_bytes=self._meter.peak_bytes,
+            gpu_process_bytes=self._cards.peak_bytes,
+            seconds=seconds,
+            breach=self.breach or (Reason.OVER_BUDGET if self._is_over_budget() else None),
+            host_crowded=self._room.is_crowded,
+            card_crowded=self._cards.is_crowded,
+            killed_by_kernel=self._room.has_seen_a_kill(),
+        )
+
+    def _is_over_budget(self) -> bool:
+        return self._meter.peak_bytes > (self._limits.ram_bytes or math.inf)
+
+    def _watch_host(self) -> None:
+        while (held := self._meter.sample()) is not None:
+            room = self._room.left(held)
+            if self._is_over_budget():
+                self.breach = Reason.OVER_BUDGET
+            elif room <= 0:
+                self.breach = Reason.OUT_OF_MEMORY
+            elif time.monotonic() - self._began > (self._limits.seconds or math.inf):
+                self.breach = Reason.TIMEOUT
+            if self.breach:
+                break
+            headroom = min(room, (self._limits.ram_bytes or math.inf) - held)
+            pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, headroom / _FASTEST_BYTES_PER_SECOND))
+            if self._finished.wait(pause):
+                return
+        self._on_end()
+
+    def _watch_cards(self) -> None:
+        # In a thread of its own, since a busy driver can take long to answer.
+        while not self._finished.wait(_CARD_SECONDS):
+            self._cards.sample()
+
+
+class _MachineRoom:
+    """How much more a trial may take before the machine, or its container, is in danger."""
+
+    def __init__(self) -> None:
+        self._machine = Machine()
+        self._kills = self._machine.kernel_kills()
+        self._at_start = self._machine.free_bytes()
+        margin = min(max(self._machine.total_bytes // 25, 192 * MIB), 1024 * MIB)
+        self._margin = min(margin, self._at_start // 2)
+        self._free_and_held = self._at_start
+        self._next_reading = 0.0
+
+    def left(self, held: int) -> int:
+        now = time.monotonic()
+        if now >= self._next_reading or self._free_and_held - held <= self._margin:
+            self._next_reading = now + _MACHINE_SECONDS
+            self._free_and_held = self._machine.free_bytes() + held
+        return self._free_and_held - held - self._margin
+
+    @property
+    def is_crowded(self) -> bool:
+        taken = self._at_start - self._free_and_held
+        return taken > max(_NEIGHBOUR_BYTES, self._at_start // 20)
+
+    def has_seen_a_kill(self) -> bool:
+        return self._machine.kernel_kills() > self._kills
+
+
+class _CardWatch:
+    """What a trial holds on its cards, and whether others have left it enough."""
+
+    def __init__(self, limits: Limits, pids: Callable[[], list[int]]) -> None:
+        self.peak_bytes: int | None = None
+        self.is_crowded = False
+        self._gpus = limits.gpus
+        self._pids = pids
+        self._at_start: dict[int, int] = {}
+        self.sample()
+
+    def sample(self) -> None:
+        for index, card in enumerate(self._gpus.cards):
+            free, held = nvml.free_bytes(card), nvml.held_bytes(card, self._pids())
+            if held is not None:
+                self.peak_bytes = max(self.peak_bytes or 0, held)
+            if held is not None and free is not None:
+                expected = self._at_start.setdefault(index, free + held) - _NEIGHBOUR_BYTES
+                caps = self._gpus.limit_bytes
+                self.is_crowded |= free + held < (caps[index] if caps else expected)

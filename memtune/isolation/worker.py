@@ -1,0 +1,116 @@
+"""A trial's process, from its first instruction to its exit."""
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import importlib
+import io
+import os
+import pickle
+import random
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from memtune.backends.base import Backend, Gpus
+from memtune.errors import TransferError
+from memtune.isolation import channel, lifeline, output, plain, shared
+from memtune.isolation.channel import Proxy
+from memtune.isolation.plain import Failure
+from memtune.isolation.surroundings import Surroundings
+from memtune.isolation.verdict import Report
+from memtune.meters import heap, host
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a trial does before it counts as started."""
+
+    backend: Backend
+    gpus: Gpus
+    settings: dict[str, Any]
+    seed: int
+    imports: list[str]
+    shared_bytes: int
+
+
+def main(requests: int, replies: int, caller: int, arrays: int) -> NoReturn:
+    """Runs the task that the caller sends, and reports how that went."""
+    lifeline.hang_on(caller)
+    for descriptor in (requests, replies, caller, arrays):
+        os.set_inheritable(descriptor, False)
+    output.open_streams()
+    faulthandler.enable(all_threads=False)
+    _volunteer_for_the_kernel()
+    channel.connect(requests, replies)
+    surroundings, setup, payload = (channel.receive(replies) for _ in range(3))
+    try:
+        report = _run(pickle.loads(surroundings), setup, payload, arrays)
+    except BaseException as error:
+        report = Report(failure=Failure.of(error), started=False)
+    if channel.is_connected():  # A process that the task forked may come out here too.
+        Proxy(0).call("finish", report)
+        _tidy_up()
+    os._exit(0)
+
+
+def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays: int) -> Report:
+    surroundings.enter()
+    setup: Setup = pickle.loads(packed_setup)
+    from memtune.isolation.payload import unpack  # Imports Keras, so only now.
+
+    backend = setup.backend
+    backend.warm_up()
+    heap.return_large_blocks()
+    backend.start(setup.gpus, setup.settings, setup.seed)
+    random.seed(setup.seed)
+    np.random.seed(setup.seed)
+    import_all(setup.imports)
+    shared.attach(arrays, setup.shared_bytes)
+    host.reset_high_water()
+    output.mark_start()
+    Proxy(0).call("start")
+
+    value, failure = None, None
+    try:
+        task = unpack(payload)
+    except Exception as error:
+        raise TransferError(
+            f"A trial's process could not load what it was sent: {error!r}. Create that object "
+            'inside the function that uses it, or pass isolation="inline".'
+        ) from error
+    surroundings.report_to(Proxy(0))
+    try:
+        with backend.arrays_on_host():
+            value = task.function(**task.arguments)
+        plain.dumps(value)
+    except BaseException as error:
+        value, failure = None, Failure.of(error)
+    peaks = backend.gpu_peaks() if setup.gpus.cards else []
+    return Report(value, failure, tuple(peaks))
+
+
+def import_all(modules: Iterable[str]) -> None:
+    """Imports what can be imported. If one that cannot matters, unpacking will say so."""
+    for name in modules:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+
+
+def _volunteer_for_the_kernel() -> None:
+    """Makes sure that if the kernel must kill something, it is the trial and not the search."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
+
+
+def _tidy_up() -> None:
+    """Does what matters of a normal exit, without the second that unloading a back end takes."""
+    atexit._run_exitfuncs()  # noqa: SLF001 - there is no public way
+    files = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]
+    for file in (*files, sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            file.flush()
