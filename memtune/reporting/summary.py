@@ -1,0 +1,86 @@
+"""The memory table for reading: within 80 columns in a terminal, and as HTML in a notebook."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from memtune.budget import MIB, format_size
+from memtune.records import Record, SavedTrial, Status
+from memtune.reporting.wording import as_text
+
+_STYLES = {Status.PRUNED: "yellow", Status.FAILED: "red"}
+
+
+def print_summary(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -> None:
+    """Prints one row per trial, between the budget and the totals."""
+    console = Console(highlight=False)
+    if not trials:
+        console.print(Text("No trials yet."))
+        return
+    console.print(
+        Group(_heading(trials), _table(trials, best_id), _totals(trials, objective, best_id))
+    )
+
+
+def _heading(trials: Sequence[SavedTrial]) -> Text:
+    settings = dict.fromkeys(_setting(trial.record) for trial in trials if trial.record.device)
+    return Text("Peak memory in MiB" + "".join(f"; {one}" for one in settings), style="bold")
+
+
+def _setting(record: Record) -> str:
+    budgets = (("GPU", record.gpu_budget_bytes), ("RAM", record.ram_budget_bytes))
+    named = [f"{kind} budget {format_size(size)}" for kind, size in budgets if size]
+    return f"on {as_text(record.device)}, {', '.join(named) or 'no budget'}"
+
+
+def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
+    figures: dict[str, Callable[[Record], str]] = {
+        "GPU": lambda record: _peak(record.peak_gpu_bytes, record),
+        "RAM": lambda record: _peak(record.peak_ram_bytes, record),
+        "time": lambda record: _duration(record.seconds),
+    }
+    if not any(trial.record.on_gpu for trial in trials):
+        del figures["GPU"]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in ("trial", "status"):
+        table.add_column(name, no_wrap=True)
+    for name in ("score", *figures):
+        table.add_column(name, justify="right", no_wrap=True)
+    table.add_column("hyperparameters", overflow="fold")
+    for trial in trials:
+        is_best, reason = trial.trial_id == best_id, trial.record.reason
+        cells = (
+            as_text(trial.trial_id) + "*" * is_best,
+            f"{trial.status}: {reason.replace('_', ' ')}" if reason else trial.status,
+            "" if trial.score is None else f"{trial.score:.4g}",
+            *(read(trial.record) for read in figures.values()),
+            " ".join(f"{as_text(name)}={as_text(value)}" for name, value in trial.values.items()),
+        )
+        table.add_row(*map(Text, cells), style="bold" if is_best else _STYLES.get(trial.status))
+    return table
+
+
+def _peak(size: int | None, record: Record) -> str:
+    return "" if size is None else f"{'>=' * record.peak_is_lower_bound}{size / MIB:.0f}"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 100:
+        return f"{seconds:.1f}s"
+    return f"{seconds / 60:.0f}m" if seconds < 6000 else f"{seconds / 3600:.1f}h"
+
+
+def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -> Text:
+    counts = collections.Counter(trial.status for trial in trials)
+    lines = [", ".join(f"{counts[status]} {status}" for status in Status if counts[status]) + "."]
+    if best_id is not None:
+        lines[0] += f" * is the best by {as_text(objective)}."
+    if any(trial.record.peak_is_lower_bound for trial in trials):
+        lines.append(">= means at least: the trial was stopped there.")
+    return Text("\n".join(["", *lines]))

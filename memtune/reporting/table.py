@@ -1,0 +1,37 @@
+"""The memory table: one row per trial."""
+
+from collections.abc import Callable, Sequence
+
+import pandas as pd
+
+from memtune.budget import to_mib
+from memtune.records import SavedTrial
+
+_COLUMNS: dict[str, tuple[type, Callable[[SavedTrial], object]]] = {
+    "trial_id": (object, lambda trial: trial.trial_id),
+    "status": (object, lambda trial: trial.status.value),
+    "reason": (object, lambda trial: trial.record.reason and trial.record.reason.value),
+    "score": (float, lambda trial: trial.score),
+    "peak_gpu_mb": (float, lambda trial: to_mib(trial.record.peak_gpu_bytes)),
+    "peak_ram_mb": (float, lambda trial: to_mib(trial.record.peak_ram_bytes)),
+    "peak_is_lower_bound": (bool, lambda trial: trial.record.peak_is_lower_bound),
+    "gpu_process_mb": (float, lambda trial: to_mib(trial.record.gpu_process_bytes)),
+    "predicted_gpu_mb": (float, lambda trial: to_mib(trial.record.predicted_gpu_bytes)),
+    "predicted_ram_mb": (float, lambda trial: to_mib(trial.record.predicted_ram_bytes)),
+    "device": (object, lambda trial: trial.record.device),
+    "budget_mb": (float, lambda trial: to_mib(trial.record.budget_bytes)),
+    "parameters": (float, lambda trial: trial.record.parameters),
+    "seconds": (float, lambda trial: trial.record.seconds),
+    "message": (object, lambda trial: trial.record.message),
+}
+
+
+def memory_table(trials: Sequence[SavedTrial]) -> pd.DataFrame:
+    """Returns the table. Whatever is unknown, or inactive in a trial, is missing."""
+    columns: dict[str, pd.Series] = {
+        name: pd.Series([read(trial) for trial in trials], dtype=kind)
+        for name, (kind, read) in _COLUMNS.items()
+    }
+    for name in dict.fromkeys(name for trial in trials for name in trial.values):
+        columns[f"hp_{name}"] = pd.Series([trial.values.get(name) for trial in trials])
+    return pd.DataFrame(columns)

@@ -1,0 +1,47 @@
+"""Trials in words: the line shown as each one ends, and why a search found nothing that fits."""
+
+from collections.abc import Mapping
+
+from memtune.budget import format_size
+from memtune.records import Reason, Record, Status
+
+
+def as_text(value: object) -> str:
+    """Writes a user's value on one line, with nothing in it that a terminal would act on."""
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+
+
+def ending(status: Status, reason: Reason | None) -> str:
+    """Writes how a trial ended, such as "pruned (over budget)"."""
+    return f"{status} ({reason.replace('_', ' ')})" if reason else str(status)
+
+
+def trial_line(trial_id: str, status: Status, score: float | None, record: Record) -> str:
+    """Writes one trial's ending, and its peaks against their budgets."""
+    parts = [] if score is None else [f"score {score:.4g}"]
+    if record.on_gpu:
+        parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
+    if not record.on_gpu or record.ram_budget_bytes:
+        parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
+    return f"Trial {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
+
+
+def _peak(kind: str, peak: int | None, budget: int | None, record: Record) -> str:
+    if peak is None:
+        figure = "unknown"
+    else:
+        figure = ("at least " if record.peak_is_lower_bound else "") + format_size(peak)
+    return f"peak {kind} {figure}" + (f" of {format_size(budget)}" if budget else "")
+
+
+def smallest_need(pruned: Mapping[str, Record]) -> str:
+    """Says what the least demanding of some pruned trials needed."""
+    trial_id = min(pruned, key=lambda one: pruned[one].need_bytes or float("inf"))
+    record = pruned[trial_id]
+    if record.need_bytes is None:
+        return f"Trial {trial_id}: {record.message}"
+    return (
+        f"The smallest need seen was at least {format_size(record.need_bytes)}, in trial "
+        f"{trial_id}: {record.message}"
+    )

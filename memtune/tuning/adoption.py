@@ -1,0 +1,38 @@
+"""Teaching pruning to an oracle that was made without it."""
+
+import functools
+from typing import Any
+
+import keras_tuner
+
+from memtune.tuning.oracle import Oracle
+from memtune.tuning.storage import StoredOracle
+
+
+def adopt(oracle: keras_tuner.Oracle) -> Oracle:
+    """Changes an oracle's class, in place, since its owner may hold on to the object."""
+    knew_pruning = isinstance(oracle, Oracle)
+    kind: type = getattr(oracle, "adopted_from", type(oracle))
+    oracle.__class__ = _pruning_class(kind)
+    adopted: Oracle = oracle
+    if not knew_pruning:
+        adopted.learn_pruning()
+    return adopted
+
+
+@functools.cache
+def _pruning_class(kind: type) -> type:
+    """Puts `Oracle` above a class's own overrides, and `StoredOracle` beneath them."""
+    bases = (kind,) if issubclass(kind, Oracle) else (Oracle, kind, StoredOracle)
+    if bases == (kind,):
+        return kind
+
+    def reduce(self: object, protocol: int) -> tuple[Any, ...]:
+        return _blank, (kind,), vars(self)
+
+    members = {"adopted_from": kind, "__reduce_ex__": reduce, "__module__": __name__}
+    return type(kind.__name__, bases, members)
+
+
+def _blank(kind: type) -> object:
+    return object.__new__(_pruning_class(kind))

@@ -1,0 +1,79 @@
+"""The keywords that memtune adds to every tuner."""
+
+import enum
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from memtune.errors import ArgumentError
+from memtune.isolation.limits import Request, is_whole, parse_choice, parse_seconds
+
+
+class Default(enum.Enum):
+    """Marks an argument whose default depends on the algorithm."""
+
+    BY_ALGORITHM = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<50; None for a grid>"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The checked values of those keywords."""
+
+    request: Request
+    inline: bool
+    most_pruned_in_a_row: int | None
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        isolation: object,
+        max_consecutive_pruned_trials: object,
+        trial_timeout: object,
+        is_grid: bool,
+        **limits: Any,
+    ) -> Self:
+        """Checks the keywords.
+
+        Raises:
+            ArgumentError: Naming the argument and what it takes.
+        """
+        request = Request.parse(seconds=parse_seconds("trial_timeout", trial_timeout), **limits)
+        inline = parse_choice("isolation", isolation, ("process", "inline")) == "inline"
+        if inline and request.reserve:
+            raise ArgumentError(
+                'allocation="reserve" needs isolation="process": what the caller\'s own process '
+                "reserves, it can never give back."
+            )
+        if max_consecutive_pruned_trials is Default.BY_ALGORITHM:
+            # A grid's large candidates come in long runs, and the grid ends by itself.
+            max_consecutive_pruned_trials = None if is_grid else 50
+        most_pruned = _parse_count("max_consecutive_pruned_trials", max_consecutive_pruned_trials)
+        return cls(request, inline, most_pruned)
+
+
+def _parse_count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if is_whole(value) and value >= 1:
+        return int(value)
+    raise ArgumentError(f"{name} takes a whole number of at least 1, or None; got {value!r}.")
+
+
+def project_path(directory: object, project_name: object) -> str:
+    """Returns where keras-tuner will put the project.
+
+    Raises:
+        ArgumentError: If that is not on a local file system.
+    """
+    path = os.path.join(str(directory or "."), str(project_name or "untitled_project"))
+    if re.match(r"[a-z][a-z0-9+.-]+://", path, re.IGNORECASE):
+        raise ArgumentError(
+            f"directory takes a local path, since remote files can be neither locked nor replaced "
+            f"in one step; got {directory!r}. Search in a local directory, and copy it afterwards."
+        )
+    return path

@@ -1,0 +1,240 @@
+"""The oracle that knows about pruning."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import keras_tuner
+
+from memtune.budget import to_mib
+from memtune.isolation.limits import Limits
+from memtune.records import Reason, Record, Status
+from memtune.reporting import wording
+from memtune.tuning import objectives, upstream
+from memtune.tuning.objectives import MemoryObjective
+from memtune.tuning.storage import StoredOracle
+from memtune.tuning.upstream import Trial, TrialStatus
+
+# Between a worker and its chief only metrics travel whole, so a record goes as a metric's name.
+_ENVELOPE = "memtune-record:"
+
+
+def send_record(oracle: keras_tuner.Oracle, trial_id: str, record: Record) -> None:
+    """Tells an oracle, in this process or the chief's, that a run has started or how it ended."""
+    oracle.update_trial(trial_id, {_ENVELOPE + json.dumps(record.to_json()): 0.0})
+
+
+class Oracle(StoredOracle):
+    """A `keras_tuner.Oracle` for which a pruned trial is not a failed one.
+
+    A pruned trial does not use up `max_trials`, is not retried, is never among the best, and
+    neither adds to a run of failures nor ends one. Its status is ``"STOPPED"``.
+
+    It takes the arguments of `keras_tuner.Oracle`, and `objective` may name a peak. Subclass it and
+    write `populate_space` as usual. An oracle that does not derive from it gains the same behaviour
+    when a memtune tuner takes it.
+    """
+
+    def __init__(self, objective: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(objectives.with_directions(objective), *args, **kwargs)
+        self.learn_pruning()
+
+    def learn_pruning(self) -> None:
+        """Adds the state that this class needs to that of `keras_tuner.Oracle`."""
+        self.objective: keras_tuner.Objective = objectives.ranking(self.objective)
+        self.memory_records = {}
+        self.memory_limits: Limits | None = None
+        self.pruned_in_a_row = 0
+        self._most_pruned_in_a_row: int | None = None
+        self._second_chances: list[str] = []
+        self.report_endings_to(self._show_ending)
+
+    def begin_search(self, most_pruned_in_a_row: int | None) -> None:
+        """Gets ready for a search that holds the project's lock."""
+        self.recover()
+        self.pruned_in_a_row = 0
+        self._most_pruned_in_a_row = most_pruned_in_a_row
+        self._second_chances = []
+        for trial_id, record in self.pruned_records().items():
+            if self._might_fit_now(record):
+                self.give_second_chance(self.trials[trial_id])
+
+    def give_second_chance(self, trial: Trial) -> None:
+        """Lets a candidate that was pruned under a smaller budget run again, if there is room."""
+        self._second_chances.append(trial.trial_id)
+
+    def pruned_records(self) -> dict[str, Record]:
+        """Returns the records of the pruned trials, by trial id."""
+        return {
+            trial_id: self.memory_records.get(trial_id, Record())
+            for trial_id, trial in self.trials.items()
+            if trial.status == TrialStatus.STOPPED
+        }
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether so many trials in a row were pruned that the search is over."""
+        most = self._most_pruned_in_a_row
+        return most is not None and self.pruned_in_a_row >= most
+
+    @property
+    def has_work_left(self) -> bool:
+        """Whether a search might still run a trial."""
+        return bool(self.retry_queue) or self.remaining_trials() != 0
+
+    def create_trial(self, tuner_id: str) -> Trial:
+        """See `keras_tuner.Oracle.create_trial`."""
+        with upstream.holding(self):
+            if tuner_id not in self.ongoing_trials and not self.retry_queue:
+                if self.has_given_up:
+                    self.tuner_ids.discard(tuner_id)
+                    return Trial(self.get_space(), status=TrialStatus.STOPPED)
+                if self._second_chances and self.remaining_trials() != 0:
+                    self.retry_queue.append(self._second_chances.pop(0))
+                    self.end_order.remove(self.retry_queue[-1])
+            max_trials = self.max_trials
+            if max_trials:
+                self.max_trials: int | None = _Allowance(max_trials, len(self.pruned_records()))
+            try:
+                return super().create_trial(tuner_id)
+            finally:
+                self.max_trials = max_trials
+
+    def remaining_trials(self) -> int | None:
+        """Returns how many more trials may be run, not counting those that get pruned."""
+        if not self.max_trials:
+            return None
+        return max(0, self.max_trials + len(self.pruned_records()) - len(self.trials))
+
+    def update_trial(self, trial_id: str, metrics: Mapping[str, Any], step: float = 0) -> Trial:
+        """See `keras_tuner.Oracle.update_trial`."""
+        with upstream.holding(self):
+            trial = self.trials[trial_id]
+            metrics = dict(metrics or {})
+            if (first := next(iter(metrics), "")).startswith(_ENVELOPE):
+                self._take_record(trial, Record.from_json(json.loads(first[len(_ENVELOPE) :])))
+                return trial
+            if not self.needs_objective():
+                metrics.pop(self.objective.name, None)  # A placeholder; the peak comes later.
+            for name in metrics:
+                self._register(trial, name)
+            return super().update_trial(trial_id, metrics, step)
+
+    def _register(self, trial: Trial, name: str) -> None:
+        if not trial.metrics.exists(name):
+            is_objective = name == self.objective.name
+            direction = self.objective.direction if is_objective else upstream.direction_of(name)
+            trial.metrics.register(name, direction or "min")
+
+    def _take_record(self, trial: Trial, record: Record) -> None:
+        if record.unfinished_runs:  # A run starts: nothing that an earlier one reported counts.
+            earlier = self.memory_records.get(trial.trial_id, Record()).unfinished_runs
+            record = dataclasses.replace(record, unfinished_runs=earlier + 1)
+            trial.metrics, trial.score, trial.message = type(trial.metrics)(), None, None
+            self.save_trial(trial)
+        self.save_record(trial.trial_id, record)
+
+    def end_trial(self, trial: Any = None, *args: Any, **kwargs: Any) -> None:
+        """See `keras_tuner.Oracle.end_trial`."""
+        with upstream.holding(self):
+            if not isinstance(trial, Trial):  # keras-tuner's older form: an id and a status.
+                trial = self.trials[kwargs.get("trial_id", trial)]
+                trial.status = kwargs.get("status", args[0] if args else TrialStatus.COMPLETED)
+            record = self.memory_records.get(trial.trial_id, Record())
+            trial.message = trial.message or record.message
+            if record.is_pruned:
+                trial.status = TrialStatus.STOPPED
+                self.pruned_in_a_row += 1
+            elif trial.status == TrialStatus.COMPLETED:
+                self.pruned_in_a_row = 0
+            super().end_trial(trial)
+
+    def needs_objective(self) -> bool:
+        return not isinstance(self.objective, MemoryObjective)
+
+    def score_trial(self, trial: Trial) -> None:
+        """Scores a completed trial, and adds its peaks to its metrics at its best step."""
+        record = self.memory_records.get(trial.trial_id, Record())
+        if self.needs_objective():
+            super().score_trial(trial)
+        else:
+            histories = trial.metrics.metrics.values()
+            trial.score = self.objective.score(record)
+            trial.best_step = max((one.get_history()[-1].step for one in histories), default=0)
+        peaks = {"peak_gpu_mb": record.peak_gpu_bytes, "peak_ram_mb": record.peak_ram_bytes}
+        for name, size in peaks.items():
+            if size is not None:
+                trial.metrics.metrics.pop(name, None)
+                trial.metrics.register(name, "min")
+                trial.metrics.update(name, to_mib(size), step=trial.best_step or 0)
+
+    def check_failures(self) -> None:
+        failed = []
+        for trial in (self.trials[trial_id] for trial_id in reversed(self.end_order)):
+            if trial.status == TrialStatus.FAILED:
+                failed.append(trial)
+            elif trial.status != TrialStatus.STOPPED:
+                break
+        most = self.max_consecutive_failed_trials
+        if most and len(failed) >= most and failed[0].trial_id == self.end_order[-1]:
+            self.save_trial(failed[0])
+            # In keras-tuner's words, which users' programs and searches of the web look for.
+            raise RuntimeError(
+                f"Number of consecutive failures exceeded the limit of {most}.\n"
+                + (failed[0].message or "")
+            )
+
+    def get_best_trials(self, num_trials: int = 1) -> list[Trial]:
+        """Returns the best trials, but none that was pruned or is over the present budget."""
+        ranked = super().get_best_trials(len(self.trials))
+        eligible = (trial for trial in ranked if self._may_be_best(trial))
+        return [trial for _, trial in zip(range(num_trials), eligible, strict=False)]
+
+    def _may_be_best(self, trial: Trial) -> bool:
+        record, limits = self.memory_records.get(trial.trial_id, Record()), self.memory_limits
+        if trial.status != TrialStatus.COMPLETED or limits is None:
+            return bool(trial.status != TrialStatus.STOPPED)
+        if record.device != limits.device:  # Its figures say nothing about this device.
+            return self.needs_objective()
+        return not limits.is_exceeded_by(record)
+
+    def _might_fit_now(self, record: Record) -> bool:
+        limits = self.memory_limits
+        if limits is None or record.device is None:
+            return False
+        if record.device != limits.device:
+            return True
+        was = record.ram_budget_bytes if record.ran_out_of_ram else record.gpu_budget_bytes
+        now = limits.ram_bytes if record.ran_out_of_ram else limits.gpu_bytes
+        has_grown = was is not None and (now is None or now > was)
+        return has_grown and not limits.is_exceeded_by(record)
+
+    def _show_ending(self, trial: Trial, stock_report: Callable[[], None]) -> None:
+        record = self.memory_records.get(trial.trial_id, Record())
+        if not record.is_pruned:
+            stock_report()
+        print(describe(trial, record))
+
+
+def describe(trial: Trial, record: Record) -> str:
+    """Returns the line that says how a trial ended, with its peak against the budget."""
+    if trial.status == TrialStatus.COMPLETED:
+        return wording.trial_line(trial.trial_id, Status.COMPLETED, trial.score, record)
+    status = Status.PRUNED if record.is_pruned else Status.FAILED
+    record = dataclasses.replace(record, reason=record.reason or Reason.ERROR)
+    return wording.trial_line(trial.trial_id, status, None, record)
+
+
+class _Allowance(int):
+    """`max_trials` plus the pruned trials. keras-tuner pads ids to the length of its text."""
+
+    _text: str
+
+    def __new__(cls, max_trials: int, pruned: int) -> Self:
+        allowance = super().__new__(cls, max_trials + pruned)
+        allowance._text = str(max_trials)
+        return allowance
+
+    def __str__(self) -> str:
+        return self._text

@@ -1,0 +1,243 @@
+"""The tuner."""
+
+import contextlib
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import keras_tuner
+import pandas as pd
+
+from memtune import files, lock, records
+from memtune.backends import keras_state
+from memtune.budget import format_size
+from memtune.errors import BudgetError
+from memtune.reporting import summary, table, wording
+from memtune.tuning import objectives, storage, upstream
+from memtune.tuning.adoption import adopt
+from memtune.tuning.conductor import Conductor
+from memtune.tuning.options import Default, Options, project_path
+from memtune.tuning.upstream import Trial, TrialStatus, TunerHooks
+
+
+class Tuner(TunerHooks):
+    """A keras-tuner tuner whose trials each get a fresh process, a budget and a measured peak.
+
+    It takes every argument of `keras_tuner.RandomSearch`, in the same positions. Given an oracle,
+    first or as `oracle=`, it takes those of `keras_tuner.Tuner` instead.
+
+    Example:
+        ```python
+        tuner = memtune.Tuner(build_model, objective="val_accuracy", max_gpu_mb=4096)
+        tuner.search(x, y, epochs=5, validation_split=0.2)
+        tuner.memory_summary()
+        model = tuner.get_best_models()[0]
+        ```
+
+    Args:
+        max_gpu_mb: A trial's hard limit on each GPU that it uses: a number of MiB, or text such as
+            "4GB", "1.5 GiB" or "46%". Without a GPU it is held against host memory.
+        max_ram_mb: A trial's budget of host memory, written the same ways.
+        allocation: "growth" takes GPU memory as needed; "reserve" takes the whole limit at once.
+        gpus: The cards that trials may use, by index or UUID; by default all the visible ones.
+        isolation: "process" for a fresh process per trial, or "inline" for the caller's own.
+        max_consecutive_pruned_trials: How many pruned trials in a row end the search, or `None`.
+        trial_timeout: Seconds after which a trial is stopped, and fails.
+
+    Raises:
+        ValueError: If an argument is wrong. Nothing on disk has been touched.
+        MemtuneError: If the project cannot be opened, or the hypermodel cannot reach a trial.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        max_gpu_mb: float | str | None = None,
+        max_ram_mb: float | str | None = None,
+        allocation: Literal["growth", "reserve"] = "growth",
+        gpus: Sequence[int | str] | None = None,
+        isolation: Literal["process", "inline"] = "process",
+        max_consecutive_pruned_trials: int | Default | None = Default.BY_ALGORITHM,
+        trial_timeout: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        stock = self._as_stock_arguments(args, kwargs)
+        options = Options.parse(
+            max_gpu_mb=max_gpu_mb,
+            max_ram_mb=max_ram_mb,
+            allocation=allocation,
+            gpus=gpus,
+            isolation=isolation,
+            max_consecutive_pruned_trials=max_consecutive_pruned_trials,
+            trial_timeout=trial_timeout,
+            is_grid=isinstance(stock["oracle"], keras_tuner.oracles.GridSearchOracle),
+        )
+        path = project_path(stock.get("directory"), stock.get("project_name"))
+        self._conductor = Conductor(options)
+        if isinstance(stock["oracle"], keras_tuner.Oracle):
+            adopt(stock["oracle"])
+            self._tell_limits(stock["oracle"])
+        if upstream.is_worker():  # The directory is the chief's.
+            stock["overwrite"] = False
+        elif stock.get("overwrite") and os.path.isdir(path):
+            with lock.searching(path):
+                pass
+        try:
+            super().__init__(**stock)
+        except BaseException:
+            self._conductor.close()
+            raise
+        self._last_seen = self._look_at_project()
+
+    def _as_stock_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Returns the keywords for `keras_tuner.Tuner`, from either form of the constructor."""
+        if "oracle" in kwargs or (args and isinstance(args[0], keras_tuner.Oracle)):
+            return by_keyword(keras_tuner.Tuner, args, kwargs)
+        given = by_keyword(keras_tuner.RandomSearch, args, kwargs)
+        names = inspect.signature(keras_tuner.oracles.RandomSearchOracle).parameters
+        for_oracle = {name: given.pop(name) for name in names if name in given}
+        self.seed = for_oracle.get("seed")
+        return {"oracle": keras_tuner.oracles.RandomSearchOracle(**for_oracle), **given}
+
+    def _tell_limits(self, oracle: Any) -> None:
+        # A chief's own machine says nothing of where its trials run.
+        oracle.memory_limits = None if upstream.is_chief() else self._conductor.limits
+
+    def _open_project(self) -> None:
+        # keras-tuner looks only for the default tuner's file, and would write over the trials.
+        if not upstream.is_worker() and self._look_at_project() is not None:
+            self.oracle.reload()
+        elif self.hypermodel is not None:
+            self._conductor.explore_space(self)
+
+    def _look_at_project(self) -> tuple[int, int] | None:
+        """Returns something that changes whenever anyone saves the oracle."""
+        with contextlib.suppress(FileNotFoundError):
+            status = Path(self.project_dir, storage.ORACLE_FILE).stat()
+            return status.st_mtime_ns, status.st_size
+        return None
+
+    def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
+        """Runs the search; the arguments are those of `keras_tuner.Tuner.search`.
+
+        Raises:
+            BudgetError: If the budget cannot be met, or no candidate fits it.
+            MemtuneError: If another search holds the project, or something cannot reach a trial.
+        """
+        with contextlib.closing(self._conductor), self._holding_project():
+            if not upstream.is_chief() and (upstream.is_worker() or self.oracle.has_work_left):
+                self._conductor.check(self, fit_args, fit_kwargs)
+            self._give_notices()
+            super().search(*fit_args, **fit_kwargs)
+        if not upstream.is_worker():
+            self._check_that_something_fitted()
+
+    @contextlib.contextmanager
+    def _holding_project(self) -> Iterator[None]:
+        self._conductor.look_at_machine()
+        if upstream.is_worker():
+            yield
+            return
+        with lock.searching(self.project_dir):
+            # Another tuner has searched here since, or this one was interrupted.
+            if self._look_at_project() not in (self._last_seen, None):
+                self.oracle.reload()
+            self._tell_limits(self.oracle)
+            self.oracle.begin_search(self._conductor.options.most_pruned_in_a_row)
+            self.save()
+            self._last_seen = self._look_at_project()
+            yield
+            self.save()
+            self._last_seen = self._look_at_project()
+
+    def _give_notices(self) -> None:
+        limits, request = self._conductor.limits, self._conductor.options.request
+        memory_alone = getattr(self.oracle.objective, "peaks", [])
+        if not upstream.is_chief() and not limits.gpus.cards:
+            if request.max_gpu and limits.ram_bytes:
+                budget = format_size(limits.ram_bytes)
+                _notice(f"No GPU, so max_gpu_mb is held against host memory: {budget} a trial.")
+            elif "peak_gpu_mb" in memory_alone:
+                _notice("No GPU, so the objective is the peak of host memory.")
+        if memory_alone:
+            _notice(
+                "Memory alone picks the smallest model, however poor. To rank by quality, write "
+                f'objective=["val_accuracy", "{memory_alone[0].replace("peak", "max")}"].'
+            )
+
+    def _conduct_trial(self, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._conductor.conduct(self, trial, args, kwargs)
+
+    def _check_that_something_fitted(self) -> None:
+        pruned = self.oracle.pruned_records()
+        if pruned and self._best_trial_id() is None:
+            raise BudgetError(
+                f"No candidate fitted {self._describe_budget()}: {len(pruned)} were pruned. "
+                f"{wording.smallest_need(pruned)}\nRaise the budget, or add smaller models or "
+                "batch sizes to the search space."
+            )
+        if self.oracle.has_given_up and self.oracle.remaining_trials() != 0:
+            warnings.warn(
+                f"The search ended early: {self.oracle.pruned_in_a_row} candidates in a row did "
+                f"not fit {self._describe_budget()}. Raise the budget or "
+                "max_consecutive_pruned_trials, or narrow the search space.",
+                stacklevel=3,
+            )
+
+    def _describe_budget(self) -> str:
+        limits = self._conductor.limits
+        budgets = {limits.ram_argument: limits.ram_bytes}
+        if limits.gpu_bytes:
+            budgets = {"max_gpu_mb": limits.gpu_bytes, **budgets}
+        named = [f"{name} of {format_size(size)}" for name, size in budgets.items() if size]
+        return " and ".join(named) or "the memory that is free here"
+
+    def _best_trial_id(self) -> str | None:
+        best = self.oracle.get_best_trials(1)
+        return best[0].trial_id if best and best[0].status == TrialStatus.COMPLETED else None
+
+    def memory_table(self) -> pd.DataFrame:
+        """Returns one row per trial: how it ended, its score, its peaks in MiB and its values."""
+        return table.memory_table(records.read_trials(self.project_dir))
+
+    def memory_summary(self) -> None:
+        """Prints each trial's peak against the budget."""
+        best_id = None if upstream.is_worker() else self._best_trial_id()
+        trials = records.read_trials(self.project_dir)
+        summary.print_summary(trials, self.oracle.objective.name, best_id)
+
+    def load_model(self, trial: Trial) -> Any:
+        """Builds a trial's model in this process, with the weights of its best epoch."""
+        with keras_state.preserved():
+            return super().load_model(trial)
+
+    def save(self) -> None:
+        """Saves the tuner and its oracle to the project's directory."""
+        if not upstream.is_worker():
+            self.oracle.save()
+        files.write_json(upstream.tuner_file(self), self.get_state())
+
+    def reload(self) -> None:
+        """Reloads the tuner and its oracle from the project's directory."""
+        if not upstream.is_worker():
+            self.oracle.reload()
+        remedy = "Delete it: the trials and the oracle's state are in other files."
+        with files.reading_json(upstream.tuner_file(self), remedy) as state:
+            self.set_state(state)
+
+
+def by_keyword(stock: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Names the arguments of a keras-tuner class, and gives its objective its directions."""
+    given = dict(inspect.signature(stock).bind(*args, **kwargs).arguments)
+    given.update(given.pop("kwargs", {}))
+    if "objective" in given:
+        given["objective"] = objectives.with_directions(given["objective"])
+    return given
+
+
+def _notice(text: str) -> None:
+    print(f"memtune: {text}", file=sys.stderr)

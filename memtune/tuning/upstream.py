@@ -1,0 +1,278 @@
+"""All that memtune uses of keras-tuner's private interfaces.
+
+The classes here override private hooks and give private state a name. They decide nothing: that is
+left to their subclasses, which touch nothing private.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import keras_tuner
+from keras.src.metrics import ALL_OBJECTS_DICT as METRIC_CLASSES
+from keras_tuner.src import utils
+from keras_tuner.src.distribute.utils import has_chief_oracle, is_chief_oracle
+from keras_tuner.src.engine import metrics_tracking, tuner_utils
+from keras_tuner.src.engine import oracle as stock_oracle
+from keras_tuner.src.engine.objective import MultiObjective
+from keras_tuner.src.engine.trial import Trial, TrialStatus
+from keras_tuner.src.tuners.gridsearch import LinkedList
+
+from memtune import files
+from memtune.backends import keras_state
+from memtune.patching import patched
+
+__all__ = ["MultiObjective", "Trial", "TrialStatus"]
+
+# keras-tuner imports this in every trial on TensorFlow. From here, the template does it once.
+if keras.config.backend() == "tensorflow":
+    import tensorboard.plugins.hparams.api  # noqa: F401
+
+
+def is_chief() -> bool:
+    """Tells whether this process only serves the oracle, to keras-tuner's workers."""
+    return bool(is_chief_oracle())
+
+
+def is_worker() -> bool:
+    """Tells whether this process runs trials for a chief."""
+    return bool(has_chief_oracle()) and not is_chief()
+
+
+def direction_of(metric: str) -> str | None:
+    """Infers "min" or "max" as keras-tuner does, but without starting the back end.
+
+    Given a metric's name, keras-tuner creates the metric, variables and all. Given its class, it
+    comes to the same answer.
+    """
+    name = metric.removeprefix("val_").removeprefix("weighted_")
+    known = keras.saving.get_custom_objects().get(name) or METRIC_CLASSES.get(name)
+    direction: str | None = metrics_tracking.infer_metric_direction(known or metric)
+    return direction
+
+
+@contextlib.contextmanager
+def holding(oracle: keras_tuner.Oracle) -> Iterator[None]:
+    """Takes an oracle's lock. Unlike `keras_tuner.synchronized`, it lets go after an exception."""
+    thread = threading.current_thread().name
+    if stock_oracle.THREADS[oracle] == thread:
+        yield
+        return
+    with stock_oracle.LOCKS[oracle]:
+        stock_oracle.THREADS[oracle] = thread
+        try:
+            yield
+        finally:
+            stock_oracle.THREADS[oracle] = None
+
+
+class OracleHooks(keras_tuner.Oracle):
+    """Stands directly above `keras_tuner.Oracle`, and so below any algorithm's own overrides."""
+
+    _display: stock_oracle.Display
+
+    @property
+    def project_path(self) -> Path:
+        """The project's directory."""
+        return Path(self._directory, self._project_name)
+
+    @property
+    def retry_queue(self) -> list[str]:
+        """The trials to run again, the last one first."""
+        queue: list[str] = self._retry_queue
+        return queue
+
+    def trial_path(self, trial_id: str) -> Path:
+        """Returns a trial's folder, which is created if need be."""
+        path = self.project_path / f"trial_{trial_id}"
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise files.cannot_write(path, error) from error
+        return path
+
+    def save_trial(self, trial: Trial) -> None:
+        """Replaces a trial's ``trial.json``."""
+        files.write_json(self.trial_path(trial.trial_id) / "trial.json", trial.get_state())
+
+    def mark_tried(self, trial: Trial) -> None:
+        """Keeps a trial's values from being drawn again."""
+        self._record_values(trial)
+
+    def mark_untried(self, trial: Trial) -> None:
+        """Lets a trial's values be drawn again."""
+        self._tried_so_far.discard(self._id_to_hash[trial.trial_id])
+
+    def random_values(self) -> dict[str, Any] | None:
+        """Draws values that have not been tried; `None` if there seem to be none left."""
+        values: dict[str, Any] | None = self._random_values()
+        return values
+
+    def report_endings_to(self, show: Callable[[Trial, Callable[[], None]], None]) -> None:
+        """Has `show(trial, stock_report)` decide what is printed when a trial ends."""
+        display = _Display(self, self._display.verbose)
+        display.set_state(self._display.get_state())
+        display.show = show
+        self._display = display
+
+    def check_failures(self) -> None:
+        """Raises if too many trials in a row have failed."""
+        raise NotImplementedError
+
+    def needs_objective(self) -> bool:
+        """Tells whether a trial's own metrics must include the objective."""
+        raise NotImplementedError
+
+    def _save_trial(self, trial: Trial) -> None:
+        self.save_trial(trial)
+
+    def _check_consecutive_failures(self) -> None:
+        self.check_failures()
+
+    def _check_objective_found(self, metrics: Mapping[str, float]) -> None:
+        if self.needs_objective():
+            super()._check_objective_found(metrics)
+
+
+class _Display(stock_oracle.Display):
+    show: Callable[[Trial, Callable[[], None]], None]
+
+    def on_trial_end(self, trial: Trial) -> None:
+        stock_report = super().on_trial_end
+        if self.verbose >= 1:
+            self.show(trial, lambda: stock_report(trial))
+
+
+class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
+    """Hyperband's brackets."""
+
+    Bracket = dict[str, Any]
+
+    @property
+    def brackets(self) -> list[Bracket]:
+        """The open ones. Each has "rounds" of entries with an "id" and a "past_id"."""
+        brackets: list[HyperbandHooks.Bracket] = self._brackets
+        return brackets
+
+    def round_size(self, bracket_number: int, planned: int) -> int:
+        """Returns how many trials a round takes, where Hyperband has `planned`."""
+        raise NotImplementedError
+
+    def is_settled(self, bracket: Bracket) -> bool:
+        """Tells whether a bracket that is full may be closed."""
+        raise NotImplementedError
+
+    def _get_size(self, bracket_num: int, round_num: int) -> int:
+        return self.round_size(bracket_num, super()._get_size(bracket_num, round_num))
+
+    def _remove_completed_brackets(self) -> None:
+        before = self.brackets
+        super()._remove_completed_brackets()
+        self._brackets = [one for one in before if one in self.brackets or not self.is_settled(one)]
+
+
+class GridHooks(keras_tuner.oracles.GridSearchOracle):
+    """The grid's place in its walk, which keras-tuner neither saves nor restores."""
+
+    def restore_walk(self, in_grid_order: Iterable[str], ended: Iterable[str]) -> None:
+        """Goes on from these trials."""
+        self._ordered_ids = LinkedList()
+        for trial_id in in_grid_order:
+            self._ordered_ids.insert(trial_id)
+        self._populate_next = list(ended)
+
+    def with_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds the hyperparameters that a trial ended too early to declare."""
+        return {**{hp.name: hp.default for hp in self.hyperparameters.space}, **values}
+
+    def _get_next_combination(self, values: Mapping[str, Any]) -> Any:
+        return super()._get_next_combination(self.with_defaults(values))
+
+    def _compare(self, a: Mapping[str, Any], b: Mapping[str, Any]) -> Any:
+        return super()._compare(a, self.with_defaults(b))
+
+
+class TunerHooks(keras_tuner.Tuner):
+    """Stands directly above `keras_tuner.Tuner`."""
+
+    def _open_project(self) -> None:
+        """Finds the search space, during construction, where there is no tuner to reload."""
+        raise NotImplementedError
+
+    def _conduct_trial(self, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Runs a trial and sets its status."""
+        raise NotImplementedError
+
+    def _populate_initial_space(self) -> None:
+        self._open_project()
+
+    def _try_run_and_update_trial(self, trial: Trial, /, *args: Any, **kwargs: Any) -> None:
+        self._conduct_trial(trial, args, kwargs)
+
+    def _try_build(self, hp: keras_tuner.HyperParameters) -> Any:
+        with patched(keras.backend, "clear_session", keras_state.clear_session):
+            return super()._try_build(hp)
+
+
+def tuner_file(tuner: keras_tuner.Tuner) -> str:
+    """Returns the path of a tuner's own state."""
+    path: str = tuner._get_tuner_fname()
+    return path
+
+
+def trains_as_stock(tuner: keras_tuner.Tuner) -> bool:
+    """Tells whether the arguments of `search` reach `Model.fit` with no user's code between."""
+    steps = [tuner.run_trial, tuner._build_and_fit_model, getattr(tuner.hypermodel, "fit", None)]
+    return all(getattr(step, "__module__", "").startswith("keras_tuner.") for step in steps)
+
+
+# What runs in a trial's process.
+
+
+def explore_space(tuner: keras_tuner.Tuner) -> None:
+    """Builds the hypermodel until every conditional scope has been active."""
+    keras_tuner.Tuner._populate_initial_space(tuner)
+
+
+def run_and_report(
+    tuner: keras_tuner.Tuner,
+    trial: Trial,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    check_results: bool,
+) -> None:
+    """Calls `run_trial` and gives its results to the oracle. Every file is replaced in one step."""
+    save_in_place = tuner_utils.SaveBestEpoch._save_model
+
+    def save_checkpoint(callback: Any) -> None:
+        with (
+            files.replacing(callback.filepath) as partial,
+            patched(callback, "filepath", os.fspath(partial)),
+        ):
+            save_in_place(callback)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patched(tuner_utils.SaveBestEpoch, "_save_model", save_checkpoint))
+        stack.enter_context(patched(utils, "save_json", files.write_json))
+        if not check_results:
+            stack.enter_context(patched(tuner_utils, "validate_trial_results", lambda *_: None))
+        tuner._run_and_update_trial(trial, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def on_declaration(hp: keras_tuner.HyperParameters, notify: Callable[[], None]) -> Iterator[None]:
+    """Calls `notify` each time that a new hyperparameter is declared on `hp`."""
+    register = keras_tuner.HyperParameters._register
+
+    def register_and_notify(self: Any, *args: Any, **kwargs: Any) -> Any:
+        value = register(self, *args, **kwargs)
+        if self is hp:
+            notify()
+        return value
+
+    with patched(keras_tuner.HyperParameters, "_register", register_and_notify):
+        yield
