@@ -1,5 +1,6 @@
 """Memory sizes, as users write them and as memtune prints them."""
 
+import contextlib
 import math
 import numbers
 import re
@@ -54,7 +55,8 @@ def parse_size(name: str, value: object) -> Size | None:
 
 def _read(value: object) -> Size | None:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return Size(float(value))
+        with contextlib.suppress(OverflowError):
+            return Size(float(value))
     if isinstance(value, str) and (match := _TEXT.fullmatch(value.strip().lower())):
         amount = float(match["number"]) * _MIB_PER_UNIT[match["unit"]]
         return Size(amount, is_percent=bool(match["percent"]))

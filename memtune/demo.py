@@ -1,6 +1,7 @@
 """A real search under a budget, on the handwritten digits that come with scikit-learn."""
 
 import tempfile
+import warnings
 from typing import Any
 
 import keras
@@ -42,7 +43,7 @@ def run(max_gpu_mb: str, directory: str | None) -> None:
             build_model,
             objective="val_accuracy",
             max_trials=_TRIALS,
-            seed=1,
+            seed=4,
             max_gpu_mb=max_gpu_mb,
             directory=directory or scratch,
             project_name="digits",
@@ -51,5 +52,9 @@ def run(max_gpu_mb: str, directory: str | None) -> None:
         tuner.search(x, y, epochs=12, batch_size=64, validation_split=0.2, verbose=0)
         print()
         tuner.memory_summary()
-        _, accuracy = tuner.get_best_models()[0].evaluate(x_test, y_test, verbose=0)
+        with warnings.catch_warnings():
+            # keras-tuner loads the weights without the optimizer's state, and Keras says so.
+            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            [best] = tuner.get_best_models()
+        _, accuracy = best.evaluate(x_test, y_test, verbose=0)
     print(f"\nThe best model's accuracy on {len(x_test)} unseen digits: {accuracy:.1%}")

@@ -30,16 +30,21 @@ def searching(project_dir: StrPath) -> Iterator[None]:
     try:
         lock.acquire(timeout=_PATIENCE_SECONDS)
     except filelock.Timeout:
-        raise ProjectError(
-            f"Another search is running in {project_dir}. Wait for it to end, or give this one "
-            "another project_name."
-        ) from None
+        raise in_use(project_dir) from None
     except OSError as error:
         raise cannot_write(path, error) from error
     try:
         yield
     finally:
         lock.release()
+
+
+def in_use(project_dir: StrPath) -> ProjectError:
+    """Returns the error for a project that another search holds."""
+    return ProjectError(
+        f"Another search is running in {project_dir}. Wait for it to end, or give this one "
+        "another project_name."
+    )
 
 
 def is_searching(project_dir: StrPath) -> bool:

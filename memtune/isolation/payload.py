@@ -4,6 +4,7 @@ import collections
 import contextlib
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import types
@@ -175,6 +176,9 @@ class _Pickler(cloudpickle.Pickler):
             return self._arrays.reduce(value)
         if isinstance(value, types.ModuleType):
             return own_code.reduce_module(value) if self._by_value(value) else NotImplemented
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, by which tracebacks and AutoGraph find the source.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type | types.FunctionType):
             return self._reduce_code(value)
         return self._backend.reduce(value, self) or NotImplemented

@@ -1,7 +1,6 @@
 """Teaching pruning to an oracle that was made without it."""
 
 import functools
-from typing import Any
 
 import keras_tuner
 
@@ -23,16 +22,6 @@ def adopt(oracle: keras_tuner.Oracle) -> Oracle:
 @functools.cache
 def _pruning_class(kind: type) -> type:
     """Puts `Oracle` above a class's own overrides, and `StoredOracle` beneath them."""
-    bases = (kind,) if issubclass(kind, Oracle) else (Oracle, kind, StoredOracle)
-    if bases == (kind,):
+    if issubclass(kind, Oracle):
         return kind
-
-    def reduce(self: object, protocol: int) -> tuple[Any, ...]:
-        return _blank, (kind,), vars(self)
-
-    members = {"adopted_from": kind, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(kind.__name__, bases, members)
-
-
-def _blank(kind: type) -> object:
-    return object.__new__(_pruning_class(kind))
+    return type(kind.__name__, (Oracle, kind, StoredOracle), {"adopted_from": kind})

@@ -44,9 +44,6 @@ class Conductor:
         self._runner: ProcessRunner | InlineRunner | None = None
         self.look_at_machine()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runner": None}
-
     def look_at_machine(self) -> None:
         """Works out the limits, for the cards that are visible now."""
         request = self.options.request

@@ -1,8 +1,11 @@
 """The keywords that memtune adds to every tuner."""
 
+import difflib
 import enum
+import inspect
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -62,6 +65,16 @@ def _parse_count(name: str, value: Any) -> int | None:
     if is_whole(value) and value >= 1:
         return int(value)
     raise ArgumentError(f"{name} takes a whole number of at least 1, or None; got {value!r}.")
+
+
+def refuse_unknown(names: Iterable[str], *classes: type) -> None:
+    """Refuses a keyword that none of the classes takes, suggesting the nearest that one does."""
+    known = {name for kind in classes for name in inspect.signature(kind).parameters}
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise ArgumentError(f"Unrecognized argument {name}.{hint}")
 
 
 def project_path(directory: object, project_name: object) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from memtune.reporting import summary, table, wording
 from memtune.tuning import objectives, storage, upstream
 from memtune.tuning.adoption import adopt
 from memtune.tuning.conductor import Conductor
-from memtune.tuning.options import Default, Options, project_path
+from memtune.tuning.options import Default, Options, project_path, refuse_unknown
 from memtune.tuning.upstream import Trial, TrialStatus, TunerHooks
 
 
@@ -66,6 +65,7 @@ class Tuner(TunerHooks):
         **kwargs: Any,
     ) -> None:
         stock = self._as_stock_arguments(args, kwargs)
+        refuse_unknown(stock, keras_tuner.RandomSearch, keras_tuner.Tuner, Tuner)
         options = Options.parse(
             max_gpu_mb=max_gpu_mb,
             max_ram_mb=max_ram_mb,
@@ -83,9 +83,8 @@ class Tuner(TunerHooks):
             self._tell_limits(stock["oracle"])
         if upstream.is_worker():  # The directory is the chief's.
             stock["overwrite"] = False
-        elif stock.get("overwrite") and os.path.isdir(path):
-            with lock.searching(path):
-                pass
+        elif stock.get("overwrite") and lock.is_searching(path):
+            raise lock.in_use(path)
         try:
             super().__init__(**stock)
         except BaseException:

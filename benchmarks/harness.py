@@ -1,0 +1,67 @@
+"""What the benchmarks share: each side runs in an interpreter of its own, timed from outside."""
+
+import ctypes
+import importlib.metadata
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+_PR_SET_CHILD_SUBREAPER = 36
+_MARK = "RESULT "
+
+
+def describe_machine():
+    packages = ("tensorflow", "keras", "keras-tuner")
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+
+
+def run_side(script, *arguments):
+    """Runs `script --side ARGUMENTS` in an empty folder, and returns what it reported.
+
+    "wall" and "cpu" are added: seconds from start to exit, and of all its processes together.
+    """
+    # Orphans come to this process, so that no CPU time escapes the count.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    command = [sys.executable, os.path.abspath(script), "--side", *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as folder:
+        cpu, wall = _cpu_seconds(), time.perf_counter()
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        wall = time.perf_counter() - wall
+    _reap_orphans()
+    if done.returncode:
+        sys.exit(done.stderr)
+    [line] = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
+    return {**json.loads(line.removeprefix(_MARK)), "wall": wall, "cpu": _cpu_seconds() - cpu}
+
+
+def report(**figures):
+    """Hands a side's figures to `run_side`."""
+    print(f"\n{_MARK}{json.dumps(figures)}")
+
+
+def main(compare, side):
+    """Runs one side if this is `run_side`'s child, and otherwise the comparison."""
+    if sys.argv[1:2] == ["--side"]:
+        side(*sys.argv[2:])
+    else:
+        describe_machine()
+        compare(*map(int, sys.argv[1:]))
+
+
+def _cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _reap_orphans():
+    try:
+        while True:
+            os.wait()
+    except ChildProcessError:
+        pass

@@ -1,0 +1,69 @@
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import hypothesis
+import psutil
+import pynvml
+import pytest
+
+from memtune import backends
+from memtune.isolation.launcher import shared_launcher
+from memtune.meters import cards, nvml
+from tests.support import trial_processes, wait_until
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_template():
+    """Spares each search the seconds that a template of its own would take to start."""
+    shared_launcher().hold()
+    yield
+    shared_launcher().release()
+
+
+@pytest.fixture(autouse=True)
+def _clean_room(request, tmp_path, monkeypatch):
+    """Runs each test in an empty folder, off any real GPU, and checks that no trial outlives it."""
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    yield
+    wait_until(lambda: not trial_processes(psutil.Process()))
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def start_method(request, monkeypatch):
+    monkeypatch.setenv("MEMTUNE_START_METHOD", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def stand_in_libraries(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("the stand-ins for NVIDIA's libraries need a C compiler")
+    paths = {}
+    for source, name in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "libcuda.so.1")):
+        paths[source] = tmp_path_factory.mktemp("stand-in") / name
+        source_path = Path(__file__).parent / "stand_ins" / source
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", paths[source], source_path], check=True)
+    return paths
+
+
+@pytest.fixture
+def driver(stand_in_libraries, tmp_path, monkeypatch):
+    """The stand-in NVML under the real binding, with no card yet, and the stand-in back end."""
+    from tests.stand_ins.card import Driver, StandInTensorFlow
+
+    monkeypatch.setenv("STAND_IN_NVML", str(tmp_path / "nvml.txt"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(os.fspath(stand_in_libraries["nvml.c"])))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(nvml, "_started_in_pid", None)
+    monkeypatch.setattr(cards, "_ask_cuda", list)
+    monkeypatch.setattr(backends, "current", StandInTensorFlow)
+    return Driver()

@@ -1,0 +1,87 @@
+"""A "GPU" that is TensorFlow's real BFC allocator on the CPU, and the stand-in NVML's state.
+
+memtune's own back end code runs unchanged. Only its view of `tf.config` is replaced, with one that
+shows the stand-in cards and passes their limit and statistics on to the CPU's allocator.
+"""
+
+import os
+from pathlib import Path
+
+import tensorflow as tf
+
+from memtune.backends.tensorflow import backend
+
+MIB = 2**20
+CONTEXT_MIB = 350
+
+
+class Driver:
+    """Writes the file that the stand-in NVML reads."""
+
+    def __init__(self):
+        self.path = Path(os.environ["STAND_IN_NVML"])
+
+    def add_card(self, uuid, total_mib, name="StandIn"):
+        self._append(f"card {uuid} {name} {total_mib * MIB}")
+
+    def hold(self, mib, pid, card=0, shown_pid=None, shown_bytes=None):
+        shown_bytes = mib * MIB if shown_bytes is None else shown_bytes
+        self._append(f"process {card} {pid} {mib * MIB} {shown_pid or pid} {shown_bytes}")
+
+    def index_of(self, uuid):
+        lines = self.path.read_text().splitlines()
+        return [line.split()[1] for line in lines if line.startswith("card")].index(uuid)
+
+    def _append(self, line):
+        with self.path.open("a") as file:
+            print(line, file=file)
+
+
+class _Overlay:
+    def __init__(self, real, **replacements):
+        self._real = real
+        vars(self).update(replacements)
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+
+def _uuids():
+    return [uuid for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if uuid]
+
+
+def _list_physical(kind):
+    return _uuids() if kind == "GPU" else tf.config.list_physical_devices(kind)
+
+
+def _list_logical(kind):
+    return tf.config.list_logical_devices("CPU")
+
+
+def _set_limit(device, configurations):
+    [configuration] = configurations
+    os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = str(configuration.memory_limit)
+
+
+def show_cards():
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
+    config = _Overlay(
+        tf.config,
+        list_physical_devices=_list_physical,
+        list_logical_devices=_list_logical,
+        set_logical_device_configuration=_set_limit,
+        set_visible_devices=lambda devices, kind: None,
+        get_visible_devices=_list_physical,
+    )
+    backend.tf = _Overlay(tf, config=config)
+
+
+class StandInTensorFlow(backend.TensorFlow):
+    def __init__(self, **listed_as):
+        self.listed_as = listed_as
+
+    def start(self, gpus, settings, seed):
+        show_cards()
+        super().start(gpus, settings, seed)
+        for uuid in _uuids():
+            Driver().hold(CONTEXT_MIB, os.getpid(), Driver().index_of(uuid), **self.listed_as)

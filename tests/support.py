@@ -1,0 +1,138 @@
+"""Small workloads, and ways to run them."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import keras
+import keras_tuner
+import numpy as np
+import psutil
+
+import memtune
+
+MIB = 2**20
+ROOT = Path(__file__).parent.parent
+
+
+def touch(mib):
+    """Returns that much memory, with every page of it in use."""
+    return np.ones(mib * MIB, np.uint8)
+
+
+def digits(rows=96):
+    """A problem small enough to fit in a blink."""
+    x = np.random.default_rng(0).random((rows, 8), np.float32)
+    return x, (x[:, 0] > 0.5).astype(np.int32)
+
+
+def classifier(*hidden, **compile_arguments):
+    model = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(2, "softmax")])
+    arguments = {"optimizer": "sgd", "metrics": ["accuracy"], **compile_arguments}
+    model.compile(loss="sparse_categorical_crossentropy", **arguments)
+    return model
+
+
+def build_small(hp):
+    return classifier(keras.layers.Dense(hp.Int("units", 2, 32), "relu"))
+
+
+def scoring(function, base=None):
+    """Returns a tuner class whose trials return `function(hp, *search_arguments)`."""
+
+    class Scoring(base or memtune.Tuner):
+        def run_trial(self, trial, *args, **kwargs):
+            kwargs.pop("verbose", None)
+            return function(trial.hyperparameters, *args, **kwargs)
+
+    return Scoring
+
+
+class Scripted(keras_tuner.Oracle):
+    """Proposes the given values of one hyperparameter, "case", in order."""
+
+    def __init__(self, cases, **kwargs):
+        super().__init__(**kwargs)
+        self.cases = list(cases)
+
+    def populate_space(self, trial_id):
+        if len(self.trials) >= len(self.cases):
+            return {"status": "STOPPED"}
+        return {"status": "RUNNING", "values": {"case": self.cases[len(self.trials)]}}
+
+
+def tuner_for(function, cases=(0,), oracle=None, **options):
+    """Returns a tuner that scores `function(case, *search_arguments)` for each case in turn."""
+    kind = scoring(lambda hp, *args, **kwargs: function(hp.values["case"], *args, **kwargs))
+    return kind(Scripted(cases, **oracle or {}), **options)
+
+
+def run_cases(function, cases=(0,), **options):
+    """Searches with `tuner_for`, and returns the table."""
+    tuner = tuner_for(function, cases, **options)
+    tuner.search(verbose=0)
+    return tuner.memory_table()
+
+
+def observe(function, *args, **options):
+    """Returns what `function(*args)` returns in a trial, which must be another process."""
+
+    class Observer(memtune.Tuner):
+        def run_trial(self, trial, *args, verbose):
+            self.pid, self.seen = os.getpid(), function(*args)
+            return 0.0
+
+    tuner = Observer(Scripted([0]), overwrite=True, **options)
+    tuner.search(*args, verbose=0)
+    [row] = tuner.memory_table().itertuples()
+    assert row.status == "completed", row.message
+    assert tuner.pid != os.getpid()
+    return tuner.seen
+
+
+def start_script(source, *arguments, env=None, name="script.py", **popen):
+    """Starts a script, written to the working directory, as a user would."""
+    Path(name).write_text(textwrap.dedent(source))
+    return subprocess.Popen(
+        [sys.executable, name, *arguments],
+        env={**os.environ, **(env or {})},
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **popen},
+    )
+
+
+def run_script(source, *arguments, **options):
+    """Runs a script to a successful end, and returns what it printed."""
+    with start_script(source, *arguments, **options) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 0, output
+    return output
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def trial_processes(caller):
+    """Returns a caller's living trials: forks of its template, and spawned workers."""
+    found = []
+    for process in caller.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(process.cmdline())
+            is_fork = "isolation.template" in command and process.ppid() != caller.pid
+            if is_fork or "isolation.worker" in command:
+                found.append(process)
+    return found

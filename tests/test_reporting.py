@@ -1,0 +1,103 @@
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import memtune
+from memtune import records
+from memtune.records import Reason, Record, SavedTrial, Status
+from memtune.reporting import summary
+from tests.support import MIB, run_cases, scoring, touch, tuner_for
+
+COLUMNS = (
+    "trial_id status reason score peak_gpu_mb peak_ram_mb peak_is_lower_bound gpu_process_mb "
+    "predicted_gpu_mb predicted_ram_mb device budget_mb parameters seconds message"
+)
+
+
+def use(mib):
+    return float(touch(mib)[0]) / mib
+
+
+def test_the_table_has_the_documented_columns_even_when_empty():
+    tuner = tuner_for(use, [1, 300], max_ram_mb=100)
+    assert list(tuner.memory_table().columns) == COLUMNS.split()
+    tuner.search(verbose=0)
+    table = tuner.memory_table()
+    assert list(table.columns) == [*COLUMNS.split(), "hp_case"]
+    assert table.score[0] == 1
+    assert pd.isna(table.score[1])
+    assert pd.isna(table.reason[0])
+    assert (table.seconds > 0).all()
+
+
+def test_an_inactive_hyperparameter_is_missing():
+    def trial(hp):
+        hp.Boolean("deep")
+        return float(hp.Int("depth", 2, 2, parent_name="deep", parent_values=[True]) or 0)
+
+    tuner = scoring(trial)(seed=1)
+    tuner.search(verbose=0)
+    table = tuner.memory_table()
+    assert list(table.hp_deep) == [False, True]
+    assert list(table.hp_depth.isna()) == [True, False]
+
+
+def test_each_trial_gets_a_line_with_its_peak_against_the_budget(capsys):
+    tuner_for(use, [20, 300], max_ram_mb=100).search()
+    output = capsys.readouterr().out
+    assert re.search(r"Trial 0000 completed: score 0.05, peak RAM 2\d MiB of 100 MiB\n", output)
+    assert re.search(
+        r"Trial 0001 pruned \(over budget\): peak RAM at least 1\d\d MiB of 100", output
+    )
+    assert output.count("Complete [") == 1
+
+
+def test_a_quiet_search_prints_nothing(capfd):
+    run_cases(use, [20, 300], max_ram_mb=100)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_trials_output_reaches_the_callers_streams(capsys):
+    def trial(_):
+        import os
+        import sys
+
+        print("naïve ━ text")
+        print("a complaint", file=sys.stderr)
+        return float(os.system("echo from a child"))
+
+    run_cases(trial)
+    assert capsys.readouterr() == ("naïve ━ text\nfrom a child\n", "a complaint\n")
+
+
+def test_the_summary_fits_80_columns_and_keeps_users_text_as_text(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    values = {"[bold]name": "[/red]\x1b[2J", **{f"long_name_{n}": 0.123456789 for n in range(8)}}
+    figures = {"device": "H100", "gpu_budget_bytes": 80_000 * MIB, "peak_ram_bytes": 12_345 * MIB}
+    fitted = Record(peak_gpu_bytes=71_234 * MIB, seconds=9000, **figures)
+    stopped = Record(
+        Reason.OUT_OF_MEMORY, peak_gpu_bytes=80_000 * MIB, peak_is_lower_bound=True, **figures
+    )
+    trials = [
+        SavedTrial("0000", Status.COMPLETED, 1.234567e-5, values, fitted),
+        SavedTrial("0001", Status.PRUNED, None, values, stopped),
+    ]
+    summary.print_summary(trials, "[val_loss]", "0000")
+    output = capsys.readouterr().out
+    assert max(map(len, output.splitlines())) <= 80
+    assert re.search(r"0000\* +completed +1.235e-05 +71234 +12345 +2.5h", output)
+    assert re.search(r"0001 +pruned: out of memory +>=80000", output)
+    assert "GPU budget 80000 MiB" in output
+    assert "[bold]name=[/red]\\x1b[2J" in re.sub(r"\s", "", output)
+    assert "best by [val_loss]" in output
+
+
+def test_a_record_from_a_newer_memtune_is_refused_with_the_remedy():
+    run_cases(use, [1])
+    path = Path("untitled_project/trial_0000/memtune.json")
+    path.write_text(json.dumps({"format": records.FORMAT_VERSION + 1}))
+    with pytest.raises(memtune.MemtuneError, match=rf"{path} has format 2.*Upgrade memtune"):
+        tuner_for(use)
