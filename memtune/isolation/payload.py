@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import io
 import linecache
 import marshal
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from memtune.backends import feeds, keras_objects
 from memtune.backends.base import Backend, Handle
 from memtune.backends.keras_state import KerasState
 from memtune.errors import MemtuneError, TransferError
@@ -24,6 +26,8 @@ from memtune.isolation.own_code import Origin
 from memtune.isolation.shared import SharedArrays
 
 T = TypeVar("T")
+
+_CACHED_FUNCTION = type(functools.cache(len))
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Packer:
         self._worked_out: dict[int, tuple[object, Any]] = {}
 
     def close(self) -> None:
-        """Frees the shared arrays."""
+        """Frees the shared arrays. Packing again starts from nothing."""
         self.arrays.close()
         self._worked_out.clear()
 
@@ -81,7 +85,6 @@ class Packer:
         payload = self._pack(task)
         if self.arrays.is_mostly_stale():
             self.arrays.close()
-            self.arrays = SharedArrays()
             payload = self._pack(task)
         return payload
 
@@ -181,7 +184,14 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type | types.FunctionType):
             return self._reduce_code(value)
-        return self._backend.reduce(value, self) or NotImplemented
+        if isinstance(value, types.GeneratorType):  # It goes on from trial to trial, as in stock.
+            return feeds.items_of, (Remote(feeds.Feed(lambda: value, read_ahead=False)),)
+        if isinstance(value, _CACHED_FUNCTION) and self._by_value(
+            sys.modules.get(value.__module__)
+        ):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        reduction = keras_objects.reduce(value, self) or self._backend.reduce(value, self)
+        return reduction or NotImplemented
 
     def _by_value(self, module: types.ModuleType | None) -> bool:
         """Tells whether a module travels by value, and notes it if trials will import it."""
@@ -223,6 +233,11 @@ def _pickled_by_value(module: types.ModuleType) -> Iterator[None]:
         yield
     finally:
         cloudpickle.unregister_pickle_by_value(module)
+
+
+def _cached(function: Callable[..., T], parameters: dict[str, Any]) -> Callable[..., T]:
+    cached: Callable[..., T] = functools.lru_cache(**parameters)(function)
+    return cached
 
 
 def _identity(value: T) -> T:

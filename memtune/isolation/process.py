@@ -52,7 +52,11 @@ class ProcessRunner:
         self._release()
 
     def check(self, task: Task) -> None:
-        """Raises `TransferError` if a task cannot be sent."""
+        """Raises `TransferError` if a task cannot be sent.
+
+        Data and models are read anew, in full. From here on, only arrays are watched for changes.
+        """
+        self._packer.close()
         self._packer.pack(task)
 
     def run(self, task: Task, limits: Limits) -> Outcome:

@@ -79,19 +79,27 @@ class SharedArrays:
     """
 
     def __init__(self) -> None:
-        self._file = _nameless_file()
+        self._opened: IO[bytes] | None = None
         self._copies: dict[object, list[_Copy]] = {}
         self.size_bytes = 0
         self.mapped_bytes = 0
+
+    @property
+    def _file(self) -> IO[bytes]:
+        self._opened = self._opened or _nameless_file()
+        return self._opened
 
     def fileno(self) -> int:
         """Returns the file's descriptor, for a trial to inherit."""
         return self._file.fileno()
 
     def close(self) -> None:
-        """Lets go of the file; its memory returns once no trial maps it."""
-        self._file.close()
+        """Lets go of every array; the memory returns once no trial maps it."""
+        if self._opened:
+            self._opened.close()
+        self._opened = None
         self._copies.clear()
+        self.size_bytes = 0
 
     def begin_round(self) -> None:
         """Starts on the arrays of one more run."""

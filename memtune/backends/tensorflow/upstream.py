@@ -8,7 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.pyct import loader
-from tensorflow.python.eager import context
+from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.eager import context, wrap_function
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import config, ops
 
 _generated = itertools.count()
@@ -69,3 +71,70 @@ def is_eager_tensor(value: object) -> bool:
 def view_of(tensor: Any) -> Any:
     """Returns a tensor's value; for one in host memory, without the copy that `numpy()` makes."""
     return tensor._numpy()
+
+
+def function_options(value: object) -> dict[str, Any] | None:
+    """Returns the arguments that `tf.function` made a value with, if it did."""
+    if type(value) is not polymorphic_function.Function:
+        return None
+    function: Any = value
+    return {
+        "input_signature": function.input_signature,
+        "autograph": function._autograph,
+        "jit_compile": function._jit_compile,
+        "reduce_retracing": function._reduce_retracing,
+    }
+
+
+def cross_device_ops(strategy: Any) -> Any:
+    """Returns the reduction that a `MirroredStrategy` was given, if any."""
+    return strategy.extended._cross_device_ops
+
+
+def held_bytes(dataset: Any) -> int:
+    """Returns the size of the tensors that a dataset was made from."""
+    tensors = [one for one in getattr(dataset, "_tensors", ()) if one.dtype.is_numeric]
+    own: int = sum(one.shape.num_elements() * one.dtype.size for one in tensors)
+    return own + sum(map(held_bytes, dataset._inputs()))
+
+
+def graph_of(dataset: Any) -> bytes:
+    """Returns a dataset's graph, with the present values of the variables and tables in it."""
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    with tf.device("/CPU:0"):
+        graph = dataset._as_serialized_graph(
+            strip_device_assignment=True, external_state_policy=ignore
+        )
+    definition: bytes = graph.numpy()
+    return definition
+
+
+def dataset_from(definition: Any, constants: dict[str, Any], spec: Any) -> Any:
+    """Builds a dataset from `graph_of`'s graph, with tensors in place of some of its nodes."""
+    [result] = [node for node in definition.node if node.op == "_Retval"]
+    output = result.input[0] if ":" in result.input[0] else f"{result.input[0]}:0"
+    definition.node.remove(result)
+    inputs = [f"{name}:0" for name in constants]
+    with tf.device("/CPU:0"):
+        make = wrap_function.function_from_graph_def(definition, inputs, output)
+        dataset = dataset_ops._VariantDataset(make(*constants.values()), spec)
+    dataset._functions_owner = make  # The dataset's own functions are deleted with it.
+    return dataset
+
+
+def component_specs(spec: Any) -> list[Any]:
+    """Flattens an element's spec as its value flattens, with `None` where the value has that."""
+    blanked = tf.nest.map_structure(lambda one: None if one.value_type is type(None) else one, spec)
+    specs: list[Any] = tf.nest.flatten(blanked, expand_composites=True)
+    return specs
+
+
+def options_of(dataset: Any) -> bytes:
+    """Returns a dataset's options, serialised."""
+    serialised: bytes = dataset.options()._to_proto().SerializeToString()
+    return serialised
+
+
+def options_from(serialised: bytes) -> Any:
+    """Reads what `options_of` wrote."""
+    return dataset_ops.DatasetV2._options_tensor_to_options(tf.constant(serialised))
