@@ -12,14 +12,17 @@ from typing import TYPE_CHECKING, Any
 from memtune.errors import BudgetError, MemtuneError
 
 if TYPE_CHECKING:
-    from memtune.tuning.algorithms import RandomSearch
+    from memtune.tuning.algorithms import BayesianOptimization, GridSearch, Hyperband, RandomSearch
     from memtune.tuning.oracle import Oracle
     from memtune.tuning.tuner import Tuner
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BayesianOptimization",
     "BudgetError",
+    "GridSearch",
+    "Hyperband",
     "MemtuneError",
     "Oracle",
     "RandomSearch",
@@ -27,6 +30,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "BayesianOptimization": "memtune.tuning.algorithms",
+    "GridSearch": "memtune.tuning.algorithms",
+    "Hyperband": "memtune.tuning.algorithms",
     "Oracle": "memtune.tuning.oracle",
     "RandomSearch": "memtune.tuning.algorithms",
     "Tuner": "memtune.tuning.tuner",

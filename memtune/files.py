@@ -46,11 +46,10 @@ def cannot_write(path: StrPath, error: OSError) -> ProjectError:
     )
 
 
-def remove_partial_files(project_dir: StrPath) -> None:
-    """Deletes what a killed search was writing. The caller holds the project's lock."""
-    for pattern in (f"{_PARTIAL}*", f"trial_*/{_PARTIAL}*"):
-        for leftover in Path(project_dir).glob(pattern):
-            leftover.unlink(missing_ok=True)
+def remove_partial_files(folder: StrPath) -> None:
+    """Deletes what a killed process was writing in a folder."""
+    for leftover in Path(folder).glob(f"{_PARTIAL}*"):
+        leftover.unlink(missing_ok=True)
 
 
 def write_json(path: StrPath, data: object) -> None:

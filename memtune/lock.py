@@ -4,6 +4,7 @@ The lock is the operating system's, so it ends with its holder however that proc
 """
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +38,17 @@ def searching(project_dir: StrPath) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def empty_project(project_dir: StrPath) -> None:
+    """Deletes all that is in a project, unless a search holds it."""
+    with searching(project_dir):
+        # The trials go last: whatever a kill leaves of them, no oracle then refers to it.
+        for path in sorted(Path(project_dir).iterdir(), key=Path.is_dir):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != _NAME:
+                path.unlink()
 
 
 def in_use(project_dir: StrPath) -> ProjectError:

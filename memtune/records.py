@@ -56,6 +56,7 @@ class Record:
         reason: Why the run did not complete; `None` if it did, or has not ended.
         device: The card's name, or `CPU`.
         signal: The name of the signal that ended a crashed trial.
+        crowded_out: Whether it ran out of memory because of another process.
         unfinished_runs: How often the trial was started and its search never heard of again.
     """
 
@@ -73,6 +74,7 @@ class Record:
     parameters: int | None = None
     seconds: float | None = None
     signal: str | None = None
+    crowded_out: bool = False
     unfinished_runs: int = 0
 
     @property

@@ -1,6 +1,5 @@
 """A search gives what stock keras-tuner's gives."""
 
-
 import keras
 import keras_tuner
 import numpy as np

@@ -1,3 +1,6 @@
+import nbclient
+import nbformat
+
 from tests.support import ROOT, run_script
 
 
@@ -5,3 +8,51 @@ def test_the_one_line_swap():
     output = run_script((ROOT / "examples" / "one_line_swap.py").read_text())
     assert "2 completed, 1 pruned" in output
     assert "Best: {'units': 256}" in output
+
+
+IN_A_CELL = """
+import ctypes, tensorflow as tf
+
+@tf.function
+def magnitude(x):
+    if x < 0:
+        x = -x
+    return x
+
+class Fragile(memtune.GridSearch):
+    def run_trial(self, trial):
+        case = trial.hyperparameters.Choice("case", ["crash", "bug", "fine"])
+        print("progress of", case)
+        if case == "crash":
+            ctypes.string_at(0)
+        assert case != "bug"
+        return float(magnitude(tf.constant(-2.0)))
+
+fragile = Fragile(overwrite=True)
+fragile.search()
+"""
+
+
+def text_of(cell):
+    return "".join(one.get("text") or one["data"]["text/plain"] for one in cell.outputs)
+
+
+def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
+    *_, search, summary, _, table = notebook.cells
+    report = "rows = fragile.memory_table(); print(*rows.reason, rows.score[2], rows.message[1])"
+    extra = [nbformat.v4.new_code_cell(source) for source in (IN_A_CELL, IN_A_CELL, report)]
+    notebook.cells += extra
+    client = nbclient.NotebookClient(notebook, timeout=200)
+    client.clear_output = lambda *_: None  # Keeps the progress that keras-tuner wipes.
+    client.create_kernel_manager().transport = "ipc"
+    client.execute()
+
+    assert "val_accuracy: 0." in text_of(search)
+    assert "pruned (over budget): peak RAM at least" in text_of(search)
+    assert "2 completed, 1 pruned" in text_of(summary)
+    assert "over budget" in summary.outputs[0]["data"]["text/html"]
+    assert "<table" in table.outputs[0]["data"]["text/html"]
+    assert "progress of crash" in text_of(extra[1])
+    assert "crashed error None 2.0" in text_of(extra[2])
+    assert 'assert case != "bug"' in text_of(extra[2])

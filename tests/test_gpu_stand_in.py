@@ -89,7 +89,7 @@ def test_the_allocators_peak_is_measured_without_a_budget_and_can_be_the_objecti
 def test_with_a_gpu_the_two_budgets_are_separate(card):
     table = run_cases(lambda mib: float(touch(mib)[0]), [200, 600], max_gpu_mb=64, max_ram_mb=400)
     assert list(table.status) == ["completed", "pruned"]
-    assert "max_ram_mb allows 400 MiB" in table.message[1]
+    assert "400 MiB that max_ram_mb allows" in table.message[1]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,8 @@ def test_a_card_that_tensorflow_cannot_use_is_an_error_that_says_how_to_hide_it(
         ({"pid": "own"}, 4096, r"only 2192 MiB free. This process itself holds 6000 MiB: import"),
         ({"pid": "other"}, 4096, r"Process \d+ holds 6000 MiB: wait .* lower max_gpu_mb to 1892"),
         ({"pid": "other", "shown_bytes": -1}, 4096, "If another process holds the rest"),
-        ({"pid": "own", "mib": 8100}, None, "Trials need the card, but StandIn has only 92 MiB"),
+        ({"pid": "own", "mib": 8100}, None, "about 300 MiB for its CUDA context, but .* 92 MiB"),
+        ({"pid": "other"}, 2100, "2100 MiB for max_gpu_mb and about 300 MiB for its CUDA context"),
         ({"pid": "own", "mib": 1}, "9GB", "max_gpu_mb is 9216 MiB, but StandIn has only 8192 MiB"),
     ],
 )
@@ -219,7 +220,24 @@ def test_a_budget_that_cannot_be_met_is_refused_before_the_first_trial(
 
 def test_a_busy_card_that_trials_will_not_fill_is_no_obstacle(three_cards):
     three_cards.hold(7000, os.getppid(), card=1)
-    assert run_cases(float, max_gpu_mb=4096).status[0] == "completed"
+
+    def trial(case):
+        if case:
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+        return 0.0
+
+    assert list(run_cases(trial, [0, 1], max_gpu_mb=4096).reason) == [None, "over_budget"]
+
+
+def test_a_card_with_no_room_for_a_context_is_refused_even_if_it_is_not_the_first(three_cards):
+    three_cards.hold(8100, os.getppid(), card=2)
+    with pytest.raises(memtune.BudgetError, match=r"GPU-cccc.*another card with gpus="):
+        run_cases(float)
+
+
+def test_the_whole_of_an_empty_card_may_be_the_budget(card):
+    card.hold(200, os.getppid(), shown_bytes=-1)  # As the driver keeps some for itself.
+    assert run_cases(float, max_gpu_mb="100%").budget_mb[0] == 8192
 
 
 @pytest.mark.parametrize(("neighbour_mib", "runs"), [(7000, 2), (0, 1)])

@@ -119,7 +119,7 @@ def test_a_greedy_trial_is_stopped_near_the_budget_and_the_search_goes_on(grab):
     assert (greedy.status, greedy.reason) == ("pruned", "over_budget")
     assert 300 < greedy.peak_ram_mb < 400
     assert greedy.peak_is_lower_bound
-    assert "max_ram_mb allows 300 MiB" in greedy.message
+    assert "300 MiB that max_ram_mb allows" in greedy.message
     assert (modest.status, modest.peak_is_lower_bound) == ("completed", False)
 
 
@@ -141,7 +141,7 @@ def test_the_budget_holds_without_a_template(monkeypatch):
 def test_without_a_gpu_the_smaller_budget_holds_against_host_memory(budgets, named):
     table = run_cases(use, [200, 10], **budgets)
     assert list(table.status) == ["pruned", "completed"]
-    assert f"{named} allows 100 MiB" in table.message[0]
+    assert f"100 MiB that {named} allows" in table.message[0]
     assert list(table.budget_mb) == [100, 100]
     assert list(table.device) == ["cpu", "cpu"]
     assert table[["peak_gpu_mb", "gpu_process_mb"]].isna().all(axis=None)
@@ -224,6 +224,13 @@ def test_data_that_is_too_large_alone_is_refused_before_the_first_trial():
     ):
         tuner.search(x, y)
     assert tuner.memory_table().empty
+
+
+def test_data_that_fits_only_once_gets_a_warning_which_proves_right():
+    x, y = np.zeros((4_000_000, 8), np.float32), np.zeros(4_000_000, np.int32)
+    tuner = memtune.Tuner(build_small, "loss", max_gpu_mb=250, max_consecutive_pruned_trials=1)
+    with pytest.warns(UserWarning, match="probably over"), pytest.raises(memtune.BudgetError):
+        tuner.search(x, y, steps_per_epoch=1, batch_size=8)
 
 
 def test_data_that_keras_may_never_see_whole_is_not_refused():

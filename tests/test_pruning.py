@@ -85,8 +85,13 @@ def test_when_nothing_fits_the_error_names_the_budget_and_the_smallest_need():
 
 
 def test_a_space_that_runs_out_with_nothing_fitting_is_an_error_too():
-    with pytest.raises(memtune.BudgetError, match="2 were pruned"):
+    with pytest.raises(memtune.BudgetError, match="2 needed more"):
         run_cases(by_name, ["huge"] * 2, max_ram_mb=60)
+
+
+def test_a_bug_in_the_candidates_that_fit_is_not_blamed_on_the_budget():
+    table = run_cases(by_name, ["bug", "huge"], max_ram_mb=60)
+    assert list(table.status) == ["failed", "pruned"]
 
 
 def test_a_long_run_of_pruned_trials_ends_a_search_that_has_results_with_a_warning():
@@ -108,6 +113,14 @@ def test_a_default_that_is_too_large_to_build_does_not_end_the_search():
     assert tuner.oracle.get_space()["units"] == 20_000_000
     tuner.search(*digits(), verbose=0)
     assert tuner.get_best_hyperparameters()[0]["units"] == 4
+
+
+def test_nor_does_it_when_the_smallest_values_make_no_model():
+    def build(hp):
+        return classifier(keras.layers.Dense(hp.Choice("units", [20_000_000, 0, 4])))
+
+    tuner = memtune.Tuner(build, "loss", max_gpu_mb=150)
+    assert [hp.name for hp in tuner.oracle.get_space().space] == ["units"]
 
 
 def test_a_bug_in_build_is_raised_by_the_constructor_as_in_stock():

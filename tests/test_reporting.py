@@ -48,9 +48,9 @@ def test_an_inactive_hyperparameter_is_missing():
 def test_each_trial_gets_a_line_with_its_peak_against_the_budget(capsys):
     tuner_for(use, [20, 300], max_ram_mb=100).search()
     output = capsys.readouterr().out
-    assert re.search(r"Trial 0000 completed: score 0.05, peak RAM 2\d MiB of 100 MiB\n", output)
+    assert re.search(r"Trial id 0000 completed: score 0.05, peak RAM 2\d MiB of 100 MiB\n", output)
     assert re.search(
-        r"Trial 0001 pruned \(over budget\): peak RAM at least 1\d\d MiB of 100", output
+        r"Trial id 0001 pruned \(over budget\): peak RAM at least 1\d\d MiB of 100", output
     )
     assert output.count("Complete [") == 1
 

@@ -31,6 +31,7 @@ class KerasState:
     config: dict[str, Any]
     session: dict[str, Any]
     registered: dict[str, Any]
+    names_used: Any
 
     @classmethod
     def capture(cls) -> Self:
@@ -40,7 +41,13 @@ class KerasState:
             config={name: getattr(keras.config, name)() for name in names},
             session={name: global_state.get_global_attribute(name) for name in _SESSION},
             registered=dict(keras.saving.get_custom_objects()),
+            names_used=global_state.get_global_attribute("object_name_uids"),
         )
+
+    def take_over(self) -> None:
+        """Goes on from them in a fresh process, where new layers must not reuse old names."""
+        self.apply()
+        global_state.set_global_attribute("object_name_uids", self.names_used)
 
     def apply(self) -> None:
         """Makes them this process's settings."""

@@ -247,7 +247,7 @@ def _identity(value: T) -> T:
 def unpack(data: bytes) -> Task:
     """Unpacks a payload in the trial's process, and takes over the caller's Keras settings."""
     unpickler = pickle.Unpickler(io.BytesIO(data))
-    unpickler.load().apply()
+    unpickler.load().take_over()
     function, arguments = unpickler.load()
     members, sources = unpickler.load()
     own_code.publish(members)

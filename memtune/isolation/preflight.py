@@ -13,6 +13,13 @@ from memtune.meters.nvml import Card
 CONTEXT_BYTES = 300 * MIB
 
 
+def is_crowded(card: Card, cap: int, room: int) -> bool:
+    """Tells whether other processes keep a run from its cap, where it can have `room` in all."""
+    total = card.total_bytes or 0
+    # The driver keeps a few per cent of even an empty card.
+    return room < cap + CONTEXT_BYTES and total - room > max(CONTEXT_BYTES, total // 20)
+
+
 def check_cards(limits: Limits, *, all_cards: bool, in_caller: bool) -> None:
     """Checks that the cards have room for the budget.
 
@@ -24,33 +31,36 @@ def check_cards(limits: Limits, *, all_cards: bool, in_caller: bool) -> None:
         BudgetError: Naming who holds the card, and the remedy.
     """
     gpus = limits.gpus
-    for index, card in enumerate(gpus.cards if all_cards or gpus.reserve else gpus.cards[:1]):
-        _check_card(card, gpus.limit_bytes[index] if gpus.limit_bytes else None, in_caller)
+    for index, card in enumerate(gpus.cards):
+        is_filled = index == 0 or all_cards or gpus.reserve  # The others get only a context.
+        cap = gpus.limit_bytes[index] if is_filled and gpus.limit_bytes else 0
+        _check_card(card, cap, gpus.reserve, in_caller)
 
 
-def _check_card(card: Card, limit: int | None, in_caller: bool) -> None:
-    if limit and card.total_bytes and limit > card.total_bytes:
+def _check_card(card: Card, cap: int, reserve: bool, in_caller: bool) -> None:
+    if card.total_bytes and cap + reserve * CONTEXT_BYTES > card.total_bytes:
         raise BudgetError(
-            f"max_gpu_mb is {format_size(limit)}, but {card.name} has only "
-            f'{format_size(card.total_bytes)}. Lower it, or give a share such as "90%".'
+            f"max_gpu_mb is {format_size(cap)}, but {card.name} has only "
+            f"{format_size(card.total_bytes)}, of which the CUDA context takes some. Lower it, or "
+            'give a share such as "90%".'
         )
-    free = nvml.free_bytes(card)
-    holders = nvml.holders(card)
+    room, holders = nvml.free_bytes(card), nvml.holders(card)
     own = holders.pop(os.getpid(), 0)
-    if free is None or (in_caller and not own and free < (card.total_bytes or 0)):
+    if room is None or (in_caller and not own):
         return  # In a container this process's own share cannot be told from a neighbour's.
     if in_caller:
-        free, own = free + own, 0
-    if free < (limit or CONTEXT_BYTES):
-        wanted = f"max_gpu_mb is {format_size(limit)}" if limit else "Trials need the card"
-        remedy = f"Or lower max_gpu_mb to {(free - CONTEXT_BYTES) // MIB}."
+        room, own = room + own, 0
+    if is_crowded(card, cap, room):
+        wanted = f"{format_size(cap)} for max_gpu_mb and " if cap else ""
+        most = (room - CONTEXT_BYTES) // MIB
         raise BudgetError(
-            f"{wanted}, but {card.name} has only {format_size(free)} free. {_blame(own, holders)} "
-            f"{remedy if free > CONTEXT_BYTES + MIB else ''}".strip()
+            f"A trial needs {wanted}about {format_size(CONTEXT_BYTES)} for its CUDA context, but "
+            f"{card.name} ({card.uuid}) has only {format_size(room)} free. {_blame(own, holders)}"
+            + (f" Or lower max_gpu_mb to {most}." if most > 0 else "")
         )
-    if limit is None and own > free:
+    if not cap and own > room:
         warnings.warn(
-            f"Trials have only {format_size(free)} of {card.name}. {_blame(own, {})}", stacklevel=2
+            f"Trials have only {format_size(room)} of {card.name}. {_blame(own, {})}", stacklevel=2
         )
 
 
@@ -69,15 +79,20 @@ def _blame(own: int, neighbours: dict[int, int]) -> str:
 
 
 def check_data(limits: Limits, copied_bytes: int) -> None:
-    """Checks that the host budget has room for the copy that Keras makes of the input arrays.
+    """Checks that the host budget has room for the copies that Keras makes of the input arrays.
+
+    One copy is certain. TensorFlow usually makes a second as it starts to iterate.
 
     Raises:
-        BudgetError: If it has not.
+        BudgetError: If there is no room for the first.
     """
-    if limits.ram_bytes is not None and copied_bytes > limits.ram_bytes:
-        raise BudgetError(
-            f"The data alone is over the budget: Keras copies {format_size(copied_bytes)} of input "
-            f"arrays into each trial's host memory, and {limits.ram_argument} allows "
-            f"{format_size(limits.ram_bytes)}. Raise {limits.ram_argument}, or pass the data in "
-            "batches, as a keras.utils.PyDataset or a tf.data.Dataset."
-        )
+    if limits.ram_bytes is None or 2 * copied_bytes <= limits.ram_bytes:
+        return
+    facts = (
+        f"Keras copies {format_size(copied_bytes)} of input arrays into each trial's host memory, "
+        f"usually twice, and {limits.ram_argument} allows {format_size(limits.ram_bytes)}. Raise "
+        f"{limits.ram_argument}, or pass a keras.utils.PyDataset that reads batches from them."
+    )
+    if copied_bytes > limits.ram_bytes:
+        raise BudgetError(f"The data alone is over the budget: {facts}")
+    warnings.warn(f"The data alone is probably over the budget: {facts}", stacklevel=2)

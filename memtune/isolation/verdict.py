@@ -7,7 +7,7 @@ from typing import Any
 
 from memtune.backends import oom
 from memtune.backends.oom import Pool, Shortage
-from memtune.budget import format_size
+from memtune.budget import MIB, format_size
 from memtune.isolation.limits import Limits
 from memtune.isolation.plain import Failure
 from memtune.isolation.watchdog import Usage
@@ -52,13 +52,11 @@ class Outcome:
     Attributes:
         value: What the task returned.
         error: What the task raised, if it raised.
-        crowded_out: Whether it ran out of memory because of another process.
     """
 
     record: Record
     value: Any = None
     error: BaseException | None = None
-    crowded_out: bool = False
 
 
 def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Outcome:
@@ -71,24 +69,20 @@ def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Ou
         gpu_process_bytes=usage.gpu_process_bytes,
         seconds=usage.seconds,
     )
-    crowded = False
     if usage.breach:
         record = _stopped(record, usage.breach, limits, evidence)
-        crowded = usage.breach is Reason.OUT_OF_MEMORY and usage.host_crowded
     elif report and is_over_cap(limits, report.gpu_peaks):
         record = _over_gpu_budget(record, None)
     elif shortage := _find_shortage(evidence):
-        on_card = record.on_gpu and shortage.pool is not Pool.HOST
-        crowded = usage.card_crowded if on_card else usage.host_crowded
-        # If the driver does not say who holds what, a refusal under the cap tells on a neighbour.
-        if on_card and limits.gpu_bytes and usage.gpu_process_bytes is None:
-            crowded = oom.card_refused(evidence.log) or shortage.pool is Pool.CARD
-        record = _ran_out(record, shortage, on_card, crowded)
+        if record.on_gpu and shortage.pool is not Pool.HOST:
+            record = _card_ran_out(record, shortage, evidence)
+        else:
+            record = _ran_out(record, "peak_ram_bytes", shortage, usage.host_crowded)
     elif report is None:
         record = _crashed(record, evidence)
     elif report.failure:
         record = _end(record, Reason.ERROR, report.failure.traceback)
-    return Outcome(record, report.value if report else None, error, crowded)
+    return Outcome(record, report.value if report else None, error)
 
 
 def is_over_cap(limits: Limits, gpu_peaks: tuple[int, ...]) -> bool:
@@ -111,26 +105,38 @@ def _end(record: Record, reason: Reason, message: str) -> Record:
 
 
 def _stopped(record: Record, breach: Reason, limits: Limits, evidence: Evidence) -> Record:
-    held = f"at least {format_size(record.peak_ram_bytes or 0)} of host memory"
+    held = f"{format_size(record.peak_ram_bytes or 0)} of host memory"
     if breach is Reason.OVER_BUDGET:
         budget = format_size(limits.ram_bytes or 0)
-        return _end(record, breach, f"Needed {held}; {limits.ram_argument} allows {budget}.")
+        over = f"more than the {budget} that {limits.ram_argument} allows"
+        return _end(record, breach, f"Stopped on reaching {held}, {over}.")
     if breach is Reason.OUT_OF_MEMORY:
-        return _end(record, breach, f"Needed {held}, which was all that the machine could spare.")
+        record = dataclasses.replace(record, crowded_out=evidence.usage.host_crowded)
+        return _end(record, breach, f"Stopped on reaching {held}, all that the machine had left.")
     message = f"Stopped at its time limit of {limits.seconds:g} s."
     return _end(record, breach, _with_output(message, evidence))
 
 
-def _ran_out(record: Record, shortage: Shortage, on_card: bool, crowded: bool) -> Record:
-    if on_card and record.gpu_budget_bytes and shortage.pool is Pool.ALLOCATOR and not crowded:
+def _card_ran_out(record: Record, shortage: Shortage, evidence: Evidence) -> Record:
+    peaks = evidence.report.gpu_peaks if evidence.report else ()
+    in_use = {index for index, peak in enumerate(peaks) if peak > MIB} or {0}
+    crowded = bool(in_use & evidence.usage.crowded_cards)
+    refused = shortage.pool is Pool.CARD or oom.card_refused(evidence.log)
+    if record.gpu_budget_bytes and not crowded and not refused:
         return _over_gpu_budget(record, shortage)
+    # If the driver does not say who holds what, a refusal under the cap tells on a neighbour.
+    crowded |= record.gpu_process_bytes is None and record.gpu_budget_bytes is not None
+    return _ran_out(record, "peak_gpu_bytes", shortage, crowded)
+
+
+def _ran_out(record: Record, peak: str, shortage: Shortage, crowded: bool) -> Record:
+    changes: dict[str, Any] = {"crowded_out": crowded}
     if shortage.request_bytes:
-        figure = "peak_gpu_bytes" if on_card else "peak_ram_bytes"
-        need: dict[str, Any] = {figure: max(getattr(record, figure) or 0, shortage.request_bytes)}
-        record = dataclasses.replace(record, **need)
-    what = "The card" if on_card else "The machine"
+        changes[peak] = max(getattr(record, peak) or 0, shortage.request_bytes)
+    what = "The card" if peak == "peak_gpu_bytes" else "The machine"
     blame = ", while another process was taking it" if crowded else ""
-    return _end(record, Reason.OUT_OF_MEMORY, f"{what} ran out of memory{blame}: {shortage.detail}")
+    message = f"{what} ran out of memory{blame}: {shortage.detail}"
+    return _end(dataclasses.replace(record, **changes), Reason.OUT_OF_MEMORY, message)
 
 
 def _over_gpu_budget(record: Record, shortage: Shortage | None) -> Record:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from memtune.budget import MIB
+from memtune.isolation import preflight
 from memtune.isolation.limits import Limits
 from memtune.meters import nvml
 from memtune.meters.host import HostMeter
@@ -35,7 +36,7 @@ class Usage:
     Attributes:
         breach: Why the trial had to be stopped, if it had.
         host_crowded: Whether other processes took host memory that the trial might have had.
-        card_crowded: The same for a card.
+        crowded_cards: The same for the cards, by their place in the limits.
         killed_by_kernel: Whether the kernel killed anything here for want of memory meanwhile.
     """
 
@@ -44,7 +45,7 @@ class Usage:
     seconds: float | None = None
     breach: Reason | None = None
     host_crowded: bool = False
-    card_crowded: bool = False
+    crowded_cards: frozenset[int] = frozenset()
     killed_by_kernel: bool = False
 
 
@@ -100,7 +101,7 @@ class Watchdog:
             seconds=seconds,
             breach=self.breach or (Reason.OVER_BUDGET if self._is_over_budget() else None),
             host_crowded=self._room.is_crowded,
-            card_crowded=self._cards.is_crowded,
+            crowded_cards=frozenset(self._cards.crowded),
             killed_by_kernel=self._room.has_seen_a_kill(),
         )
 
@@ -163,7 +164,7 @@ class _CardWatch:
 
     def __init__(self, limits: Limits, pids: Callable[[], list[int]]) -> None:
         self.peak_bytes: int | None = None
-        self.is_crowded = False
+        self.crowded: set[int] = set()
         self._gpus = limits.gpus
         self._pids = pids
         self._at_start: dict[int, int] = {}
@@ -175,6 +176,7 @@ class _CardWatch:
             if held is not None:
                 self.peak_bytes = max(self.peak_bytes or 0, held)
             if held is not None and free is not None:
-                expected = self._at_start.setdefault(index, free + held) - _NEIGHBOUR_BYTES
-                caps = self._gpus.limit_bytes
-                self.is_crowded |= free + held < (caps[index] if caps else expected)
+                room, caps = free + held, self._gpus.limit_bytes
+                has_shrunk = room < self._at_start.setdefault(index, room) - _NEIGHBOUR_BYTES
+                if preflight.is_crowded(card, caps[index], room) if caps else has_shrunk:
+                    self.crowded.add(index)

@@ -24,7 +24,8 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Recor
         parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
     if not record.on_gpu or record.ram_budget_bytes:
         parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
-    return f"Trial {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
+    # keras-tuner's own lines count trials from one, and ids from zero.
+    return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
 
 
 def _peak(kind: str, peak: int | None, budget: int | None, record: Record) -> str:
@@ -36,12 +37,12 @@ def _peak(kind: str, peak: int | None, budget: int | None, record: Record) -> st
 
 
 def smallest_need(pruned: Mapping[str, Record]) -> str:
-    """Says what the least demanding of some pruned trials needed."""
+    """Says what the least demanding of some trials that did not fit needed."""
     trial_id = min(pruned, key=lambda one: pruned[one].need_bytes or float("inf"))
     record = pruned[trial_id]
     if record.need_bytes is None:
         return f"Trial {trial_id}: {record.message}"
     return (
         f"The smallest need seen was at least {format_size(record.need_bytes)}, in trial "
-        f"{trial_id}: {record.message}"
+        f"{trial_id}. {record.message or 'It completed under an earlier budget.'}"
     )

@@ -5,6 +5,7 @@ import functools
 import keras_tuner
 
 from memtune.tuning.oracle import Oracle
+from memtune.tuning.stock_oracles import ADAPTED
 from memtune.tuning.storage import StoredOracle
 
 
@@ -22,6 +23,11 @@ def adopt(oracle: keras_tuner.Oracle) -> Oracle:
 @functools.cache
 def _pruning_class(kind: type) -> type:
     """Puts `Oracle` above a class's own overrides, and `StoredOracle` beneath them."""
-    if issubclass(kind, Oracle):
+    teacher = next((ours for stock, ours in ADAPTED.items() if issubclass(kind, stock)), Oracle)
+    if issubclass(kind, teacher):
         return kind
-    return type(kind.__name__, (Oracle, kind, StoredOracle), {"adopted_from": kind})
+    if kind in ADAPTED:
+        return teacher
+    if issubclass(kind, Oracle):
+        return type(kind.__name__, (kind, teacher), {"adopted_from": kind})
+    return type(kind.__name__, (teacher, kind, StoredOracle), {"adopted_from": kind})

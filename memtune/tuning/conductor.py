@@ -1,5 +1,6 @@
 """Running a tuner's trials, and its first look at the search space, under the budget."""
 
+import contextlib
 import dataclasses
 import numbers
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import keras_tuner
 from keras_tuner.errors import FailedTrialError, FatalError
 
-from memtune import backends
+from memtune import backends, files
 from memtune.errors import DeviceError, ProjectError
 from memtune.isolation import preflight
 from memtune.isolation.channel import Remote
@@ -84,7 +85,8 @@ class Conductor:
             desk = Desk(tuner)
             task = self._task(jobs.explore_space, tuner, desk, values=values)
             outcome = self.runner.run(task, self.limits)
-            if outcome.error is not None and not outcome.record.is_pruned:
+            # The user never chose the smallest values, which need not make a model together.
+            if outcome.error is not None and not outcome.record.is_pruned and values is None:
                 raise outcome.error
             if desk.declared is not None:
                 tuner.oracle.update_space(desk.declared)
@@ -115,13 +117,13 @@ class Conductor:
         """Runs a trial, gives the oracle its record, and sets its status as keras-tuner would."""
         try:
             outcome = self._run(tuner, trial, args, kwargs)
-            if outcome.crowded_out:
+            if outcome.record.crowded_out:
                 time.sleep(_NEIGHBOUR_SECONDS)
                 outcome = self._run(tuner, trial, args, kwargs)
             if outcome.error is not None and _ends_the_search(outcome.error):
                 raise outcome.error
-        except BaseException as error:
-            if not isinstance(error, ProjectError):  # The trial did not take the search down.
+        except BaseException:
+            with contextlib.suppress(ProjectError):  # Says that the search did not die of it.
                 send_record(tuner.oracle, trial.trial_id, self.limits.blank_record())
             raise
         record = outcome.record
@@ -138,7 +140,10 @@ class Conductor:
         send_record(tuner.oracle, trial.trial_id, starting)
         desk = Desk(tuner)
         task = self._task(jobs.run_trial, tuner, desk, trial=trial, args=args, kwargs=kwargs)
-        outcome = self.runner.run(task, self.limits)
+        try:
+            outcome = self.runner.run(task, self.limits)
+        finally:
+            files.remove_partial_files(tuner.get_trial_dir(trial.trial_id))
         if desk.declared is not None:
             trial.hyperparameters = desk.declared
         record = dataclasses.replace(outcome.record, parameters=desk.parameters)

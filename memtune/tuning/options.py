@@ -29,6 +29,7 @@ class Options:
     request: Request
     inline: bool
     most_pruned_in_a_row: int | None
+    keep_checkpoints: int | None
 
     @classmethod
     def parse(
@@ -37,6 +38,7 @@ class Options:
         isolation: object,
         max_consecutive_pruned_trials: object,
         trial_timeout: object,
+        keep_checkpoints: object,
         is_grid: bool,
         **limits: Any,
     ) -> Self:
@@ -56,7 +58,7 @@ class Options:
             # A grid's large candidates come in long runs, and the grid ends by itself.
             max_consecutive_pruned_trials = None if is_grid else 50
         most_pruned = _parse_count("max_consecutive_pruned_trials", max_consecutive_pruned_trials)
-        return cls(request, inline, most_pruned)
+        return cls(request, inline, most_pruned, _parse_count("keep_checkpoints", keep_checkpoints))
 
 
 def _parse_count(name: str, value: Any) -> int | None:

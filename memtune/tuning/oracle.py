@@ -48,13 +48,17 @@ class Oracle(StoredOracle):
         self.pruned_in_a_row = 0
         self._most_pruned_in_a_row: int | None = None
         self._second_chances: list[str] = []
+        self._keep_checkpoints: int | None = None
+        self._without_weights: set[str] = set()
         self.report_endings_to(self._show_ending)
 
-    def begin_search(self, most_pruned_in_a_row: int | None) -> None:
+    def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
         self.recover()
         self.pruned_in_a_row = 0
         self._most_pruned_in_a_row = most_pruned_in_a_row
+        self._keep_checkpoints = keep_checkpoints
+        self._without_weights = set()
         self._second_chances = []
         for trial_id, record in self.pruned_records().items():
             if self._might_fit_now(record):
@@ -149,6 +153,25 @@ class Oracle(StoredOracle):
             elif trial.status == TrialStatus.COMPLETED:
                 self.pruned_in_a_row = 0
             super().end_trial(trial)
+            self._without_weights.discard(trial.trial_id)
+            self.drop_checkpoints()
+
+    def drop_checkpoints(self) -> None:
+        """Deletes the weights that `keep_checkpoints` has no room for, and nothing still needs."""
+        if self._keep_checkpoints is None:
+            return
+        # The best under any budget stay too, for a search that resumes with a larger one.
+        ranked = super().get_best_trials(self._keep_checkpoints)
+        best = [*ranked, *self.get_best_trials(self._keep_checkpoints)]
+        kept = {trial.trial_id for trial in best if trial.status == TrialStatus.COMPLETED}
+        kept |= self.weights_still_needed()
+        for trial_id in set(self.end_order) - kept - self._without_weights:
+            self.delete_checkpoint(trial_id)
+            self._without_weights.add(trial_id)
+
+    def weights_still_needed(self) -> set[str]:
+        """Returns the trials that others may yet go on training from."""
+        return set()
 
     def needs_objective(self) -> bool:
         return not isinstance(self.objective, MemoryObjective)
@@ -191,6 +214,12 @@ class Oracle(StoredOracle):
         eligible = (trial for trial in ranked if self._may_be_best(trial))
         return [trial for _, trial in zip(range(num_trials), eligible, strict=False)]
 
+    @property
+    def best_trial_id(self) -> str | None:
+        """The id of the best trial, if any has completed within the budget."""
+        best = self.get_best_trials(1)
+        return best[0].trial_id if best and best[0].status == TrialStatus.COMPLETED else None
+
     def _may_be_best(self, trial: Trial) -> bool:
         record, limits = self.memory_records.get(trial.trial_id, Record()), self.memory_limits
         if trial.status != TrialStatus.COMPLETED or limits is None:
@@ -203,7 +232,7 @@ class Oracle(StoredOracle):
         limits = self.memory_limits
         if limits is None or record.device is None:
             return False
-        if record.device != limits.device:
+        if record.device != limits.device or record.crowded_out:
             return True
         was = record.ram_budget_bytes if record.ran_out_of_ram else record.gpu_budget_bytes
         now = limits.ram_bytes if record.ran_out_of_ram else limits.gpu_bytes

@@ -8,7 +8,7 @@ import dataclasses
 
 from memtune import files, records
 from memtune.records import Reason, Record
-from memtune.tuning.upstream import OracleHooks, Trial, TrialStatus
+from memtune.tuning.upstream import CHECKPOINT_FILE, OracleHooks, Trial, TrialStatus
 
 ORACLE_FILE = "oracle.json"
 START_AFRESH = (
@@ -76,10 +76,15 @@ class StoredOracle(OracleHooks):
         self.mark_tried(trial)
         self.end_order.append(trial.trial_id)
 
+    def delete_checkpoint(self, trial_id: str) -> None:
+        """Deletes a trial's weights, if it has any."""
+        (self.project_path / f"trial_{trial_id}" / CHECKPOINT_FILE).unlink(missing_ok=True)
+
     def recover(self) -> None:
         """Clears up after a killed search. The caller holds the project's lock."""
         files.remove_partial_files(self.project_path)
         for trial_id in list(self.retry_queue):
+            files.remove_partial_files(self.trial_path(trial_id))
             record = self.memory_records.get(trial_id, Record())
             if record.unfinished_runs >= _MOST_UNFINISHED_RUNS:
                 self._give_up(self.trials[trial_id], record)

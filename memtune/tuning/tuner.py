@@ -2,8 +2,6 @@
 
 import contextlib
 import inspect
-import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,14 +11,13 @@ import pandas as pd
 
 from memtune import files, lock, records
 from memtune.backends import keras_state
-from memtune.budget import format_size
-from memtune.errors import BudgetError
-from memtune.reporting import summary, table, wording
-from memtune.tuning import objectives, storage, upstream
+from memtune.errors import ProjectError
+from memtune.reporting import summary, table
+from memtune.tuning import notices, objectives, storage, upstream
 from memtune.tuning.adoption import adopt
 from memtune.tuning.conductor import Conductor
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
-from memtune.tuning.upstream import Trial, TrialStatus, TunerHooks
+from memtune.tuning.upstream import Trial, TunerHooks
 
 
 class Tuner(TunerHooks):
@@ -46,6 +43,7 @@ class Tuner(TunerHooks):
         isolation: "process" for a fresh process per trial, or "inline" for the caller's own.
         max_consecutive_pruned_trials: How many pruned trials in a row end the search, or `None`.
         trial_timeout: Seconds after which a trial is stopped, and fails.
+        keep_checkpoints: Keep only this many of the best trials' weights; by default, all.
 
     Raises:
         ValueError: If an argument is wrong. Nothing on disk has been touched.
@@ -62,6 +60,7 @@ class Tuner(TunerHooks):
         isolation: Literal["process", "inline"] = "process",
         max_consecutive_pruned_trials: int | Default | None = Default.BY_ALGORITHM,
         trial_timeout: float | None = None,
+        keep_checkpoints: int | None = None,
         **kwargs: Any,
     ) -> None:
         stock = self._as_stock_arguments(args, kwargs)
@@ -74,6 +73,7 @@ class Tuner(TunerHooks):
             isolation=isolation,
             max_consecutive_pruned_trials=max_consecutive_pruned_trials,
             trial_timeout=trial_timeout,
+            keep_checkpoints=keep_checkpoints,
             is_grid=isinstance(stock["oracle"], keras_tuner.oracles.GridSearchOracle),
         )
         path = project_path(stock.get("directory"), stock.get("project_name"))
@@ -81,12 +81,15 @@ class Tuner(TunerHooks):
         if isinstance(stock["oracle"], keras_tuner.Oracle):
             adopt(stock["oracle"])
             self._tell_limits(stock["oracle"])
-        if upstream.is_worker():  # The directory is the chief's.
-            stock["overwrite"] = False
-        elif stock.get("overwrite") and lock.is_searching(path):
+        # A worker's directory is its chief's.
+        self._starts_afresh = bool(stock.get("overwrite")) and not upstream.is_worker()
+        if self._starts_afresh and lock.is_searching(path):
             raise lock.in_use(path)
         try:
-            super().__init__(**stock)
+            with upstream.deleting_nothing():  # Until the new search is known to be sound.
+                super().__init__(**stock)
+            if self._starts_afresh:
+                lock.empty_project(path)
         except BaseException:
             self._conductor.close()
             raise
@@ -108,7 +111,7 @@ class Tuner(TunerHooks):
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
-        if not upstream.is_worker() and self._look_at_project() is not None:
+        if self._look_at_project() and not self._starts_afresh and not upstream.is_worker():
             self.oracle.reload()
         elif self.hypermodel is not None:
             self._conductor.explore_space(self)
@@ -127,16 +130,17 @@ class Tuner(TunerHooks):
             BudgetError: If the budget cannot be met, or no candidate fits it.
             MemtuneError: If another search holds the project, or something cannot reach a trial.
         """
-        with contextlib.closing(self._conductor), self._holding_project():
+        options = self._conductor.options
+        with contextlib.closing(self._conductor), self._holding_project(options):
             if not upstream.is_chief() and (upstream.is_worker() or self.oracle.has_work_left):
                 self._conductor.check(self, fit_args, fit_kwargs)
-            self._give_notices()
+            notices.before_search(self.oracle.objective, options.request, self._conductor.limits)
             super().search(*fit_args, **fit_kwargs)
         if not upstream.is_worker():
-            self._check_that_something_fitted()
+            notices.after_search(self.oracle)
 
     @contextlib.contextmanager
-    def _holding_project(self) -> Iterator[None]:
+    def _holding_project(self, options: Options) -> Iterator[None]:
         self._conductor.look_at_machine()
         if upstream.is_worker():
             yield
@@ -146,58 +150,16 @@ class Tuner(TunerHooks):
             if self._look_at_project() not in (self._last_seen, None):
                 self.oracle.reload()
             self._tell_limits(self.oracle)
-            self.oracle.begin_search(self._conductor.options.most_pruned_in_a_row)
+            self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
             self.save()
             self._last_seen = self._look_at_project()
             yield
+            self.oracle.drop_checkpoints()
             self.save()
             self._last_seen = self._look_at_project()
 
-    def _give_notices(self) -> None:
-        limits, request = self._conductor.limits, self._conductor.options.request
-        memory_alone = getattr(self.oracle.objective, "peaks", [])
-        if not upstream.is_chief() and not limits.gpus.cards:
-            if request.max_gpu and limits.ram_bytes:
-                budget = format_size(limits.ram_bytes)
-                _notice(f"No GPU, so max_gpu_mb is held against host memory: {budget} a trial.")
-            elif "peak_gpu_mb" in memory_alone:
-                _notice("No GPU, so the objective is the peak of host memory.")
-        if memory_alone:
-            _notice(
-                "Memory alone picks the smallest model, however poor. To rank by quality, write "
-                f'objective=["val_accuracy", "{memory_alone[0].replace("peak", "max")}"].'
-            )
-
     def _conduct_trial(self, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._conductor.conduct(self, trial, args, kwargs)
-
-    def _check_that_something_fitted(self) -> None:
-        pruned = self.oracle.pruned_records()
-        if pruned and self._best_trial_id() is None:
-            raise BudgetError(
-                f"No candidate fitted {self._describe_budget()}: {len(pruned)} were pruned. "
-                f"{wording.smallest_need(pruned)}\nRaise the budget, or add smaller models or "
-                "batch sizes to the search space."
-            )
-        if self.oracle.has_given_up and self.oracle.remaining_trials() != 0:
-            warnings.warn(
-                f"The search ended early: {self.oracle.pruned_in_a_row} candidates in a row did "
-                f"not fit {self._describe_budget()}. Raise the budget or "
-                "max_consecutive_pruned_trials, or narrow the search space.",
-                stacklevel=3,
-            )
-
-    def _describe_budget(self) -> str:
-        limits = self._conductor.limits
-        budgets = {limits.ram_argument: limits.ram_bytes}
-        if limits.gpu_bytes:
-            budgets = {"max_gpu_mb": limits.gpu_bytes, **budgets}
-        named = [f"{name} of {format_size(size)}" for name, size in budgets.items() if size]
-        return " and ".join(named) or "the memory that is free here"
-
-    def _best_trial_id(self) -> str | None:
-        best = self.oracle.get_best_trials(1)
-        return best[0].trial_id if best and best[0].status == TrialStatus.COMPLETED else None
 
     def memory_table(self) -> pd.DataFrame:
         """Returns one row per trial: how it ended, its score, its peaks in MiB and its values."""
@@ -205,12 +167,19 @@ class Tuner(TunerHooks):
 
     def memory_summary(self) -> None:
         """Prints each trial's peak against the budget."""
-        best_id = None if upstream.is_worker() else self._best_trial_id()
+        best_id = None if upstream.is_worker() else self.oracle.best_trial_id
         trials = records.read_trials(self.project_dir)
         summary.print_summary(trials, self.oracle.objective.name, best_id)
 
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""
+        kept = self._conductor and self._conductor.options.keep_checkpoints
+        if kept and not Path(self.get_trial_dir(trial.trial_id), upstream.CHECKPOINT_FILE).exists():
+            raise ProjectError(
+                f"Trial {trial.trial_id} has no weights: keep_checkpoints={kept} keeps only those "
+                f"of the best {kept}. Ask for fewer models, or train this one again from "
+                "get_best_hyperparameters()."
+            )
         with keras_state.preserved():
             return super().load_model(trial)
 
@@ -236,7 +205,3 @@ def by_keyword(stock: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     if "objective" in given:
         given["objective"] = objectives.with_directions(given["objective"])
     return given
-
-
-def _notice(text: str) -> None:
-    print(f"memtune: {text}", file=sys.stderr)

@@ -15,6 +15,7 @@ import keras
 import keras_tuner
 from keras.src.metrics import ALL_OBJECTS_DICT as METRIC_CLASSES
 from keras_tuner.src import utils
+from keras_tuner.src.backend import io as stock_io
 from keras_tuner.src.distribute.utils import has_chief_oracle, is_chief_oracle
 from keras_tuner.src.engine import metrics_tracking, tuner_utils
 from keras_tuner.src.engine import oracle as stock_oracle
@@ -27,6 +28,8 @@ from memtune.backends import keras_state
 from memtune.patching import patched
 
 __all__ = ["MultiObjective", "Trial", "TrialStatus"]
+
+CHECKPOINT_FILE = "checkpoint.weights.h5"
 
 # keras-tuner imports this in every trial on TensorFlow. From here, the template does it once.
 if keras.config.backend() == "tensorflow":
@@ -158,6 +161,10 @@ class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
         brackets: list[HyperbandHooks.Bracket] = self._brackets
         return brackets
 
+    def planned_size(self, bracket: Bracket, round_number: int) -> int:
+        """Returns how many trials a round is meant to have."""
+        return self._get_size(bracket["bracket_num"], round_number)
+
     def round_size(self, bracket_number: int, planned: int) -> int:
         """Returns how many trials a round takes, where Hyperband has `planned`."""
         raise NotImplementedError
@@ -216,6 +223,11 @@ class TunerHooks(keras_tuner.Tuner):
     def _try_build(self, hp: keras_tuner.HyperParameters) -> Any:
         with patched(keras.backend, "clear_session", keras_state.clear_session):
             return super()._try_build(hp)
+
+
+def deleting_nothing() -> contextlib.AbstractContextManager[None]:
+    """Keeps a tuner's constructor from deleting the project for `overwrite=True`."""
+    return patched(stock_io, "rmtree", lambda path: None)
 
 
 def tuner_file(tuner: keras_tuner.Tuner) -> str:

@@ -88,7 +88,9 @@ def function_options(value: object) -> dict[str, Any] | None:
 
 def cross_device_ops(strategy: Any) -> Any:
     """Returns the reduction that a `MirroredStrategy` was given, if any."""
-    return strategy.extended._cross_device_ops
+    reduction = strategy.extended._cross_device_ops
+    is_public = hasattr(tf.distribute, type(reduction).__name__)  # Else the strategy chose it.
+    return reduction if is_public else None
 
 
 def held_bytes(dataset: Any) -> int:

@@ -1,0 +1,74 @@
+"""What a search tells its user before the first trial, and after the last."""
+
+import sys
+import warnings
+
+import keras_tuner
+
+from memtune.budget import format_size
+from memtune.errors import BudgetError
+from memtune.isolation.limits import Limits, Request
+from memtune.records import Record
+from memtune.reporting import wording
+from memtune.tuning import upstream
+from memtune.tuning.objectives import MemoryObjective
+from memtune.tuning.oracle import Oracle
+from memtune.tuning.upstream import TrialStatus
+
+
+def before_search(objective: keras_tuner.Objective, request: Request, limits: Limits) -> None:
+    """Says where an argument means something other than its user may think."""
+    peaks = objective.peaks if isinstance(objective, MemoryObjective) else []
+    if not upstream.is_chief() and not limits.gpus.cards:
+        if request.max_gpu and limits.ram_bytes:
+            budget = format_size(limits.ram_bytes)
+            _say(f"No GPU, so max_gpu_mb is held against host memory: {budget} a trial.")
+        elif "peak_gpu_mb" in peaks:
+            _say("No GPU, so the objective is the peak of host memory.")
+    if peaks:
+        _say(
+            "Memory alone picks the smallest model, however poor. To rank by quality, write "
+            f'objective=["val_accuracy", "{peaks[0].replace("peak", "max")}"].'
+        )
+
+
+def _say(text: str) -> None:
+    print(f"memtune: {text}", file=sys.stderr)
+
+
+def after_search(oracle: Oracle) -> None:
+    """Warns if the budget cut the search short.
+
+    Raises:
+        BudgetError: If the budget left it with no result at all.
+    """
+    budget = _describe(oracle.memory_limits)
+    failures = sum(trial.status == TrialStatus.FAILED for trial in oracle.trials.values())
+    too_large = {
+        trial_id: oracle.memory_records.get(trial_id, Record())
+        for trial_id, trial in oracle.trials.items()
+        if trial.status in (TrialStatus.STOPPED, TrialStatus.COMPLETED)
+    }
+    # Where candidates fitted and then failed, their tracebacks have said what is wrong.
+    if too_large and oracle.best_trial_id is None and (oracle.has_given_up or not failures):
+        others = f", and {failures} failed for another reason" if failures else ""
+        raise BudgetError(
+            f"No candidate fitted {budget}: {len(too_large)} needed more{others}. "
+            f"{wording.smallest_need(too_large)}\nRaise the budget, or add smaller models or "
+            "batch sizes to the search space."
+        )
+    if oracle.has_given_up and oracle.remaining_trials() != 0:
+        warnings.warn(
+            f"The search ended early: {oracle.pruned_in_a_row} candidates in a row did not fit "
+            f"{budget}. Raise the budget or max_consecutive_pruned_trials, or narrow the search "
+            "space.",
+            stacklevel=3,
+        )
+
+
+def _describe(limits: Limits | None) -> str:
+    if limits is None:
+        return "the workers' budget"
+    budgets = (("max_gpu_mb", limits.gpu_bytes), (limits.ram_argument, limits.ram_bytes))
+    named = [f"{name} of {format_size(size)}" for name, size in budgets if size]
+    return " and ".join(named) or "the memory that is free here"

@@ -1,0 +1,109 @@
+"""What keras-tuner's own algorithms must do differently once trials can be pruned or cut short."""
+
+from typing import Any
+
+import keras_tuner
+
+from memtune.patching import patched
+from memtune.tuning.oracle import Oracle
+from memtune.tuning.storage import StoredOracle
+from memtune.tuning.upstream import GridHooks, HyperbandHooks, Trial, TrialStatus
+
+Proposal = dict[str, Any]
+
+
+class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
+    """Replaces pruned candidates.
+
+    keras-tuner promotes a trial only once the completed ones outnumber those that the round plans
+    to discard, so a round with pruned trials in it would promote few or none.
+    """
+
+    _cut_to: dict[int, int] | None = None
+
+    def populate_space(self, trial_id: str) -> Proposal:
+        for bracket in self.brackets:
+            self._take_out_pruned(bracket["rounds"])
+        proposal: Proposal = super().populate_space(trial_id)
+        if proposal["status"] == TrialStatus.STOPPED and self.pruned_records():
+            # The space has run out of replacements, so the brackets make do with what they have.
+            sizes = {one["bracket_num"]: len(one["rounds"][0]) for one in self.brackets}
+            with patched(self, "_cut_to", sizes):
+                proposal = super().populate_space(trial_id)
+        return proposal
+
+    def _take_out_pruned(self, rounds: list[list[dict[str, Any]]]) -> None:
+        """Takes out each pruned trial with those it was promoted from, which would be again."""
+        unwanted = set(self.pruned_records())
+        for entries in reversed(rounds):
+            unwanted |= {entry["past_id"] for entry in entries if entry["id"] in unwanted}
+            entries[:] = [entry for entry in entries if entry["id"] not in unwanted]
+
+    def round_size(self, bracket_number: int, planned: int) -> int:
+        return min(planned, (self._cut_to or {}).get(bracket_number, planned))
+
+    def is_settled(self, bracket: HyperbandHooks.Bracket) -> bool:
+        return all(self._stands(entry["id"]) for entry in bracket["rounds"][-1])
+
+    def _stands(self, trial_id: str) -> bool:
+        """Tells whether a trial is over, and will not be replaced."""
+        return self.trials[trial_id].status in (TrialStatus.COMPLETED, TrialStatus.FAILED)
+
+    def give_second_chance(self, trial: Trial) -> None:
+        self.mark_untried(trial)  # It has lost its place in its bracket, but may be drawn anew.
+
+    def weights_still_needed(self) -> set[str]:
+        needed = set()
+        for bracket in self.brackets:
+            rounds = bracket["rounds"]
+            for number in range(1, len(rounds)):
+                promoted = {one["past_id"] for one in rounds[number] if self._stands(one["id"])}
+                if len(promoted) < self.planned_size(bracket, number):
+                    needed |= {entry["id"] for entry in rounds[number - 1]} - promoted
+        return needed
+
+
+class GridSearchOracle(Oracle, GridHooks, StoredOracle):
+    """Resumes, which keras-tuner's grid cannot: it forgets where it was."""
+
+    def reload(self) -> None:
+        super().reload()
+        orders = {hp.name: [hp.default, *hp.values] for hp in self.hyperparameters.space}
+
+        def place(trial_id: str) -> list[int]:
+            values = self.with_defaults(self.trials[trial_id].hyperparameters.values)
+            return [order.index(values[name]) for name, order in orders.items()]
+
+        self.restore_walk(sorted(self.trials, key=place), self.end_order)
+
+
+class BayesianOptimizationOracle(
+    Oracle, keras_tuner.oracles.BayesianOptimizationOracle, StoredOracle
+):
+    """Keeps pruned trials out of the model, and moves on from them.
+
+    Having learnt nothing from a pruned trial, the model would propose the same point again.
+    """
+
+    def populate_space(self, trial_id: str) -> Proposal:
+        pruned = self.pruned_records()
+        if self.end_order and self.end_order[-1] in pruned:
+            return self._explore()
+        scored = {key: trial for key, trial in self.trials.items() if key not in pruned}
+        with patched(self, "trials", scored):
+            proposal: Proposal = super().populate_space(trial_id)
+        if any(self.trials[key].hyperparameters.values == proposal["values"] for key in pruned):
+            return self._explore()
+        return proposal
+
+    def _explore(self) -> Proposal:
+        values = self.random_values()
+        status = TrialStatus.STOPPED if values is None else TrialStatus.RUNNING
+        return {"status": status, "values": values}
+
+
+ADAPTED: dict[type, type[Oracle]] = {
+    keras_tuner.oracles.HyperbandOracle: HyperbandOracle,
+    keras_tuner.oracles.GridSearchOracle: GridSearchOracle,
+    keras_tuner.oracles.BayesianOptimizationOracle: BayesianOptimizationOracle,
+}
