@@ -17,6 +17,8 @@ lint: .venv/installed
 benchmarks: .venv/installed
 	$(BIN)/python benchmarks/small_trials.py
 	$(BIN)/python benchmarks/caller_memory.py
+	$(BIN)/python benchmarks/large_array.py
+	$(BIN)/python benchmarks/bookkeeping.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'
