@@ -1,6 +1,6 @@
-"""What isolation costs where it costs most: 30 small trials, start-up included.
+"""What isolation and prediction cost where it costs most: 30 small trials, start-up included.
 
-Usage: python benchmarks/small_trials.py [PAIRS]
+Usage: python benchmarks/small_trials.py [ROUNDS]
 """
 
 import statistics
@@ -8,6 +8,7 @@ import statistics
 import harness
 
 TRIALS = 30
+SIDES = ("stock", "memtune", "predict=False")
 
 
 def side(library):
@@ -31,27 +32,27 @@ def side(library):
     else:
         import memtune
 
-        tuner = memtune.Tuner(build, max_gpu_mb=1024, **arguments)
+        tuner = memtune.Tuner(build, max_gpu_mb=1024, predict=library == "memtune", **arguments)
     tuner.search(x, y, epochs=2, validation_split=0.2, verbose=0)
     trials = tuner.oracle.trials.values()
     harness.report(values=[t.hyperparameters.values for t in trials if t.status == "COMPLETED"])
 
 
-def compare(pairs=5):
-    ratios = []
-    for pair in range(pairs):
-        order = ("stock", "memtune") if pair % 2 == 0 else ("memtune", "stock")
-        runs = {library: harness.run_side(__file__, library) for library in order}
-        stock, ours = runs["stock"], runs["memtune"]
-        assert len(stock["values"]) == TRIALS
-        assert ours["values"] == stock["values"]
-        ratios.append((ours["wall"] / stock["wall"], ours["cpu"] / stock["cpu"]))
-        print(
-            f"stock {stock['wall']:.1f} s ({stock['cpu']:.1f} s CPU), "
-            f"memtune {ours['wall']:.1f} s ({ours['cpu']:.1f} s CPU): {ratios[-1][0]:.2f}"
+def compare(rounds=5):
+    runs = []
+    for number in range(rounds):
+        order = SIDES if number % 2 == 0 else SIDES[::-1]
+        runs.append({library: harness.run_side(__file__, library) for library in order})
+        assert len(runs[-1]["stock"]["values"]) == TRIALS
+        assert all(run["values"] == runs[-1]["stock"]["values"] for run in runs[-1].values())
+        times = (f"{one} {runs[-1][one]['wall']:.1f} s" for one in SIDES)
+        print(", ".join(times), flush=True)
+    for over, under in (("memtune", "stock"), ("memtune", "predict=False")):
+        wall, cpu = (
+            statistics.median(run[over][clock] / run[under][clock] for run in runs)
+            for clock in ("wall", "cpu")
         )
-    wall, cpu = map(statistics.median, zip(*ratios, strict=True))
-    print(f"memtune / stock, median of {pairs}: {wall:.2f} in time, {cpu:.2f} in CPU time")
+        print(f"{over} / {under}, median of {rounds}: {wall:.2f} in time, {cpu:.2f} in CPU time")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from memtune.errors import BudgetError, MemtuneError
 
 if TYPE_CHECKING:
+    from memtune.toolkit.batch_size import max_batch_size
+    from memtune.toolkit.estimating import estimate
     from memtune.tuning.algorithms import BayesianOptimization, GridSearch, Hyperband, RandomSearch
     from memtune.tuning.oracle import Oracle
     from memtune.tuning.tuner import Tuner
@@ -27,6 +29,8 @@ __all__ = [
     "Oracle",
     "RandomSearch",
     "Tuner",
+    "estimate",
+    "max_batch_size",
 ]
 
 _HOMES = {
@@ -36,6 +40,8 @@ _HOMES = {
     "Oracle": "memtune.tuning.oracle",
     "RandomSearch": "memtune.tuning.algorithms",
     "Tuner": "memtune.tuning.tuner",
+    "estimate": "memtune.toolkit.estimating",
+    "max_batch_size": "memtune.toolkit.batch_size",
 }
 
 if os.environ.get("MEMTUNE_GROWTH", "").lower() not in ("0", "false", "off", "no"):

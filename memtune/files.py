@@ -53,10 +53,13 @@ def remove_partial_files(folder: StrPath) -> None:
 
 
 def write_json(path: StrPath, data: object) -> None:
-    """Replaces `path` with `data` as JSON."""
-    text = json.dumps(data)
+    """Replaces `path` with `data` as JSON, unless that is what it holds."""
+    text = json.dumps(data).encode()
+    with contextlib.suppress(OSError):  # Reading costs far less than waiting for the disk.
+        if Path(path).read_bytes() == text:
+            return
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(text)
 
 
 @contextlib.contextmanager

@@ -54,6 +54,8 @@ class Record:
 
     Attributes:
         reason: Why the run did not complete; `None` if it did, or has not ended.
+        estimated_gpu_bytes: What was predicted before earlier trials corrected it; RAM likewise.
+        least_bytes: What the model was known to need for certain, of the memory that it lives in.
         device: The card's name, or `CPU`.
         signal: The name of the signal that ended a crashed trial.
         crowded_out: Whether it ran out of memory because of another process.
@@ -68,6 +70,9 @@ class Record:
     gpu_process_bytes: int | None = None
     predicted_gpu_bytes: int | None = None
     predicted_ram_bytes: int | None = None
+    estimated_gpu_bytes: int | None = None
+    estimated_ram_bytes: int | None = None
+    least_bytes: int | None = None
     device: str | None = None
     gpu_budget_bytes: int | None = None
     ram_budget_bytes: int | None = None
@@ -93,6 +98,11 @@ class Record:
         return self.peak_gpu_bytes if self.on_gpu else self.peak_ram_bytes
 
     @property
+    def model_predicted_bytes(self) -> int | None:
+        """What that peak was predicted to be."""
+        return self.predicted_gpu_bytes if self.on_gpu else self.predicted_ram_bytes
+
+    @property
     def ran_out_of_ram(self) -> bool:
         """Whether it was host memory, and not the card's, that a pruned run had too little of."""
         ram, budget = self.peak_ram_bytes or 0, self.ram_budget_bytes
@@ -101,6 +111,8 @@ class Record:
     @property
     def need_bytes(self) -> int | None:
         """The least that a pruned run would have needed, of the memory that it ran out of."""
+        if self.reason is Reason.PREDICTED:
+            return self.least_bytes
         return self.peak_ram_bytes if self.ran_out_of_ram else self.peak_gpu_bytes
 
     @property

@@ -210,3 +210,23 @@ def test_keep_checkpoints_keeps_the_best_at_every_moment():
 
     Saving(Scripted([2, 1, 0, 4, 3]), keep_checkpoints=2).search(verbose=0)
     assert kept == [[], [0], [0, 1], [0, 1], [0, 3], [3, 4]]
+
+
+def test_a_failed_trial_does_not_make_hyperband_keep_its_brackets_weights():
+    class Saving(memtune.Hyperband):
+        def run_trial(self, trial, **kwargs):
+            Path(self._get_checkpoint_fname(trial.trial_id)).touch()
+            return float("nan") if int(trial.trial_id) == 3 else trial.hyperparameters["x"]
+
+    hp = keras_tuner.HyperParameters()
+    hp.Float("x", 0, 1)
+    Saving(hyperparameters=hp, max_epochs=9, seed=1, keep_checkpoints=2).search(verbose=0)
+    assert checkpoints() == 2
+
+
+def test_a_grid_opens_a_project_whose_trials_are_off_the_grid():
+    def anywhere(hp):
+        return hp.Float("x", 0, 1)
+
+    scoring(anywhere)(max_trials=2).search(verbose=0)
+    assert len(scoring(anywhere, memtune.GridSearch)().memory_table()) == 2

@@ -49,9 +49,9 @@ def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
     client.execute()
 
     assert "val_accuracy: 0." in text_of(search)
-    assert "pruned (over budget): peak RAM at least" in text_of(search)
+    assert "pruned (predicted): Needs at least" in text_of(search)
     assert "2 completed, 1 pruned" in text_of(summary)
-    assert "over budget" in summary.outputs[0]["data"]["text/html"]
+    assert "predicted" in summary.outputs[0]["data"]["text/html"]
     assert "<table" in table.outputs[0]["data"]["text/html"]
     assert "progress of crash" in text_of(extra[1])
     assert "crashed error None 2.0" in text_of(extra[2])

@@ -58,7 +58,8 @@ def test_a_keras_search_is_limited_measured_and_pruned(card, capsys):
         units = hp.values.get("case", 8)
         return classifier(keras.layers.Dense(units), keras.layers.Dense(units))
 
-    tuner = memtune.Tuner(Scripted([16, 12_000, 2048], objective="loss"), build, max_gpu_mb=256)
+    oracle = Scripted([16, 12_000, 2048], objective="loss")
+    tuner = memtune.Tuner(oracle, build, max_gpu_mb=256, predict=False)
     tuner.search(*digits())
 
     tiny, huge, medium = tuner.memory_table().itertuples()

@@ -1,7 +1,9 @@
 """Every kind of input reaches a trial's process, whole and in order."""
 
 import os
+import signal
 import threading
+import time
 import warnings
 
 import keras
@@ -268,3 +270,36 @@ def test_a_captured_object_that_cannot_cross_is_named_with_its_user():
 
         with pytest.raises(memtune.MemtuneError, match=r"log \(used by .*build\), a TextIOWrapper"):
             memtune.Tuner(build)
+
+
+def test_a_split_of_a_cached_order_stays_a_split():
+    rows = tf.data.Dataset.range(100).shuffle(100).cache()
+    assert len(list(rows)) == 100
+    halves = observe(
+        lambda *both: [list(map(int, one)) for one in both], rows.take(80), rows.skip(80)
+    )
+    assert sorted(halves[0] + halves[1]) == list(range(100))
+
+
+@pytest.mark.parametrize("fed", [False, True])
+def test_a_dataset_keeps_its_attributes(fed):
+    dataset = tf.data.Dataset.range(3).shuffle(3, reshuffle_each_iteration=not fed)
+    dataset.class_names = ["cat", "dog"]
+    assert observe(lambda: list(dataset.class_names)) == ["cat", "dog"]
+
+
+def test_ctrl_c_reaches_a_search_that_waits_for_a_slow_dataset():
+    over = threading.Event()
+
+    def slow():
+        os.kill(os.getpid(), signal.SIGINT)
+        yield over.wait(30)
+
+    dataset = tf.data.Dataset.from_generator(slow, output_signature=tf.TensorSpec((), tf.bool))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        observe(lambda: [bool(one) for one in dataset])
+    over.set()
+    signal.signal(signal.SIGINT, handler)
+    assert time.monotonic() - began < 30

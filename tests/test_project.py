@@ -222,3 +222,12 @@ def test_a_full_disk_is_named_with_a_remedy_and_costs_no_finished_trial(name):
     tuner = memtune.Tuner(build_small, "loss", 2)
     tuner.search(*digits(), verbose=0)
     assert len(tuner.get_best_models(2)) == 2
+
+
+def test_damaged_weights_are_named_with_a_remedy():
+    tuner = memtune.Tuner(build_small, "loss", max_trials=1)
+    tuner.search(*digits(), verbose=0)
+    [path] = Path().rglob("*.h5")
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(memtune.MemtuneError, match=r"checkpoint.weights.h5 is damaged.*Restore"):
+        tuner.get_best_models()

@@ -1,5 +1,6 @@
 """What a trial takes over from its caller, and what it hands back."""
 
+import collections
 import logging
 import os
 import random
@@ -226,3 +227,56 @@ def test_files_that_a_trial_leaves_open_are_flushed():
 
     run_cases(trial)
     assert Path("notes.txt").read_text() == "kept"
+
+
+def test_a_flag_does_not_come_back_without_the_work_that_it_stands_for():
+    class Lazy(memtune.Tuner):
+        def run_trial(self, trial, **kwargs):
+            if not self.is_adapted:
+                self.normalize.adapt(np.full((4, 1), 1000.0))
+                self.is_adapted = True
+            if not hasattr(self, "step"):
+                self.step = keras.Variable(0.0)
+            self.step.assign(1.0)
+            return float(self.normalize(np.full((1, 1), 1000.0))[0, 0])
+
+    tuner = Lazy(Scripted([0, 1]))
+    tuner.is_adapted, tuner.normalize = False, keras.layers.Normalization()
+    with pytest.warns(UserWarning, match="is_adapted stays False.*tuner.normalize"):
+        tuner.search(verbose=0)
+    assert list(tuner.memory_table().score) == [0, 0]
+
+
+def test_a_classs_own_list_and_a_defaultdict_come_back():
+    class Collecting(memtune.Tuner):
+        cases = []  # noqa: RUF012
+
+        def run_trial(self, trial, **kwargs):
+            self.cases.append(trial.hyperparameters["case"])
+            self.by_id[trial.trial_id].append(1)
+            return 0.0
+
+    tuner = Collecting(Scripted([5, 6]))
+    tuner.by_id = collections.defaultdict(lambda: [0])
+    tuner.search(verbose=0)
+    assert Collecting.cases == [5, 6]
+    assert list(tuner.by_id.values()) == [[0, 1], [0, 1]]
+
+
+def test_sending_an_attribute_back_is_no_part_of_the_peak():
+    class Keeping(memtune.Tuner):
+        def run_trial(self, trial, x, **kwargs):
+            self.x = x
+            return 0.0
+
+    tuner = Keeping(Scripted([0]), max_ram_mb=50)
+    tuner.search(np.ones(100 * 2**20, np.uint8), verbose=0)
+    assert tuner.x.sum() == 100 * 2**20
+
+
+def test_seeding_numpy_alone_makes_its_draws_repeatable():
+    def draw():
+        np.random.seed(0)
+        return observe(lambda: np.random.rand())
+
+    assert draw() == draw()

@@ -7,8 +7,8 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = (
-    "__main__ cli demo tuning reporting isolation backends meters "
-    "records lock files patching budget errors"
+    "__main__ cli demo tuning toolkit reporting estimation isolation backends meters "
+    "records lock files patching text arguments budget errors"
 )
 MODULES = sorted((ROOT / "memtune").rglob("*.py"))
 
@@ -44,7 +44,7 @@ def test_imports_point_down():
         ("tensorflow", ("backends/tensorflow/",)),
         ("keras_tuner.src", ("tuning/upstream.py",)),
         ("keras_tuner", ("tuning/", "demo.py")),
-        ("keras", ("tuning/", "isolation/", "backends/", "demo.py")),
+        ("keras", ("tuning/", "toolkit/", "estimation/", "isolation/", "backends/", "demo.py")),
         ("pynvml", ("meters/nvml.py",)),
     ],
 )

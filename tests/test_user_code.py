@@ -296,3 +296,36 @@ def test_a_sibling_module_with_a_global_that_cannot_cross_is_imported_afresh(sib
     """).guarded
     with pytest.warns(UserWarning, match=r"LOCK \(used by guarded\).*imports mine.models afresh"):
         assert observe(guarded) == "ran"
+
+
+def test_an_import_inside_a_function_sees_what_the_caller_changed(sibling):
+    sibling("SCALE = 1; OTHER = 1").SCALE = 50
+    sys.modules["mine.models"].OTHER = 7
+
+    def trial():
+        from mine import models
+        from mine.models import SCALE
+
+        return SCALE, models.OTHER
+
+    assert observe(trial) == (50, 7)
+
+
+def test_a_global_can_be_looked_up_by_its_name(sibling):
+    choose = sibling("""
+        import math
+        def double(x): return 2 * x
+        def choose(): return globals()["double"](2), eval("math.floor(2.5)")
+    """).choose
+    assert observe(choose) == (4, 2)
+    assert Path("imports.txt").read_text() == "x"
+
+
+def test_metrics_written_straight_into_the_trial_count():
+    class Direct(memtune.Tuner):
+        def run_trial(self, trial, **kwargs):
+            trial.metrics.update("default_objective", 3.0)
+
+    tuner = Direct(Scripted([0]))
+    tuner.search(verbose=0)
+    assert list(tuner.memory_table().score) == [3]

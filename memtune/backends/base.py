@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from memtune.backends.dataflow import Step
+from memtune.backends.keras_weights import Weight
 from memtune.meters.nvml import Card
 
 T = TypeVar("T")
@@ -40,11 +42,52 @@ class Handle(Protocol):
 class Carrier(Protocol):
     """What a back end may use to get its objects to a trial."""
 
-    def once(self, source: object, make: Callable[[], T]) -> T:
-        """Returns `make()`, worked out once for as long as trials keep needing `source`."""
+    def once(self, source: object, make: Callable[[], T], version: object = None) -> T:
+        """Returns `make()`, worked out once for as long as trials need that version of `source`."""
+
+    def fill_later(self, empty: object, attributes: dict[str, Any]) -> None:
+        """Sends a Keras object's attributes after everything that refers to the object."""
 
     def leave_behind(self, server: object) -> Handle:
         """Keeps `server` in the caller, and returns a handle on it that can travel."""
+
+
+class Tracer(abc.ABC):
+    """Builds models and traces their steps before their weights take any memory."""
+
+    @abc.abstractmethod
+    def deferring(self) -> AbstractContextManager[None]:
+        """Makes the large variables that Keras creates take their memory only on first use."""
+
+    @abc.abstractmethod
+    def alive(self) -> list[Weight]:
+        """Returns the variables that it has seen created on the model's device, and that exist."""
+
+    @abc.abstractmethod
+    def allocate(self) -> None:
+        """Gives every deferred variable its memory."""
+
+    @abc.abstractmethod
+    def trace(self, model: Any, batch: Any, training: bool) -> Step:
+        """Traces a model's step on a batch of `KerasTensor`s, and runs nothing.
+
+        Raises:
+            Untraceable: If the step has no graph to follow.
+        """
+
+    @abc.abstractmethod
+    def watching(
+        self, model: Any, rows: int | None, on_step: Callable[[Callable[[], Step]], None]
+    ) -> AbstractContextManager[None]:
+        """Pauses the `fit` inside the block between tracing its first step and running it.
+
+        Args:
+            rows: The size of the first batch, if known.
+            on_step: Called in the pause, with a function that describes the step.
+
+        Raises:
+            Untraceable: If the step has no graph to follow.
+        """
 
 
 class Backend(abc.ABC):
@@ -103,3 +146,12 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def arrays_on_host(self) -> AbstractContextManager[None]:
         """Makes `fit` and `evaluate` keep whole input arrays off the card."""
+
+    @abc.abstractmethod
+    def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
+        """Returns a new tracer.
+
+        Args:
+            before_allocating: Called before large variables take memory. It may raise.
+            need_values: False if the model will never train, so that its weights may be junk.
+        """

@@ -1,8 +1,10 @@
 """Inputs that cannot leave the caller, and are fed to a trial from there, over its own pipes."""
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from memtune.backends.base import Handle
@@ -33,6 +35,21 @@ class Feed:
 
     def take(self, number: int) -> list[Any]:
         """Returns the next items of a pass; none at its end."""
+        if not self._read_ahead:
+            return self._take(number)
+        # A pipeline waits in native code, where Ctrl-C cannot reach this thread.
+        result: Future[list[Any]] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(self._take(number))
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=work, name="memtune", daemon=True).start()
+        return result.result()
+
+    def _take(self, number: int) -> list[Any]:
         items = []
         deadline = time.monotonic() + _RUN_SECONDS
         for item in self._passes[number]:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from memtune.arguments import parse_choice
 from memtune.errors import MemtuneError
 from memtune.isolation import channel, interpreter
 from memtune.isolation.lifeline import Lifeline
-from memtune.isolation.limits import parse_choice
 
 # Libraries read these as they load, so a template is of use only while they stay as they were.
 _READ_ON_IMPORT = (
@@ -95,6 +95,7 @@ class Launcher:
         self._turn = threading.RLock()
         self._holders = 0
         self._template: Template | None = None
+        self._timer: threading.Timer | None = None
         self._may_preload = True
 
     def hold(self) -> None:
@@ -109,6 +110,23 @@ class Launcher:
             if self._holders <= 0:
                 self._discard()
                 self._may_preload = True
+
+    def linger(self, seconds: float) -> None:
+        """Keeps the template for a while from now, whoever else holds it."""
+        with self._turn:
+            earlier, self._timer = self._timer, threading.Timer(seconds, self._stop_lingering)
+            self._timer.daemon = True
+            self._timer.start()
+            if earlier:
+                earlier.cancel()
+            else:
+                self.hold()
+
+    def _stop_lingering(self) -> None:
+        with self._turn:
+            if self._timer is threading.current_thread():
+                self._timer = None
+                self.release()
 
     def launch(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
         """Starts `worker.main` in a fresh process.

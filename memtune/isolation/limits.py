@@ -1,18 +1,17 @@
 """From what the user asked for to what one run may take on this machine."""
 
-import math
-import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from memtune.arguments import is_whole, parse_choice
 from memtune.backends.base import Backend, Gpus
 from memtune.budget import MIB, Size, parse_size
 from memtune.errors import ArgumentError, DeviceError
 from memtune.meters import cards as visibility
 from memtune.meters.machine import Machine
 from memtune.meters.nvml import Card
-from memtune.records import CPU, Record
+from memtune.records import CPU, Reason, Record
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,10 @@ class Limits:
         return self.gpus.limit_bytes[0] if self.gpus.limit_bytes else None
 
     def is_exceeded_by(self, record: Record) -> bool:
-        """Tells whether a run on this device went above one of the budgets."""
-        pairs = ((record.peak_gpu_bytes, self.gpu_bytes), (record.peak_ram_bytes, self.ram_bytes))
+        """Tells whether a run on this device went above one of the budgets, or would have."""
+        pairs = [(record.peak_gpu_bytes, self.gpu_bytes), (record.peak_ram_bytes, self.ram_bytes)]
+        if record.reason is Reason.PREDICTED:
+            pairs = [(record.least_bytes, self.gpu_bytes if record.on_gpu else self.ram_bytes)]
         return any(peak and budget and peak > budget for peak, budget in pairs)
 
     def blank_record(self) -> Record:
@@ -146,26 +147,3 @@ def _parse_gpus(value: object) -> tuple[int | str, ...] | None:
 
 def _is_uuid(value: object) -> bool:
     return isinstance(value, str) and value.startswith(("GPU-", "MIG-"))
-
-
-def is_whole(value: object) -> bool:
-    """Tells whether a value is an integer, Python's or NumPy's, and not a truth value."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def parse_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
-    """Checks that the argument `name` is one of a few words."""
-    if isinstance(value, str) and value in choices:
-        return value
-    listed = " or ".join(f'"{choice}"' for choice in choices)
-    raise ArgumentError(f"{name} takes {listed}; got {value!r}.")
-
-
-def parse_seconds(name: str, value: object) -> float | None:
-    """Checks that the argument `name` is a time limit, or `None`."""
-    if value is None:
-        return None
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if is_number and 0 < (seconds := float(value)) < math.inf:  # type: ignore[arg-type]
-        return seconds
-    raise ArgumentError(f"{name} takes a positive number of seconds, or None; got {value!r}.")

@@ -6,6 +6,7 @@ and globals that a task refers to are pickled as they are now, and in the trial 
 stand-in modules under the old names. Installed libraries are simply imported.
 """
 
+import dis
 import functools
 import importlib.machinery
 import importlib.util
@@ -13,11 +14,13 @@ import os
 import sys
 import sysconfig
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
 # A checkout of one of these is still a library, and the trial has imported it already.
 _LIBRARIES = frozenset({"memtune", "keras", "keras_tuner", "tensorflow", "numpy"})
+_NAMED_BY_TEXT = (types.FunctionType, types.ModuleType, type, str, int, float)
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 
 
@@ -45,6 +48,49 @@ def _is_own_file(filename: str) -> bool:
 def is_special(name: str) -> bool:
     """Tells a name that the interpreter owns, such as `__file__`."""
     return name.startswith("__") and name.endswith("__")
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """Returns the globals, attributes and modules that some code mentions."""
+    return {name for part in _parts(code) for name in part.co_names}
+
+
+def _parts(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _parts(constant)
+
+
+def looked_up_by(function: types.FunctionType) -> Iterator[tuple[types.ModuleType, str]]:
+    """Yields the members of the user's modules that a function reaches only as it runs.
+
+    Those are what it imports, and, if it looks globals up by their names, any that may be meant.
+    """
+    names = names_in(function.__code__)
+    imported = _imports(function.__code__, function.__globals__.get("__package__") or "")
+    for module in filter(None, map(sys.modules.get, imported)):
+        if is_own(module):
+            yield from ((module, name) for name in names & vars(module).keys())
+    home = sys.modules.get(function.__globals__.get("__name__", ""))
+    if home and (names & {"globals", "eval"} or names >= {"modules", "__name__"}):
+        for name, value in list(vars(home).items()):
+            if isinstance(value, _NAMED_BY_TEXT) and not name.startswith("_"):
+                yield home, name
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports(code: types.CodeType, package: str) -> list[str]:
+    """Returns every module that an import statement in some code may mean."""
+    found = []
+    for instruction in (one for part in _parts(code) for one in dis.get_instructions(part)):
+        if instruction.opname == "IMPORT_NAME":
+            starts = ["", package, package.rpartition(".")[0]]
+            bases = [f"{start}.{instruction.argval}".strip(".") for start in starts]
+            found += bases
+        elif instruction.opname == "IMPORT_FROM":
+            found += [f"{base}.{instruction.argval}" for base in bases]
+    return found
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
@@ -58,6 +58,20 @@ class Payload:
     servers: list[object]
 
 
+class _WorkedOut(NamedTuple):
+    source: object  # Held so that nothing else takes its `id`.
+    version: object
+    result: Any
+
+
+@dataclass
+class _Detours:
+    """The modules that trials import afresh, and the layers, by `id`, that they load."""
+
+    modules: set[str] = field(default_factory=set)
+    layers: dict[int, object] = field(default_factory=dict)
+
+
 class Packer:
     """Packs the tasks of one search, each as its objects are at that moment.
 
@@ -68,8 +82,8 @@ class Packer:
     def __init__(self, backend: Backend) -> None:
         self.arrays = SharedArrays()
         self._backend = backend
-        self._imported_afresh: set[str] = set()
-        self._worked_out: dict[int, tuple[object, Any]] = {}
+        self._detours = _Detours()
+        self._worked_out: dict[int, _WorkedOut] = {}
 
     def close(self) -> None:
         """Frees the shared arrays. Packing again starts from nothing."""
@@ -96,7 +110,7 @@ class Packer:
                 self._backend,
                 self.arrays,
                 task.substitutes,
-                self._imported_afresh,
+                self._detours,
                 self._worked_out,
             )
             try:
@@ -111,14 +125,18 @@ class Packer:
                 return payload
 
     def _work_around(self, error: Exception, found: trail.Trail | None) -> None:
-        """Has trials import the module that holds the guilty object, or else refuses the task."""
+        """Has trials make anew what holds the guilty object, or else refuses the task."""
+        if found and found.layer is not None and id(found.layer) not in self._detours.layers:
+            self._detours.layers[id(found.layer)] = found.layer
+            return
         what = f"{found.path}, a {type(found.value).__name__}," if found else "An object"
-        if found is None or found.module is None or found.module in self._imported_afresh:
+        if found is None or found.module is None or found.module in self._detours.modules:
             raise TransferError(
                 f"{what} cannot be sent to a trial's process: {str(error).rstrip('.')}. Create it "
-                'inside the function that uses it, or pass isolation="inline".'
+                "inside the function that uses it, copy what you need of it into plain variables, "
+                'or pass isolation="inline".'
             ) from error
-        self._imported_afresh.add(found.module)
+        self._detours.modules.add(found.module)
         warnings.warn(
             f"{what} cannot be sent to a trial's process, so each trial imports {found.module} "
             "afresh, and does not see changes made to that module since it was imported here.",
@@ -134,36 +152,45 @@ class _Pickler(cloudpickle.Pickler):
         backend: Backend,
         arrays: SharedArrays,
         substitutes: Mapping[int, object],
-        imported_afresh: set[str],
-        worked_out: Mapping[int, tuple[object, Any]],
+        detours: _Detours,
+        worked_out: Mapping[int, _WorkedOut],
     ) -> None:
         self._buffer = io.BytesIO()
         super().__init__(self._buffer, pickle.HIGHEST_PROTOCOL)
         self._backend = backend
         self._arrays = arrays
         self._substitutes = substitutes
-        self._imported_afresh = imported_afresh
+        self._detours = detours
         self._earlier = worked_out
         self._imports: dict[str, None] = {}
         self._servers: list[object] = [None]
         self._members: list[tuple[Origin, str, object]] = []
+        self._unfilled: list[tuple[object, dict[str, Any]]] = []
         self._sources: dict[str, Any] = {}
-        self.worked_out: dict[int, tuple[object, Any]] = {}
+        self.worked_out: dict[int, _WorkedOut] = {}
         self.recent: collections.deque[object] = collections.deque([None], maxlen=64)
 
     def pack(self, keras_state: KerasState, task: Task) -> Payload:
-        # In three parts, since the settings must be in force while the task is unpickled, and only
-        # pickling the task tells which of the user's code it needs.
+        # In parts, since the settings must be in force while the task is unpickled, and only
+        # pickling one part tells what else of the user's code and models it needs.
         self.dump(keras_state)
         self.dump((task.function, dict(task.arguments)))
-        self.dump((list(self._members), dict(self._sources)))
+        while self._members or self._unfilled:
+            part, self._members, self._unfilled = (self._members, self._unfilled), [], []
+            self.dump(part)
+        self.dump(self._sources)
         return Payload(self._buffer.getvalue(), list(self._imports), self._servers)
 
-    def once(self, source: object, make: Callable[[], T]) -> T:
-        known = self.worked_out.get(id(source)) or self._earlier.get(id(source)) or (source, make())
+    def once(self, source: object, make: Callable[[], T], version: object = None) -> T:
+        known = self.worked_out.get(id(source)) or self._earlier.get(id(source))
+        if known is None or known.version != version:
+            known = _WorkedOut(source, version, make())
         self.worked_out[id(source)] = known
-        result: T = known[1]
+        result: T = known.result
         return result
+
+    def fill_later(self, empty: object, attributes: dict[str, Any]) -> None:
+        self._unfilled.append((empty, attributes))
 
     def leave_behind(self, server: object) -> Handle:
         return Remote(server)
@@ -190,6 +217,8 @@ class _Pickler(cloudpickle.Pickler):
             sys.modules.get(value.__module__)
         ):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if id(value) in self._detours.layers:
+            return keras_objects.reduce_by_saving(value, self)
         reduction = keras_objects.reduce(value, self) or self._backend.reduce(value, self)
         return reduction or NotImplemented
 
@@ -200,7 +229,7 @@ class _Pickler(cloudpickle.Pickler):
         if not own_code.is_own(module):
             self._imports[module.__name__] = None
             return False
-        return module.__name__ not in self._imported_afresh
+        return module.__name__ not in self._detours.modules
 
     def _reduce_code(self, value: type | types.FunctionType) -> Any:
         if isinstance(value, types.FunctionType):
@@ -208,6 +237,9 @@ class _Pickler(cloudpickle.Pickler):
             home = sys.modules.get(value.__globals__.get("__name__", ""))
             if home and vars(home) is value.__globals__ and self._by_value(home):
                 self.globals_ref.setdefault(id(value.__globals__), own_code.Globals(home))
+                for owner, name in own_code.looked_up_by(value):
+                    if self._by_value(owner):
+                        self._members.append((Origin.of(owner), name, vars(owner)[name]))
         module = sys.modules.get(value.__module__)
         if module is None or not self._by_value(module):
             return super().reducer_override(value)
@@ -249,7 +281,10 @@ def unpack(data: bytes) -> Task:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     unpickler.load().take_over()
     function, arguments = unpickler.load()
-    members, sources = unpickler.load()
-    own_code.publish(members)
-    linecache.cache.update(sources)
+    unfilled = []
+    while isinstance(part := unpickler.load(), tuple):
+        own_code.publish(part[0])
+        unfilled += part[1]
+    keras_objects.fill(unfilled)
+    linecache.cache.update(part)
     return Task(function, arguments)

@@ -31,7 +31,12 @@ _PLAIN_PACKAGES = frozenset(
         "zoneinfo",
     }
 )
-_OWN_MODULES = ("memtune.isolation.", "memtune.backends.oom", "memtune.records")
+_OWN_MODULES = (
+    "memtune.backends.oom",
+    "memtune.estimation.result",
+    "memtune.isolation.",
+    "memtune.records",
+)
 
 
 class PlainPickler(pickle.Pickler):
@@ -42,9 +47,14 @@ class PlainPickler(pickle.Pickler):
         module = (value if is_named else type(value)).__module__ or "builtins"
         if module.partition(".")[0] in _PLAIN_PACKAGES or module.startswith(_OWN_MODULES):
             return NotImplemented
-        if not is_named and hasattr(value, "numpy") and hasattr(value, "shape"):
+        if not is_named and is_tensor(value):
             return np.asarray, (value.numpy(),)
         raise pickle.PicklingError(f"{type(value).__name__} is not plain data")
+
+
+def is_tensor(value: object) -> bool:
+    """Tells any back end's tensor. A variable is none: an array could not take its place."""
+    return hasattr(value, "numpy") and hasattr(value, "shape") and not hasattr(value, "assign")
 
 
 def dumps(value: object, pickler: type[PlainPickler] = PlainPickler) -> bytes:

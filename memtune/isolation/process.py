@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 
 import cloudpickle
+import numpy as np
 
 from memtune.backends.base import Backend
 from memtune.isolation import channel, lifeline, verdict
@@ -67,11 +68,11 @@ class ProcessRunner:
         """
         payload = self._packer.pack(task)
         arrays = self._packer.arrays
-        # Drawn from the caller's generator, so that seeding the caller seeds every trial.
-        seed = random.getrandbits(31)
+        # Drawn from the caller's generators, so that seeding the caller seeds every trial.
+        seeds = random.getrandbits(31), int(np.random.randint(2**31 - 1))
         settings = self._backend.settings()
         setup = Setup(
-            self._backend, limits.gpus, settings, seed, payload.imports, arrays.size_bytes
+            self._backend, limits.gpus, settings, *seeds, payload.imports, arrays.size_bytes
         )
 
         def launch(descriptors: list[int]) -> Child:
@@ -213,7 +214,10 @@ class _Run:
         if self._usage is None:
             self._watchdog = Watchdog(self._pid, self._limits, self._borrowed_bytes, self._end_now)
 
-    def finish(self, report: Report) -> None:
-        """The trial is done, and waits to be measured one last time."""
+    def stop(self) -> None:
+        """The task is done, and waits to be measured one last time."""
         self._stop_watching()
+
+    def finish(self, report: Report) -> None:
+        """The trial has nothing more to say."""
         self._report = report

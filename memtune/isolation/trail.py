@@ -1,6 +1,7 @@
 """Finding where, in a task that will not pickle, the guilty object sits."""
 
 import collections
+import dataclasses
 import functools
 import sys
 import types
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from memtune.backends import keras_objects
 from memtune.isolation import own_code
 
 _MOST_OBJECTS = 200_000
@@ -20,11 +22,13 @@ class Trail:
     Attributes:
         path: As a user would write it, such as ``kwargs['callbacks'][0].file``.
         module: The last of the user's importable modules whose globals the way leads through.
+        layer: The last Keras layer that it leads through.
     """
 
     value: Any
     path: str
     module: str | None = None
+    layer: Any = None
 
 
 def find(roots: Mapping[str, object], suspects: Sequence[object]) -> Trail | None:
@@ -32,10 +36,12 @@ def find(roots: Mapping[str, object], suspects: Sequence[object]) -> Trail | Non
     trails = {id(value): Trail(value, name) for name, value in roots.items()}
     queue = collections.deque(trails.values())
     while queue and id(suspects[-1]) not in trails and len(trails) < _MOST_OBJECTS:
-        for step in _steps(queue.popleft()):
+        here = queue.popleft()
+        layer = here.value if keras_objects.is_layer(here.value) else here.layer
+        for step in _steps(here):
             if id(step.value) not in trails and not isinstance(step.value, str | int | float):
-                trails[id(step.value)] = step
-                queue.append(step)
+                trails[id(step.value)] = dataclasses.replace(step, layer=layer)
+                queue.append(trails[id(step.value)])
     return next((trails[id(value)] for value in reversed(suspects) if id(value) in trails), None)
 
 
@@ -82,15 +88,10 @@ def _function_steps(function: types.FunctionType, module: str | None) -> Iterato
             continue
     yield Trail(function.__defaults__, f"{function.__qualname__}.__defaults__", module)
     owner = _importable(function.__globals__.get("__name__", "")) or module
-    for name in _names(function.__code__) & function.__globals__.keys():
+    for name in own_code.names_in(function.__code__) & function.__globals__.keys():
         yield Trail(function.__globals__[name], f"{name} {user}", owner)
-
-
-def _names(code: types.CodeType) -> set[str]:
-    inner = (
-        _names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)
-    )
-    return set(code.co_names).union(*inner)
+    for home, name in own_code.looked_up_by(function):
+        yield Trail(vars(home)[name], f"{name} {user}", _importable(home.__name__) or owner)
 
 
 def _travels_by_value(value: type | types.FunctionType) -> bool:

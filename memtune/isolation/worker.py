@@ -10,7 +10,7 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -34,8 +34,17 @@ class Setup:
     gpus: Gpus
     settings: dict[str, Any]
     seed: int
+    numpy_seed: int
     imports: list[str]
     shared_bytes: int
+
+
+_epilogue = contextlib.ExitStack()
+
+
+def afterwards(callback: Callable[[], None]) -> None:
+    """Has a task's process call this once the task has ended, and its memory no longer counts."""
+    _epilogue.callback(callback)
 
 
 def main(requests: int, replies: int, caller: int, arrays: int) -> NoReturn:
@@ -68,7 +77,7 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
     heap.return_large_blocks()
     backend.start(setup.gpus, setup.settings, setup.seed)
     random.seed(setup.seed)
-    np.random.seed(setup.seed)
+    np.random.seed(setup.numpy_seed)
     import_all(setup.imports)
     shared.attach(arrays, setup.shared_bytes)
     host.reset_high_water()
@@ -85,8 +94,12 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
         ) from error
     surroundings.report_to(Proxy(0))
     try:
-        with backend.arrays_on_host():
-            value = task.function(**task.arguments)
+        with _epilogue, backend.arrays_on_host():
+            try:
+                value = task.function(**task.arguments)
+            finally:
+                if channel.is_connected():
+                    Proxy(0).call("stop")
         plain.dumps(value)
     except BaseException as error:
         value, failure = None, Failure.of(error)

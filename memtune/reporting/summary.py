@@ -1,6 +1,7 @@
 """The memory table for reading: within 80 columns in a terminal, and as HTML in a notebook."""
 
 import collections
+import statistics
 from collections.abc import Callable, Sequence
 
 from rich import box
@@ -9,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from memtune.budget import MIB, format_size
-from memtune.records import Record, SavedTrial, Status
-from memtune.reporting.wording import as_text
+from memtune.records import Reason, Record, SavedTrial, Status
+from memtune.text import as_text
 
 _STYLES = {Status.PRUNED: "yellow", Status.FAILED: "red"}
 
@@ -41,10 +42,13 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
     figures: dict[str, Callable[[Record], str]] = {
         "GPU": lambda record: _peak(record.peak_gpu_bytes, record),
         "RAM": lambda record: _peak(record.peak_ram_bytes, record),
+        "pred.": lambda record: _mib(record.model_predicted_bytes),
         "time": lambda record: _duration(record.seconds),
     }
     if not any(trial.record.on_gpu for trial in trials):
         del figures["GPU"]
+    if not any(trial.record.model_predicted_bytes for trial in trials):
+        del figures["pred."]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in ("trial", "status"):
         table.add_column(name, no_wrap=True)
@@ -65,7 +69,13 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
 
 
 def _peak(size: int | None, record: Record) -> str:
-    return "" if size is None else f"{'>=' * record.peak_is_lower_bound}{size / MIB:.0f}"
+    if size is None or record.reason is Reason.PREDICTED:
+        return ""
+    return ">=" * record.peak_is_lower_bound + _mib(size)
+
+
+def _mib(size: int | None) -> str:
+    return "" if size is None else f"{size / MIB:.0f}"
 
 
 def _duration(seconds: float | None) -> str:
@@ -81,6 +91,17 @@ def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -
     lines = [", ".join(f"{counts[status]} {status}" for status in Status if counts[status]) + "."]
     if best_id is not None:
         lines[0] += f" * is the best by {as_text(objective)}."
-    if any(trial.record.peak_is_lower_bound for trial in trials):
+    records = [trial.record for trial in trials]
+    if any(one.peak_is_lower_bound and one.reason is not Reason.PREDICTED for one in records):
         lines.append(">= means at least: the trial was stopped there.")
+    errors = [
+        abs(one.model_predicted_bytes / one.model_peak_bytes - 1)
+        for one in records
+        if one.model_predicted_bytes and one.model_peak_bytes and not one.peak_is_lower_bound
+    ]
+    if errors:
+        lines.append(
+            f"Predicted peaks (pred.) were off by {statistics.median(errors):.0%} in the median, "
+            f"and by {max(errors):.0%} at most."
+        )
     return Text("\n".join(["", *lines]))

@@ -6,12 +6,6 @@ from memtune.budget import format_size
 from memtune.records import Reason, Record, Status
 
 
-def as_text(value: object) -> str:
-    """Writes a user's value on one line, with nothing in it that a terminal would act on."""
-    text = f"{value:.4g}" if isinstance(value, float) else str(value)
-    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
-
-
 def ending(status: Status, reason: Reason | None) -> str:
     """Writes how a trial ended, such as "pruned (over budget)"."""
     return f"{status} ({reason.replace('_', ' ')})" if reason else str(status)
@@ -24,6 +18,8 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Recor
         parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
     if not record.on_gpu or record.ram_budget_bytes:
         parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
+    if record.reason is Reason.PREDICTED:  # It never got to have a peak.
+        parts = [record.message or ""]
     # keras-tuner's own lines count trials from one, and ids from zero.
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
 

@@ -1,11 +1,12 @@
 """Plain data that a trial sets on its copy of the tuner or hypermodel, brought back."""
 
-import contextlib
+import collections
+import inspect
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import keras_tuner
 
 from memtune.isolation import plain, shared
@@ -20,7 +21,7 @@ class _Digester(plain.PlainPickler):
     def reducer_override(self, value: Any) -> Any:
         if shared.is_large_array(value):
             return tuple, ((value.ctypes.data, value.shape, shared.fingerprint(value)),)
-        if hasattr(value, "numpy") and hasattr(value, "shape"):
+        if plain.is_tensor(value):
             return int, (id(value),)
         return super().reducer_override(value)
 
@@ -30,12 +31,15 @@ def _owners(tuner: keras_tuner.Tuner) -> dict[str, Any]:
 
 
 def _values(tuner: keras_tuner.Tuner) -> Changes:
-    return {
-        (role, name): value
-        for role, owner in _owners(tuner).items()
-        for name, value in vars(owner).items()
-        if (role, name) != ("tuner", "oracle")
-    }
+    values = {}
+    for role, owner in _owners(tuner).items():
+        for kind in reversed(type(owner).__mro__):  # `self.scores.append` may mean the class's.
+            for name, value in vars(kind).items():
+                if isinstance(value, list | dict | set) and not name.startswith("_"):
+                    values[role, name] = value
+        values.update({(role, name): value for name, value in vars(owner).items()})
+    del values["tuner", "oracle"]
+    return values
 
 
 def _digest(value: object) -> bytes | None:
@@ -45,36 +49,69 @@ def _digest(value: object) -> bytes | None:
         return None
 
 
-@contextlib.contextmanager
-def watching(tuner: keras_tuner.Tuner, send: Callable[[Changes], None]) -> Iterator[None]:
-    """Sends the plain attributes that the block set or changed, even if it raises."""
-    before = {key: (_digest(value), value is None) for key, value in _values(tuner).items()}
-    try:
-        yield
-    finally:
-        changes = {}
-        for key, value in _values(tuner).items():
-            digest, (old_digest, was_none) = _digest(value), before.get(key, (None, True))
-            if digest is not None and digest != old_digest and plain.is_plain(value):
-                changes[key] = value
-            elif digest is None and old_digest is not None and not was_none:
-                warnings.warn(
+def _mark(value: object) -> object:
+    """Returns something that changes when a value that is not plain is replaced or trained."""
+    weights = value.weights if isinstance(value, keras.Layer) else []
+    firsts = [
+        keras.ops.convert_to_numpy(keras.ops.ravel(one)[:8]).tobytes() for one in weights[-4:]
+    ]
+    return id(value), len(weights), firsts
+
+
+class Watch:
+    """The attributes as they are when a run starts, and what it has made of them since."""
+
+    def __init__(self, tuner: keras_tuner.Tuner) -> None:
+        self._tuner = tuner
+        self._before = _values(tuner)
+        self._digests = {key: _digest(self._as_sent(key, one)) for key, one in self._before.items()}
+        self._marks = {key: _mark(one) for key, one in self._before.items()}
+
+    def _as_sent(self, key: tuple[str, str], value: object) -> object:
+        is_callers = isinstance(value, collections.defaultdict) and value is self._before.get(key)
+        return dict(value) if is_callers else value  # type: ignore[call-overload]
+
+    def changes(self) -> Changes:
+        """Returns the plain attributes that the run has set or changed."""
+        changes, staying = {}, []
+        for key, value in _values(self._tuner).items():
+            sent = self._as_sent(key, value)
+            digest, old_digest = _digest(sent), self._digests.get(key)
+            if digest is not None and digest != old_digest and plain.is_plain(sent):
+                changes[key] = sent
+            elif digest is None and old_digest is not None and self._before[key] is not None:
+                _warn(
                     f"What this trial put in {'.'.join(key)} is not plain data, and stays in the "
                     "trial's process. Store numbers, text, arrays or containers of them (for a "
-                    "History, its .history), or save it to a file.",
-                    stacklevel=1,
+                    "History, its .history), or save it to a file."
                 )
-        send(changes)
+            elif digest is None and _mark(value) != self._marks.get(key):
+                staying.append(key)
+        # A flag that says "done already" must not outlive the work that it speaks of.
+        flags = [key for key in changes if changes[key] is True and self._before.get(key) is False]
+        for flag in flags:
+            if work := [".".join(key) for key in staying if key[0] == flag[0]]:
+                del changes[flag]
+                _warn(
+                    f"{'.'.join(flag)} stays False, because what this trial did to {work[0]} stays "
+                    "in the trial's process. Do work that is needed only once before the search."
+                )
+        return changes
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 def apply(tuner: keras_tuner.Tuner, changes: Changes) -> None:
     """Sets the attributes. A list or dict is changed in place, for whoever else refers to it."""
     owners = _owners(tuner)
     for (role, name), value in changes.items():
-        old = vars(owners[role]).get(name)
-        if type(old) is type(value) and isinstance(old, list):
+        old = inspect.getattr_static(owners[role], name, None)
+        is_alike = isinstance(old, type(value))
+        if is_alike and isinstance(old, list):
             old[:] = value
-        elif type(old) is type(value) and isinstance(old, dict | set):
+        elif is_alike and isinstance(old, dict | set):
             old.clear()
             old.update(value)
         else:

@@ -6,7 +6,7 @@ import numbers
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras_tuner
@@ -14,6 +14,9 @@ from keras_tuner.errors import FailedTrialError, FatalError
 
 from memtune import backends, files
 from memtune.errors import DeviceError, ProjectError
+from memtune.estimation.calibration import Calibration
+from memtune.estimation.inputs import Inputs
+from memtune.estimation.result import Estimate, Room
 from memtune.isolation import preflight
 from memtune.isolation.channel import Remote
 from memtune.isolation.inline import InlineRunner
@@ -21,7 +24,7 @@ from memtune.isolation.payload import Task
 from memtune.isolation.process import ProcessRunner
 from memtune.isolation.verdict import Outcome
 from memtune.records import Reason, Record
-from memtune.tuning import inputs, jobs, upstream
+from memtune.tuning import jobs, upstream
 from memtune.tuning.link import Desk, OracleProxy
 from memtune.tuning.options import Options
 from memtune.tuning.oracle import send_record
@@ -43,6 +46,7 @@ class Conductor:
         self.options = options
         self._backend = backends.current()
         self._runner: ProcessRunner | InlineRunner | None = None
+        self._calibration = Calibration()
         self.look_at_machine()
 
     def look_at_machine(self) -> None:
@@ -51,6 +55,11 @@ class Conductor:
         if upstream.is_chief():  # It trains nothing, and only looks at the space.
             request = dataclasses.replace(request, gpus=())
         self.limits = request.resolve(self._backend)
+        self._room = Room.under(self.limits) if self.options.predict else None
+
+    def remember(self, records: Iterable[Record]) -> None:
+        """Corrects the estimates of this search by the trials that it has already had."""
+        self._calibration = Calibration(records)
 
     @property
     def runner(self) -> ProcessRunner | InlineRunner:
@@ -83,7 +92,8 @@ class Conductor:
         values: dict[str, Any] | None = None
         for _ in range(_MOST_EXPLORATIONS):
             desk = Desk(tuner)
-            task = self._task(jobs.explore_space, tuner, desk, values=values)
+            weightless = self.options.predict
+            task = self._task(jobs.explore_space, tuner, desk, values=values, weightless=weightless)
             outcome = self.runner.run(task, self.limits)
             # The user never chose the smallest values, which need not make a model together.
             if outcome.error is not None and not outcome.record.is_pruned and values is None:
@@ -108,7 +118,8 @@ class Conductor:
             in_caller=self.runner.in_caller,
         )
         if upstream.trains_as_stock(tuner):
-            preflight.check_data(self.limits, inputs.copied_bytes(args, kwargs))
+            inputs = Inputs.of_fit(args, kwargs)
+            preflight.check_data(self.limits, inputs.training_bytes + inputs.validation_bytes)
         self.runner.check(self._task(jobs.run_trial, tuner, Desk(tuner), args=args, kwargs=kwargs))
 
     def conduct(
@@ -139,7 +150,8 @@ class Conductor:
         starting = dataclasses.replace(self.limits.blank_record(), unfinished_runs=1)
         send_record(tuner.oracle, trial.trial_id, starting)
         desk = Desk(tuner)
-        task = self._task(jobs.run_trial, tuner, desk, trial=trial, args=args, kwargs=kwargs)
+        arguments = {"trial": trial, "args": args, "kwargs": kwargs, "room": self._room}
+        task = self._task(jobs.run_trial, tuner, desk, **arguments)
         try:
             outcome = self.runner.run(task, self.limits)
         finally:
@@ -147,7 +159,26 @@ class Conductor:
         if desk.declared is not None:
             trial.hyperparameters = desk.declared
         record = dataclasses.replace(outcome.record, parameters=desk.parameters)
+        if self._room and desk.estimates:
+            record = self._calibration.predict(_foreseen(record, desk.estimates, self._room))
+            self._calibration.learn(record)
         return dataclasses.replace(outcome, record=record)
+
+
+def _foreseen(record: Record, estimates: list[Estimate], room: Room) -> Record:
+    """Adds what was estimated of a run, and that it was turned away if it was."""
+    largest = max(estimates, key=lambda one: (bool(room.refusal(one)), one.peak_bytes or 0))
+    record = dataclasses.replace(
+        record,
+        estimated_gpu_bytes=largest.peak_bytes if record.on_gpu else None,
+        estimated_ram_bytes=largest.host_bytes,
+        least_bytes=largest.least_bytes,
+    )
+    if refusal := room.refusal(largest):
+        return dataclasses.replace(
+            record, reason=Reason.PREDICTED, message=refusal, peak_is_lower_bound=True
+        )
+    return record
 
 
 def _ends_the_search(error: BaseException) -> bool:

@@ -9,7 +9,11 @@ from typing import Any
 import keras
 import keras_tuner
 
+from memtune import backends
 from memtune.backends.base import Handle
+from memtune.estimation.gates import Gates
+from memtune.estimation.result import Room
+from memtune.isolation import worker
 from memtune.isolation.channel import Remote
 from memtune.patching import patched
 from memtune.tuning import attributes, upstream
@@ -22,27 +26,41 @@ def run_trial(
     trial: Trial,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    room: Room | None,
     desk: Handle,
 ) -> None:
-    """Runs one trial. Isolating above `run_trial` isolates users' overrides of it too."""
+    """Runs one trial. Isolating above `run_trial` isolates users' overrides of it too.
+
+    Args:
+        room: What a model is held against before it trains; `None` to estimate nothing.
+    """
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
+    _return_attributes(tuner, desk)
     with (
-        _returning_attributes(tuner, desk),
+        _reporting_metrics(tuner.oracle, trial, desk),
         _declaring(trial.hyperparameters, desk),
+        _predicting(tuner.hypermodel, room, desk),
         _counting_parameters(tuner.hypermodel, desk),
     ):
         upstream.run_and_report(tuner, trial, args, dict(kwargs), check_results)
 
 
-def explore_space(tuner: keras_tuner.Tuner, values: dict[str, Any] | None, desk: Handle) -> None:
+def explore_space(
+    tuner: keras_tuner.Tuner, values: dict[str, Any] | None, weightless: bool, desk: Handle
+) -> None:
     """Finds hyperparameters: as keras-tuner does, or else by one build with `values`."""
+    tracer = backends.current().tracer(lambda: None, need_values=True)
     build = tuner.hypermodel.build
 
     def build_and_declare(hp: keras_tuner.HyperParameters) -> Any:
         with _declaring(hp, desk):
             return build(hp)
 
-    with _returning_attributes(tuner, desk), patched(tuner.hypermodel, "build", build_and_declare):
+    _return_attributes(tuner, desk)
+    with (
+        patched(tuner.hypermodel, "build", build_and_declare),
+        tracer.deferring() if weightless else contextlib.nullcontext(),
+    ):
         if values is None:
             upstream.explore_space(tuner)
         else:
@@ -52,12 +70,25 @@ def explore_space(tuner: keras_tuner.Tuner, values: dict[str, Any] | None, desk:
             tuner.hypermodel.build(hp)
 
 
-def _returning_attributes(
-    tuner: keras_tuner.Tuner, desk: Handle
+def _return_attributes(tuner: keras_tuner.Tuner, desk: Handle) -> None:
+    if not isinstance(desk, Remote):  # Inline, this is the caller's own tuner.
+        watch = attributes.Watch(tuner)
+        worker.afterwards(lambda: desk.call("set_attributes", watch.changes()))
+
+
+def _reporting_metrics(
+    oracle: keras_tuner.Oracle, trial: Trial, desk: Handle
 ) -> contextlib.AbstractContextManager[None]:
-    if isinstance(desk, Remote):  # Inline, this is the caller's own tuner.
+    """Passes on what is written straight into this process's copy of the trial."""
+    if isinstance(desk, Remote):
         return contextlib.nullcontext()
-    return attributes.watching(tuner, functools.partial(desk.call, "set_attributes"))
+    update = trial.metrics.update
+
+    def update_both(name: str, value: float, step: int = 0) -> Any:
+        oracle.update_trial(trial.trial_id, {name: value}, step)
+        return update(name, value, step)
+
+    return patched(trial.metrics, "update", update_both)
 
 
 @contextlib.contextmanager
@@ -79,32 +110,52 @@ def _declaring(hp: keras_tuner.HyperParameters, desk: Handle) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _counting_parameters(hypermodel: keras_tuner.HyperModel | None, desk: Handle) -> Iterator[None]:
-    """Reports a model's size once it is built. One without an `Input` is built only by `fit`."""
-    if hypermodel is None:
+def _predicting(
+    hypermodel: keras_tuner.HyperModel | None, room: Room | None, desk: Handle
+) -> Iterator[None]:
+    if room is None:
         yield
         return
+    gates = Gates(
+        backends.current(), room, functools.partial(desk.call, "foresee"), upstream.SAVERS
+    )
+    with (
+        gates.guarding(),
+        _after(hypermodel, "build", lambda model: gates.check_weights()),
+        _after(hypermodel, "fit", lambda results: gates.settle()),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _counting_parameters(hypermodel: keras_tuner.HyperModel | None, desk: Handle) -> Iterator[None]:
+    """Reports a model's size once it is built. One without an `Input` is built only by `fit`."""
     models: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def count() -> None:
+    def count(result: object = None) -> None:
+        if isinstance(result, keras.Model):
+            models.add(result)
         for model in [model for model in models if model.built]:
             desk.call("count", int(model.count_params()))
             models.remove(model)
 
-    def counting(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            if isinstance(result, keras.Model):
-                models.add(result)
-            count()
-            return result
-
-        return counted
-
-    with (
-        patched(hypermodel, "build", counting(hypermodel.build)),
-        patched(hypermodel, "fit", counting(hypermodel.fit)),
-    ):
+    with _after(hypermodel, "build", count), _after(hypermodel, "fit", count):
         yield
     count()
+
+
+def _after(
+    hypermodel: keras_tuner.HyperModel | None, name: str, notify: Callable[[Any], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `notify` with the result of each call of one of a hypermodel's methods."""
+    if hypermodel is None:
+        return contextlib.nullcontext()
+    method = getattr(hypermodel, name)
+
+    @functools.wraps(method)
+    def call_and_notify(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        notify(result)
+        return result
+
+    return patched(hypermodel, name, call_and_notify)

@@ -6,6 +6,7 @@ from typing import Any
 import keras_tuner
 
 from memtune.backends.base import Handle
+from memtune.estimation.result import Estimate
 from memtune.tuning import attributes
 from memtune.tuning.upstream import Trial
 
@@ -16,12 +17,14 @@ class Desk:
     Attributes:
         declared: The run's hyperparameters as last heard of, if it declared or changed any.
         parameters: The size of the largest model that it built.
+        estimates: One for each model that it was about to train.
     """
 
     def __init__(self, tuner: keras_tuner.Tuner) -> None:
         self._tuner = tuner
         self.declared: keras_tuner.HyperParameters | None = None
         self.parameters: int | None = None
+        self.estimates: list[Estimate] = []
 
     def declare(self, config: dict[str, Any]) -> None:
         """Takes note of hyperparameters at once, since the run may be killed the next moment."""
@@ -30,6 +33,12 @@ class Desk:
     def count(self, parameters: int) -> None:
         """Takes note of a model's size."""
         self.parameters = max(self.parameters or 0, parameters)
+
+    def foresee(self, estimate: Estimate) -> None:
+        """Takes note of what a model is about to need."""
+        self.estimates.append(estimate)
+        if estimate.parameters:
+            self.count(estimate.parameters)
 
     def set_attributes(self, changes: attributes.Changes) -> None:
         """Takes over what the run set on its copies of the tuner and the hypermodel."""

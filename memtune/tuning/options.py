@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from memtune.arguments import parse_choice, parse_flag, parse_optional_count, parse_seconds
 from memtune.errors import ArgumentError
-from memtune.isolation.limits import Request, is_whole, parse_choice, parse_seconds
+from memtune.isolation.limits import Request
 
 
 class Default(enum.Enum):
@@ -28,6 +29,7 @@ class Options:
 
     request: Request
     inline: bool
+    predict: bool
     most_pruned_in_a_row: int | None
     keep_checkpoints: int | None
 
@@ -36,6 +38,7 @@ class Options:
         cls,
         *,
         isolation: object,
+        predict: object,
         max_consecutive_pruned_trials: object,
         trial_timeout: object,
         keep_checkpoints: object,
@@ -57,16 +60,11 @@ class Options:
         if max_consecutive_pruned_trials is Default.BY_ALGORITHM:
             # A grid's large candidates come in long runs, and the grid ends by itself.
             max_consecutive_pruned_trials = None if is_grid else 50
-        most_pruned = _parse_count("max_consecutive_pruned_trials", max_consecutive_pruned_trials)
-        return cls(request, inline, most_pruned, _parse_count("keep_checkpoints", keep_checkpoints))
-
-
-def _parse_count(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if is_whole(value) and value >= 1:
-        return int(value)
-    raise ArgumentError(f"{name} takes a whole number of at least 1, or None; got {value!r}.")
+        most_pruned = parse_optional_count(
+            "max_consecutive_pruned_trials", max_consecutive_pruned_trials
+        )
+        kept = parse_optional_count("keep_checkpoints", keep_checkpoints)
+        return cls(request, inline, parse_flag("predict", predict), most_pruned, kept)
 
 
 def refuse_unknown(names: Iterable[str], *classes: type) -> None:

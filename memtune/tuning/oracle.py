@@ -9,6 +9,7 @@ import keras_tuner
 
 from memtune.budget import to_mib
 from memtune.isolation.limits import Limits
+from memtune.patching import patched
 from memtune.records import Reason, Record, Status
 from memtune.reporting import wording
 from memtune.tuning import objectives, upstream
@@ -152,7 +153,12 @@ class Oracle(StoredOracle):
                 self.pruned_in_a_row += 1
             elif trial.status == TrialStatus.COMPLETED:
                 self.pruned_in_a_row = 0
-            super().end_trial(trial)
+            try:
+                # keras-tuner would save while the trial still counts as running, and then again.
+                with patched(self, "save", lambda: None):
+                    super().end_trial(trial)
+            finally:
+                self.save()
             self._without_weights.discard(trial.trial_id)
             self.drop_checkpoints()
 

@@ -1,5 +1,6 @@
 """What keras-tuner's own algorithms must do differently once trials can be pruned or cut short."""
 
+import itertools
 from typing import Any
 
 import keras_tuner
@@ -56,10 +57,21 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
         needed = set()
         for bracket in self.brackets:
             rounds = bracket["rounds"]
-            for number in range(1, len(rounds)):
-                promoted = {one["past_id"] for one in rounds[number] if self._stands(one["id"])}
-                if len(promoted) < self.planned_size(bracket, number):
-                    needed |= {entry["id"] for entry in rounds[number - 1]} - promoted
+            may_grow = len(rounds[0]) < self.planned_size(bracket, 0)
+            for number, (earlier, later) in enumerate(itertools.pairwise(rounds), start=1):
+                promoted = {one["past_id"] for one in later if self._stands(one["id"])}
+                waiting = {one["id"] for one in earlier} - promoted
+                statuses = [self.trials[trial_id].status for trial_id in waiting]
+                planned = self.planned_size(bracket, number)
+                # Failed trials can leave a round short for good.
+                has_candidates = statuses.count(TrialStatus.COMPLETED) > (
+                    self.planned_size(bracket, number - 1) - planned
+                )
+                may_grow = len(promoted) < planned and (
+                    may_grow or has_candidates or not all(map(self._stands, waiting))
+                )
+                if may_grow:
+                    needed |= waiting
         return needed
 
 
@@ -72,7 +84,8 @@ class GridSearchOracle(Oracle, GridHooks, StoredOracle):
 
         def place(trial_id: str) -> list[int]:
             values = self.with_defaults(self.trials[trial_id].hyperparameters.values)
-            return [order.index(values[name]) for name, order in orders.items()]
+            # Another algorithm's trial may be off the grid.
+            return [[*order, values[name]].index(values[name]) for name, order in orders.items()]
 
         self.restore_walk(sorted(self.trials, key=place), self.end_order)
 

@@ -41,6 +41,7 @@ class Tuner(TunerHooks):
         allocation: "growth" takes GPU memory as needed; "reserve" takes the whole limit at once.
         gpus: The cards that trials may use, by index or UUID; by default all the visible ones.
         isolation: "process" for a fresh process per trial, or "inline" for the caller's own.
+        predict: Whether to estimate each candidate first, and prune those that cannot fit.
         max_consecutive_pruned_trials: How many pruned trials in a row end the search, or `None`.
         trial_timeout: Seconds after which a trial is stopped, and fails.
         keep_checkpoints: Keep only this many of the best trials' weights; by default, all.
@@ -58,6 +59,7 @@ class Tuner(TunerHooks):
         allocation: Literal["growth", "reserve"] = "growth",
         gpus: Sequence[int | str] | None = None,
         isolation: Literal["process", "inline"] = "process",
+        predict: bool = True,
         max_consecutive_pruned_trials: int | Default | None = Default.BY_ALGORITHM,
         trial_timeout: float | None = None,
         keep_checkpoints: int | None = None,
@@ -71,6 +73,7 @@ class Tuner(TunerHooks):
             allocation=allocation,
             gpus=gpus,
             isolation=isolation,
+            predict=predict,
             max_consecutive_pruned_trials=max_consecutive_pruned_trials,
             trial_timeout=trial_timeout,
             keep_checkpoints=keep_checkpoints,
@@ -151,6 +154,7 @@ class Tuner(TunerHooks):
                 self.oracle.reload()
             self._tell_limits(self.oracle)
             self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
+            self._conductor.remember(self.oracle.memory_records.values())
             self.save()
             self._last_seen = self._look_at_project()
             yield
@@ -174,13 +178,14 @@ class Tuner(TunerHooks):
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""
         kept = self._conductor and self._conductor.options.keep_checkpoints
-        if kept and not Path(self.get_trial_dir(trial.trial_id), upstream.CHECKPOINT_FILE).exists():
+        path = Path(self.get_trial_dir(trial.trial_id), upstream.CHECKPOINT_FILE)
+        if kept and not path.exists():
             raise ProjectError(
                 f"Trial {trial.trial_id} has no weights: keep_checkpoints={kept} keeps only those "
                 f"of the best {kept}. Ask for fewer models, or train this one again from "
                 "get_best_hyperparameters()."
             )
-        with keras_state.preserved():
+        with keras_state.preserved(), upstream.naming_damaged_checkpoints():
             return super().load_model(trial)
 
     def save(self) -> None:

@@ -25,11 +25,13 @@ from keras_tuner.src.tuners.gridsearch import LinkedList
 
 from memtune import files
 from memtune.backends import keras_state
+from memtune.errors import ProjectError
 from memtune.patching import patched
 
 __all__ = ["MultiObjective", "Trial", "TrialStatus"]
 
 CHECKPOINT_FILE = "checkpoint.weights.h5"
+SAVERS = (tuner_utils.SaveBestEpoch,)
 
 # keras-tuner imports this in every trial on TensorFlow. From here, the template does it once.
 if keras.config.backend() == "tensorflow":
@@ -230,6 +232,24 @@ def deleting_nothing() -> contextlib.AbstractContextManager[None]:
     return patched(stock_io, "rmtree", lambda path: None)
 
 
+def naming_damaged_checkpoints() -> contextlib.AbstractContextManager[None]:
+    """Makes a trial's weights that cannot be read an error that names the file and the remedy."""
+    load = keras.Model.load_weights
+
+    def load_or_explain(model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return load(model, filepath, *args, **kwargs)
+        except OSError as error:
+            if Path(filepath).name != CHECKPOINT_FILE or isinstance(error, FileNotFoundError):
+                raise
+            raise ProjectError(
+                f"{filepath} is damaged ({error}). Restore it, or delete the trial's folder to go "
+                "on without that trial."
+            ) from error
+
+    return patched(keras.Model, "load_weights", load_or_explain)
+
+
 def tuner_file(tuner: keras_tuner.Tuner) -> str:
     """Returns the path of a tuner's own state."""
     path: str = tuner._get_tuner_fname()
@@ -269,6 +289,7 @@ def run_and_report(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(tuner_utils.SaveBestEpoch, "_save_model", save_checkpoint))
+        stack.enter_context(naming_damaged_checkpoints())
         stack.enter_context(patched(utils, "save_json", files.write_json))
         if not check_results:
             stack.enter_context(patched(tuner_utils, "validate_trial_results", lambda *_: None))

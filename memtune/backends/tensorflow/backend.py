@@ -3,14 +3,15 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
-from memtune.backends.base import Backend, Carrier, Gpus, Reduction
+from memtune.backends.base import Backend, Carrier, Gpus, Reduction, Tracer
 from memtune.backends.tensorflow import transfer, upstream
+from memtune.backends.tensorflow.tracer import StepTracer
 from memtune.budget import MIB
 from memtune.errors import DeviceError
 from memtune.patching import patched
@@ -26,6 +27,7 @@ class TensorFlow(Backend):
 
     def warm_up(self) -> None:
         upstream.keep_autograph_in_memory()
+        upstream.check_types_quickly()
         for name in _LAZY_MODULES:
             with contextlib.suppress(ImportError):
                 importlib.import_module(f"tensorflow.python.data.ops.{name}")
@@ -130,3 +132,6 @@ class TensorFlow(Backend):
 
         with patched(ArrayDataAdapter, "get_tf_dataset", make_dataset_on_host):
             yield
+
+    def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
+        return StepTracer(before_allocating, need_values)

@@ -34,14 +34,17 @@ class _Graph:
 def reduce(dataset: Any, carrier: Carrier) -> Reduction:
     """See `Backend.reduce`."""
     spec = dataset.element_spec
+    # Such as the `class_names` of a folder of images.
+    attributes = {name: one for name, one in vars(dataset).items() if not name.startswith("_")}
     if graph := carrier.once(dataset, lambda: _portable_graph(dataset)):
-        return _from_graph, (graph, spec)
+        return _from_graph, (graph, spec), attributes
 
     def start() -> Iterator[list[Any]]:
         return ([upstream.view_of(part) for part in _parts(element)] for element in dataset)
 
     feed = carrier.leave_behind(feeds.Feed(start, read_ahead=True))
-    return _from_feed, (feed, spec, int(dataset.cardinality()), upstream.options_of(dataset))
+    arguments = feed, spec, int(dataset.cardinality()), upstream.options_of(dataset)
+    return _from_feed, arguments, attributes
 
 
 def _parts(element: Any) -> list[Any]:
@@ -75,6 +78,10 @@ def _must_stay(definition: Any) -> bool:
     def constant(node: Any, index: int) -> Any:
         return tf.make_ndarray(by_name[node.input[index]].attr["value"].tensor)
 
+    # A cache may hold the one order by which the data is split, with the same leak as below.
+    stages = {node.op.partition("Dataset")[0] for node in definition.node}
+    if stages >= {"Shuffle", "Cache"} and stages & {"Take", "Skip", "Shard", "Filter"}:
+        return True
     for node in definition.node:
         # Shuffled once with no seed, as before a split by `take` and `skip`. Each half's graph
         # would draw an order of its own, and validation data would leak into training.

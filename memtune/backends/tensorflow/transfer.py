@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from memtune.backends.base import Carrier, Reduction
-from memtune.backends.tensorflow import datasets, tensors, upstream
+from memtune.backends.tensorflow import datasets, resources, tensors, upstream
 from memtune.errors import TransferError
 
 
@@ -13,6 +13,10 @@ def reduce(value: Any, carrier: Carrier) -> Reduction | None:
     """See `Backend.reduce`."""
     if upstream.is_eager_tensor(value):
         return tensors.reduce(value, carrier)
+    if upstream.is_plain_variable(value):
+        return resources.reduce_variable(value, carrier)
+    if type(value) in resources.TABLES:
+        return resources.reduce_table(value, carrier)
     if isinstance(value, tf.data.Dataset):
         return datasets.reduce(value, carrier)
     if isinstance(value, tf.distribute.Strategy):

@@ -2,16 +2,28 @@
 
 import itertools
 import linecache
+import os
 import sys
 import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.autograph.pyct import loader
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import context, wrap_function
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
-from tensorflow.python.framework import config, ops
+from tensorflow.python.eager.polymorphic_function import (
+    compiler_ir,
+    concrete_function,
+    polymorphic_function,
+)
+from tensorflow.python.framework import config, op_def_library, ops
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.util import _pywrap_util_port
+
+from memtune.patching import patched
 
 _generated = itertools.count()
 
@@ -86,6 +98,16 @@ def function_options(value: object) -> dict[str, Any] | None:
     }
 
 
+def is_plain_variable(value: object) -> bool:
+    """Tells a variable with one value from one that is spread over devices."""
+    return isinstance(value, resource_variable_ops.BaseResourceVariable)
+
+
+def default_of(table: Any) -> Any:
+    """Returns what a lookup table answers for a key that it does not hold."""
+    return table._default_value
+
+
 def cross_device_ops(strategy: Any) -> Any:
     """Returns the reduction that a `MirroredStrategy` was given, if any."""
     reduction = strategy.extended._cross_device_ops
@@ -140,3 +162,100 @@ def options_of(dataset: Any) -> bytes:
 def options_from(serialised: bytes) -> Any:
     """Reads what `options_of` wrote."""
     return dataset_ops.DatasetV2._options_tensor_to_options(tf.constant(serialised))
+
+
+def variable_without_value(**arguments: Any) -> Any:
+    """Returns a variable that has a handle, a shape and a type, and takes no memory."""
+    return resource_variable_ops.UninitializedVariable(**arguments)
+
+
+def is_kept_off_the_card() -> bool:
+    """Tells whether there is a GPU, and the user's `tf.device` puts new variables on the host."""
+    return "CPU" in context.context().device_name and context.num_gpus() > 0
+
+
+def pools_host_memory() -> bool:
+    """Tells whether host tensors come from a pool, as with oneDNN, and not from `malloc`."""
+    by_choice = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("1", "true")
+    return by_choice or bool(_pywrap_util_port.IsMklEnabled())
+
+
+def check_types_quickly() -> None:
+    """Saves an eighth of all tracing, in which TensorFlow words errors that it does not raise."""
+    check = op_def_library._SatisfiesTypeConstraint
+
+    def check_if_need_be(dtype: Any, attribute: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(dtype, "as_datatype_enum", dtype) not in attribute.allowed_values.list.type:
+            check(dtype, attribute, *args, **kwargs)
+
+    op_def_library._SatisfiesTypeConstraint = check_if_need_be
+
+
+def enclosing_function() -> Any:
+    """Returns the graph of the function that is being traced, from within its loops too."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def in_order(graph: Any) -> list[Any]:
+    """Returns a graph's operations, each after those that it depends on.
+
+    The order of creation will not do: taking a gradient gives the forward loop new inputs.
+    """
+    ordered: dict[str, Any] = {}
+    for last in graph.get_operations():
+        stack = [last]
+        while stack:
+            op = stack[-1]
+            sources = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
+            if missing := [source for source in sources if source.name not in ordered]:
+                stack += missing
+            else:
+                ordered[op.name] = stack.pop()
+    return list(ordered.values())
+
+
+def is_stateful(op: Any) -> bool:
+    """Tells whether an operation does more than work out its outputs from its inputs."""
+    return bool(op._is_stateful)
+
+
+def attributes(op: Any) -> tuple[tuple[str, bytes], ...]:
+    """Returns an operation's attributes, for comparison."""
+    pairs = op.node_def.attr.items()
+    return tuple(sorted((name, one.SerializeToString()) for name, one in pairs if name[0] != "_"))
+
+
+def shape_of(tensor: Any) -> tuple[int | None, ...] | None:
+    """Returns a tensor's shape, or `None` if not even its rank is known."""
+    shape: tuple[int | None, ...] | None = tensor._shape_tuple()
+    return shape
+
+
+def function_graph(op: Any, attribute: str) -> Any:
+    """Returns the graph of the function that one of an operation's attributes names."""
+    function = op.graph._get_function(op.get_attr(attribute).name)
+    return function.graph
+
+
+def before_calls(notify: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Calls `notify(function)` whenever a function has been traced and is about to be called."""
+    call = concrete_function.ConcreteFunction._call_flat
+
+    def notify_and_call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        notify(function)
+        return call(function, *args, **kwargs)
+
+    return patched(concrete_function.ConcreteFunction, "_call_flat", notify_and_call)
+
+
+def compiled_bytes(function: Any, specs: list[Any]) -> int | None:
+    """Compiles a function with XLA, and returns what it allocates besides its arguments."""
+    with tf.init_scope():
+        emit = compiler_ir.from_concrete_function(function, specs)
+        program = hlo_pb2.HloProto.FromString(emit("optimized_hlo_proto_serialized"))
+    allocations = program.buffer_assignment.buffer_allocations
+    own = [one.size for one in allocations if not one.is_entry_computation_parameter]
+    return sum(own) if allocations else None

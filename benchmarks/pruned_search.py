@@ -1,0 +1,80 @@
+"""The time to reach 10 trained models within a budget, when most candidates are over it.
+
+Stock keras-tuner trains the same candidates, in the same order, and would be filtered afterwards.
+It is not charged for measuring them. Also here: how fast a model of 20 GiB is turned away.
+
+Usage: python benchmarks/pruned_search.py
+"""
+
+import harness
+
+WANTED, BUDGET_MIB = 10, 200
+
+
+def side(library, candidates=0):
+    import keras
+    import keras_tuner
+    import numpy as np
+
+    import memtune
+
+    def build(hp):
+        filters = hp.Int("filters", 8, 128, step=8)
+        stack = [
+            keras.layers.Conv2D(filters, 3, padding="same", activation="relu")
+            for _ in range(hp.Int("layers", 1, 4))
+        ]
+        top = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10, "softmax")]
+        return compiled([keras.Input((32, 32, 3)), *stack, *top])
+
+    def build_huge(hp):
+        return compiled([keras.Input((16384,)), *(keras.layers.Dense(16384) for _ in range(20))])
+
+    def compiled(layers):
+        model = keras.Sequential(layers)
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return model
+
+    random = np.random.default_rng(0)
+    x, y = random.random((1280, 32, 32, 3), np.float32), random.integers(0, 10, 1280)
+    if library == "huge":
+        tuner = memtune.Tuner(build_huge, "val_accuracy", max_gpu_mb=4096)
+        try:
+            tuner.search(np.zeros((8, 16384), np.float32), y[:8], verbose=0)
+        except memtune.BudgetError:
+            [row] = tuner.memory_table().itertuples()
+            harness.report(reason=row.reason, seconds=row.seconds, peak=row.peak_ram_mb)
+        return
+    if library == "stock":
+        tuner = keras_tuner.RandomSearch(build, "val_accuracy", int(candidates), seed=1)
+    else:
+        options = {"max_gpu_mb": BUDGET_MIB, "predict": library == "memtune"}
+        tuner = memtune.Tuner(build, "val_accuracy", WANTED, seed=1, **options)
+    tuner.search(x, y, batch_size=128, epochs=2, validation_split=0.2, verbose=0)
+    reasons = [] if library == "stock" else tuner.memory_table().reason.fillna("").tolist()
+    values = [trial.hyperparameters.values for trial in tuner.oracle.trials.values()]
+    harness.report(values=values, reasons=reasons)
+
+
+def compare():
+    huge = harness.run_side(__file__, "huge")
+    print(
+        f"20 GiB of weights: {huge['reason']}, in {huge['seconds']:.2f} s, {huge['peak']:.0f} MiB"
+    )
+    runs = {
+        library: harness.run_side(__file__, library) for library in ("memtune", "predict=False")
+    }
+    values = runs["memtune"]["values"]
+    stock = harness.run_side(__file__, "stock", len(values))
+    assert stock["values"] == values
+    print(f"stock: {len(values)} candidates in {stock['wall']:.0f} s")
+    for library, run in runs.items():
+        predicted, stopped = map(run["reasons"].count, ("predicted", "over_budget"))
+        print(
+            f"{library}: {predicted} turned away, {stopped} stopped, "
+            f"in {run['wall']:.0f} s: {run['wall'] / stock['wall']:.2f} of stock's time"
+        )
+
+
+if __name__ == "__main__":
+    harness.main(compare, side)

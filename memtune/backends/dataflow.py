@@ -1,0 +1,69 @@
+"""A traced step in terms that no back end owns: operations, and the memory that they pass on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+class Untraceable(Exception):
+    """A step cannot be followed. The message is a clause that says why."""
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """The memory of one tensor, and of all views of it.
+
+    Attributes:
+        layer: The name of the layer that it belongs to; empty for the loss and the optimizer.
+        is_gradient: Whether it arises after the forward pass.
+        is_certain: False if its size is a guess, or the back end may find a way to do without it.
+        pieces: How many equal blocks it consists of, as a list does.
+    """
+
+    size: int
+    name: str
+    layer: str = ""
+    shape: tuple[int | None, ...] = ()
+    is_gradient: bool = False
+    is_certain: bool = True
+    pieces: int = 1
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """One kernel.
+
+    Attributes:
+        after: The operations that must have ended before it can start.
+        in_place: Whether it can write over an input that nothing else still needs.
+        keeps_inputs: Whether its inputs and outputs are certain to exist side by side.
+        scratch: What it probably takes, in bytes, only while it runs.
+    """
+
+    kind: str
+    reads: Sequence[Buffer] = ()
+    writes: Sequence[Buffer] = ()
+    after: Sequence["Operation"] = ()
+    in_place: bool = False
+    keeps_inputs: bool = False
+    scratch: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of training or inference.
+
+    Attributes:
+        operations: Each comes after those that it depends on.
+        traced: How many operations the back end holds for it, needed or not.
+        batch_bytes: The size of its inputs, which no operation writes.
+        is_pooled: Whether host memory that a tensor gives back stays with the process.
+        ask_compiler: Only if a compiler will rewrite the operations. It compiles the step, and
+            returns the bytes that it takes beyond variables and inputs, or `None` if not told.
+    """
+
+    operations: Sequence[Operation]
+    traced: int
+    batch_bytes: int
+    is_training: bool
+    is_pooled: bool
+    ask_compiler: Callable[[], int | None] | None = None

@@ -1,0 +1,296 @@
+"""From a traced function's graph to the operations that will really run, and what they allocate.
+
+TensorFlow rewrites a graph before it runs it. The rewrites that matter to memory are repeated here:
+calls are inlined, repeated operations are merged, and those that nothing needs are dropped.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from memtune.backends.dataflow import Buffer, Operation, Untraceable
+from memtune.backends.tensorflow import kernels, upstream
+
+# Tensors below this size decide nothing, and most tensors are below it.
+_SMALL_BYTES = 4096
+
+
+class _Value(NamedTuple):
+    """A tensor: the operation that yields it, and the buffers that it keeps alive."""
+
+    source: Operation | None = None
+    place: int = 0
+    buffers: tuple[Buffer, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.size for buffer in self.buffers)
+
+
+def operations_of(graph: Any, layers: Mapping[str, str]) -> tuple[list[Operation], int]:
+    """Returns a function graph's operations, and how many were traced.
+
+    Args:
+        layers: The name of the layer that each name scope belongs to.
+    """
+    reader = _Reader(layers)
+    results = reader.read(graph, [])
+    return reader.needed_for(results), reader.traced
+
+
+class _Reader:
+    def __init__(self, layers: Mapping[str, str], prefix: str = "") -> None:
+        self.operations: list[Operation] = []
+        self.traced = 0
+        self.appended: list[_Value] = []
+        self._layers = layers
+        self._prefix = prefix
+        self._is_certain = True
+        self._effects: list[Operation] = []
+        self._seen: dict[Any, list[_Value]] = {}
+
+    def read(self, graph: Any, arguments: Sequence[_Value]) -> list[_Value]:
+        """Adds a graph's operations, and returns its results."""
+        done: dict[str, list[_Value]] = {}
+        for placeholder, value in zip(graph.inputs, arguments, strict=False):
+            done[placeholder.op.name] = [value]
+        for op in upstream.in_order(graph):
+            self.traced += 1
+            if op.name not in done:
+                inputs = [done[one.op.name][one.value_index] for one in op.inputs]
+                waits = [done[one.name][-1] for one in op.control_inputs]
+                done[op.name] = self._read_op(op, inputs, waits)
+        return [done[one.op.name][one.value_index] for one in graph.outputs]
+
+    def needed_for(self, results: Sequence[_Value]) -> list[Operation]:
+        """Returns the operations that the results or a side effect need, and a last for results."""
+        sources = [value.source for value in results if value.source]
+        end = Operation("Return", _buffers(results), after=[*sources, *self._effects])
+        needed = {end}
+        for operation in reversed([*self.operations, end]):
+            if operation in needed:
+                needed.update(operation.after)
+        return [operation for operation in (*self.operations, end) if operation in needed]
+
+    def _read_op(self, op: Any, inputs: list[_Value], waits: list[_Value]) -> list[_Value]:
+        kind = op.type
+        if kind in kernels.CALLS:
+            return self._inline(op, "f", inputs) or [_Value()]
+        if kind in kernels.BRANCHES:
+            return self._read_branches(op, inputs) or [_Value()]
+        if kind in kernels.SHAPES and op.inputs[0].shape.is_fully_defined():
+            inputs = []
+        sizes = [_size_of(tensor) for tensor in op.outputs]
+        viewed = _viewed_input(op, sizes)
+        if not waits and kind == "IdentityN":
+            return inputs
+        if not waits and viewed is not None and op.inputs[viewed].shape == op.outputs[0].shape:
+            return [inputs[viewed]] * len(sizes)
+        is_stateful = upstream.is_stateful(op)
+        key = None
+        if not is_stateful and any(size and size >= _SMALL_BYTES for size in sizes):
+            operands = tuple(map(self._identify, op.inputs, inputs))
+            key = kind, operands, tuple(waits), upstream.attributes(op)
+            if key in self._seen and inputs:
+                return self._seen[key]
+        after = [value.source for value in (*inputs, *waits) if value.source]
+        operation = Operation(kind, _buffers(inputs), (), after, kind in kernels.IN_PLACE)
+        operation.keeps_inputs = kind in kernels.OUT_OF_PLACE
+        if kind in kernels.LOOPS:
+            kept = self._read_loop(op, operation, inputs)
+        elif viewed is not None:
+            kept = [inputs[viewed].buffers] * len(sizes)
+        else:
+            kept = self._outputs(op, operation, inputs, sizes)
+        self.operations.append(operation)
+        if is_stateful and kind not in ("ReadVariableOp", "ResourceGather", "VariableShape"):
+            self._effects.append(operation)
+        values = [_Value(operation, index, one) for index, one in enumerate(kept or [()])]
+        self._seen[key] = values
+        return values
+
+    @staticmethod
+    def _identify(tensor: Any, value: _Value) -> Any:
+        """Returns something that is equal for two tensors that will be merged."""
+        if tensor.op.type == "Const":
+            return upstream.attributes(tensor.op)
+        return value.source or tensor.ref(), value.place
+
+    def _outputs(
+        self, op: Any, operation: Operation, inputs: list[_Value], sizes: list[int | None]
+    ) -> list[tuple[Buffer, ...]]:
+        """Sets what an operation allocates, and returns the buffers behind each of its outputs."""
+        kind = op.type
+        if kind == "IdentityN":
+            return [value.buffers for value in inputs]
+        if kind in kernels.APPENDS:
+            self.appended.append(inputs[kernels.APPENDS[kind]])
+            return [_buffers(inputs)]
+        if kind in ("ReadVariableOp", "Placeholder"):
+            return [()]
+        if kind.startswith("Optional") or kind in ("TensorListPopBack", "TensorListGetItem"):
+            return [_buffers(inputs)] * len(sizes)
+        if kind == "TensorListFromTensor" and (size := _size_of(op.inputs[0])):
+            operation.writes = self._new(op, op.inputs[0], size, is_known=True)
+            for buffer in operation.writes:
+                buffer.pieces = buffer.shape[0] or 1
+            return [operation.writes]
+        largest = max((_size_of(tensor) or 0 for tensor in op.inputs), default=0)
+        guess = max(largest, *(value.size for value in inputs), 0)
+        kept = [
+            self._new(op, tensor, guess if size is None else size, is_known=size is not None)
+            for tensor, size in zip(op.outputs, sizes, strict=True)
+        ]
+        operation.writes = [buffer for buffers in kept for buffer in buffers]
+        return kept
+
+    def _new(self, op: Any, tensor: Any, size: int, is_known: bool) -> tuple[Buffer, ...]:
+        if size < _SMALL_BYTES:
+            return ()
+        name = self._prefix + op.name
+        scope = name.replace("gradient_tape/", "")
+        while scope and scope not in self._layers:
+            scope = scope.rpartition("/")[0]
+        buffer = Buffer(
+            size,
+            name,
+            self._layers.get(scope, ""),
+            tuple(tensor.shape) if tensor.shape.rank else (),
+            is_gradient="gradient" in name or not (scope or "loss" in name),
+            is_certain=is_known and self._is_certain and not _may_be_elsewhere(op, tensor),
+        )
+        return (buffer,)
+
+    def _inline(self, op: Any, attribute: str, arguments: list[_Value]) -> list[_Value]:
+        prefix, self._prefix = self._prefix, f"{self._prefix}{op.name}/"
+        results = self.read(upstream.function_graph(op, attribute), arguments)
+        self._prefix = prefix
+        return results
+
+    def _read_branches(self, op: Any, inputs: list[_Value]) -> list[_Value]:
+        """Follows the longer branch, of which nothing is certain."""
+        longer = max(
+            ("then_branch", "else_branch"),
+            key=lambda name: len(upstream.function_graph(op, name).get_operations()),
+        )
+        was_certain, self._is_certain = self._is_certain, False
+        gate = Operation("Switch", after=[one.source for one in inputs if one.source])
+        self.operations.append(gate)
+        results = self._inline(op, longer, [one._replace(source=gate) for one in inputs[1:]])
+        self._is_certain = was_certain
+        return results
+
+    def _read_loop(
+        self, op: Any, operation: Operation, inputs: list[_Value]
+    ) -> list[tuple[Buffer, ...]]:
+        """Treats a loop as one operation, whose lists grow by what each turn leaves in them."""
+        reader = _Reader(self._layers, self._prefix)
+        # What one turn gets from the last is known only once the body has been read.
+        carried = [Buffer(0, "") for _ in inputs]
+        results = reader.read(
+            upstream.function_graph(op, "body"), [_Value(buffers=(one,)) for one in carried]
+        )
+        self.traced += reader.traced
+        meant = {one: result.buffers for one, result in zip(carried, results, strict=True)}
+
+        def made_in_a_turn(value: _Value) -> list[Buffer]:
+            return [one for each in value.buffers for one in meant.get(each, [each]) if one.size]
+
+        lists = {
+            one: self._in_every_turn(op, one)
+            for value in reader.appended
+            for one in made_in_a_turn(value)
+        }
+        kept, writes = [], list(lists.values())
+        for value, result, tensor in zip(inputs, results, op.outputs, strict=True):
+            made = made_in_a_turn(result)
+            if tensor.dtype == tf.variant:
+                kept.append(tuple({lists[one]: None for one in made if one in lists}))
+            else:
+                kept.append(self._new(op, tensor, _size_of(tensor) or 0, False) if made else ())
+                writes += kept[-1]
+            if result.buffers == (carried[len(kept) - 1],):  # It only passes through.
+                kept[-1] = value.buffers
+        operation.writes = writes
+        body = reader.needed_for(results)
+        operation.scratch = sum(one.size for each in body for one in each.writes)
+        return kept
+
+    def _in_every_turn(self, loop: Any, buffer: Buffer) -> Buffer:
+        turns, is_fixed = _count_turns(loop)
+        return dataclasses.replace(
+            buffer,
+            size=buffer.size * turns,
+            pieces=buffer.pieces * turns,
+            shape=(turns, *buffer.shape),
+            is_certain=buffer.is_certain and is_fixed and self._is_certain,
+        )
+
+
+def _may_be_elsewhere(op: Any, tensor: Any) -> bool:
+    """Tells whether a tensor may be optimised away, or stay on the host while the model is not."""
+    return op.type in kernels.AVOIDABLE or tensor.dtype == tf.int32 or "CPU" in op.device.upper()
+
+
+def _buffers(values: Sequence[_Value]) -> tuple[Buffer, ...]:
+    return tuple(dict.fromkeys(buffer for value in values for buffer in value.buffers))
+
+
+def _size_of(tensor: Any) -> int | None:
+    """Returns a tensor's size in bytes, if its shape is known. A handle or a list has none."""
+    dtype = tensor.dtype
+    if dtype in (tf.resource, tf.variant):
+        return 0
+    shape = upstream.shape_of(tensor)
+    if shape is None or None in shape:
+        return 0 if dtype.is_integer and (shape is None or len(shape) == 1) else None
+    size: int = math.prod(one or 0 for one in shape) * dtype.size
+    return size
+
+
+def _viewed_input(op: Any, sizes: list[int | None]) -> int | None:
+    """Returns the index of the input whose memory an operation's output is, if there is one."""
+    kind = op.type
+    if kind in kernels.VIEWS:
+        return 0
+    if kind in kernels.VIEWS_IF_WHOLE and (kind != "AddN" or len(op.inputs) == 1):
+        index = {"Split": 1, "StridedSliceGrad": 4}.get(kind, 0)
+        source = op.inputs[index]
+        if source.dtype == op.outputs[0].dtype and sizes[0] and _size_of(source) == sizes[0]:
+            return index
+    if kind in kernels.NEUTRAL_OPERANDS and (sizes[0] or 0) >= _SMALL_BYTES:
+        for index, operand in enumerate(op.inputs):
+            neutral = kernels.NEUTRAL_OPERANDS[kind]
+            if operand.shape.rank == 0 and tf.get_static_value(operand) == neutral:
+                return 1 - index
+    return None
+
+
+def _count_turns(loop: Any) -> tuple[int, bool]:
+    """Returns how often a loop runs, and whether that is more than a guess.
+
+    Raises:
+        Untraceable: If there is nothing to go by.
+    """
+    condition = upstream.function_graph(loop, "cond")
+    given = {one.op.name: outer for one, outer in zip(condition.inputs, loop.inputs, strict=True)}
+    tests = [op for op in condition.get_operations() if op.type == "Less"]
+    ends = {_constant(given.get(test.inputs[1].op.name, test.inputs[1])) for test in tests}
+    known = [end for end in ends if end is not None and end >= 0]
+    if not known:
+        raise Untraceable("it has a loop whose length depends on the data")
+    is_plain = all(op.type in kernels.COUNTING for op in condition.get_operations())
+    # A recurrent layer counts to one end twice: by its time steps, and by its most iterations.
+    return max(1, min(known)), is_plain and len(tests) == 2 and len(ends) == 1
+
+
+def _constant(tensor: Any) -> int | None:
+    while tensor.op.type in ("Identity", "Max") and tensor.op.inputs[0].shape.rank == 0:
+        tensor = tensor.op.inputs[0]
+    if tensor.op.type in kernels.LOOPS and tensor.value_index == 0:  # Its gradient's end.
+        return _count_turns(tensor.op)[0]
+    value = tf.get_static_value(tensor) if tensor.dtype.is_integer else None
+    return None if value is None or value.shape else int(value)

@@ -1,0 +1,58 @@
+"""How variables and lookup tables travel to a trial: as their present contents."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from memtune.backends.base import Carrier, Reduction
+from memtune.backends.tensorflow import upstream
+
+TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
+
+_SAMPLES = 4096
+
+
+def reduce_variable(variable: Any, carrier: Carrier) -> Reduction:
+    """See `Backend.reduce`. It is read again only if a sample of it has changed."""
+    flat = tf.reshape(variable, [-1])
+    sample = upstream.view_of(flat[:: flat.shape[0] // _SAMPLES | 1]).tobytes()
+    make = functools.partial(
+        tf.Variable,
+        trainable=variable.trainable,
+        name=variable.name.rpartition(":")[0],
+        dtype=variable.dtype,
+        shape=variable.shape,
+        synchronization=variable.synchronization,
+        aggregation=variable.aggregation,
+    )
+    return make, (carrier.once(variable, lambda: upstream.view_of(variable.value()), sample),)
+
+
+def reduce_table(table: Any, carrier: Carrier) -> Reduction:
+    """See `Backend.reduce`."""
+    size = int(table.size())
+    keys, values = carrier.once(table, table.export, size) if size else _nothing_for(table)
+    is_static = isinstance(table, tf.lookup.StaticHashTable)
+    return _table, (keys, values, upstream.default_of(table), is_static)
+
+
+def _nothing_for(table: Any) -> tuple[Any, Any]:
+    shape = upstream.default_of(table).shape
+    return tf.zeros([0], table.key_dtype), tf.zeros([0, *shape], table.value_dtype)
+
+
+class _NoEntries(tf.lookup.KeyValueTensorInitializer):
+    """Stands for a vocabulary that has yet to be adapted, which TensorFlow's own would refuse."""
+
+    def initialize(self, table: Any) -> None:
+        pass
+
+
+def _table(keys: Any, values: Any, default: Any, is_static: bool) -> Any:
+    if is_static:
+        kind = tf.lookup.KeyValueTensorInitializer if len(keys) else _NoEntries
+        return tf.lookup.StaticHashTable(kind(keys, values), default)
+    table = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
+    table.insert(keys, values)
+    return table

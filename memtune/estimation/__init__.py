@@ -1,0 +1,1 @@
+"""A model's peak memory, from its traced step and before it has any weights."""

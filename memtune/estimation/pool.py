@@ -1,0 +1,86 @@
+"""The host memory that an allocator touches when it keeps what it has had, as oneDNN's does.
+
+It is TensorFlow's best-fit allocator with coalescing. A freed block stays in memory and is of use
+only to a later request that fits it, so the process holds more than its tensors ever add up to.
+"""
+
+import bisect
+from collections.abc import Iterable
+
+from memtune.budget import MIB
+from memtune.estimation.liveness import Event
+
+# Smaller requests go to the C library, which has its own heap.
+_POOLED_FROM_BYTES = 256 * 1024
+_MOST_WASTED_BYTES = 128 * MIB
+
+
+def touched_bytes(events: Iterable[Event]) -> int:
+    """Returns the memory that the process holds after these events."""
+    pool, blocks = _Pool(), {}
+    small = most_small = 0
+    for buffer, is_taken in events:
+        piece = buffer.size // buffer.pieces
+        if piece < _POOLED_FROM_BYTES:
+            small += buffer.size if is_taken else -buffer.size
+            most_small = max(most_small, small)
+        elif is_taken:
+            blocks[buffer] = [pool.take(piece) for _ in range(buffer.pieces)]
+        else:
+            for block in blocks.pop(buffer):
+                pool.give_back(*block)
+    return most_small + pool.touched_bytes()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._free: list[tuple[int, int]] = []  # Sizes and addresses, sorted.
+        self._size_from: dict[int, int] = {}
+        self._size_until: dict[int, int] = {}
+        self._touched: set[tuple[int, int]] = set()
+        self._region_bytes = 2 * MIB
+        self._end = 0
+
+    def take(self, size: int) -> tuple[int, int]:
+        if not self._free or self._free[-1][0] < size:
+            self._add_region(size)
+        found, address = self._free[bisect.bisect_left(self._free, (size, 0))]
+        self._unlist(address, found)
+        self._touched.add((address, address + size))
+        if found < 2 * size and found - size < _MOST_WASTED_BYTES:
+            return address, found
+        self._list(address + size, found - size)
+        return address, size
+
+    def give_back(self, address: int, size: int) -> None:
+        if after := self._size_from.get(address + size):
+            self._unlist(address + size, after)
+            size += after
+        if before := self._size_until.get(address):
+            self._unlist(address - before, before)
+            address, size = address - before, size + before
+        self._list(address, size)
+
+    def touched_bytes(self) -> int:
+        total = reach = 0
+        for start, end in sorted(self._touched):
+            total += max(0, end - max(start, reach))
+            reach = max(reach, end)
+        return total
+
+    def _add_region(self, least: int) -> None:
+        had_to_grow = self._region_bytes < least
+        while self._region_bytes < least:
+            self._region_bytes *= 2
+        self._list(self._end, self._region_bytes)
+        self._end += self._region_bytes + 1  # The gap keeps two regions from merging.
+        if not had_to_grow:
+            self._region_bytes *= 2
+
+    def _list(self, address: int, size: int) -> None:
+        bisect.insort(self._free, (size, address))
+        self._size_from[address] = self._size_until[address + size] = size
+
+    def _unlist(self, address: int, size: int) -> None:
+        del self._free[bisect.bisect_left(self._free, (size, address))]
+        del self._size_from[address], self._size_until[address + size]

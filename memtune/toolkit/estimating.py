@@ -1,0 +1,161 @@
+"""A model's memory, before it is trained."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import keras
+
+from memtune import backends
+from memtune.arguments import parse_choice, parse_count, parse_flag
+from memtune.backends.dataflow import Untraceable
+from memtune.backends.keras_weights import Weight
+from memtune.errors import ArgumentError
+from memtune.estimation import forecast
+from memtune.estimation.inputs import Inputs
+from memtune.estimation.result import ABSENT_GPU, Estimate, Room
+from memtune.isolation.limits import Limits, Request
+from memtune.isolation.payload import Task
+from memtune.toolkit import elsewhere, examples
+from memtune.toolkit.examples import Example
+
+Build: TypeAlias = "Callable[[], keras.Model] | keras.Model"
+
+
+def estimate(
+    build: Build,
+    *,
+    batch_size: int,
+    input_shape: Any = None,
+    x: Any = None,
+    y: Any = None,
+    training: bool = True,
+    device: Literal["cpu", "gpu"] | None = None,
+) -> Estimate:
+    """Works out a model's peak memory from its traced step, in another process and without weights.
+
+    Example:
+        ```python
+        result = memtune.estimate(build_model, batch_size=64)
+        print(result)  # the breakdown
+        result.peak_mb, result.lower_bound_mb
+        ```
+
+    Args:
+        build: A function of no arguments that returns a compiled model, or such a model.
+        input_shape: One example's shape, or a list or dict of them. Needed only if the model has no
+            `Input` of a fixed shape, and there is no `x`.
+        x: The data, as for `fit`. It gives the shapes, and Keras's copies of arrays are counted.
+        y: The targets. Without them, their shapes follow from the model's outputs and losses.
+        training: False for `predict`.
+        device: By default, where a trial would run. "gpu" is answered even without a card.
+
+    Returns:
+        The estimate. If the step cannot be traced, its `peak_mb` is `None` and it has a `reason`.
+
+    Raises:
+        ValueError: If an argument is wrong, or the shapes of the inputs are unknown.
+        Exception: Whatever `build` raises.
+    """
+    check_build(build)
+    rows = parse_count("batch_size", batch_size)
+    training = parse_flag("training", training)
+    example = Example.parse(input_shape, x, y)
+    wanted = None if device is None else parse_choice("device", device, ("cpu", "gpu"))
+    limits = Request(gpus=() if wanted == "cpu" else None).resolve(backends.current())
+    name = ABSENT_GPU if wanted == "gpu" and not limits.gpus.cards else limits.device
+    copied = Inputs.of_fit((x, y), {}).training_bytes
+    inputs = Inputs(copied, saves_weights=training)
+    return estimate_sizes(build, [rows], example, inputs, limits, training, name)[0]
+
+
+def check_build(build: object) -> None:
+    """Refuses what is neither a model nor a function."""
+    if not callable(build):
+        raise ArgumentError(
+            f"build takes a function that returns a compiled model, or a model; got {build!r}."
+        )
+
+
+def estimate_sizes(
+    build: Build,
+    sizes: Sequence[int],
+    example: Example,
+    inputs: Inputs,
+    limits: Limits,
+    training: bool,
+    device: str,
+) -> list[Estimate]:
+    """Returns an estimate for each batch size, from one build in one fresh process."""
+    arguments = {"example": example, "inputs": inputs, "training": training, "device": device}
+    outcome = elsewhere.run(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), limits)
+    if outcome.record.reason is None:
+        estimates: list[Estimate] = outcome.value
+        return estimates
+    if outcome.error is not None and not outcome.record.is_pruned:
+        raise outcome.error
+    reason = f"building it did not finish. {outcome.record.message}".rstrip(".")
+    return [Estimate(device, reason=reason)] * len(sizes)
+
+
+def model_from(build: Build, training: bool) -> keras.Model:
+    """Builds the model, in the process that is to use it."""
+    if isinstance(build, keras.Model):
+        model = build
+    else:
+        try:
+            inspect.signature(build).bind()
+        except TypeError as error:
+            raise ArgumentError(
+                f"build must take no arguments, and is {error}. For a keras-tuner function, pass "
+                "lambda: build(keras_tuner.HyperParameters())."
+            ) from None
+        model = build()
+    if not isinstance(model, keras.Model):
+        raise ArgumentError(f"build must return a keras.Model; it returned {model!r}.")
+    if training and not model.compiled:
+        raise ArgumentError(
+            "The model is not compiled, so its loss and optimizer are unknown. Call model.compile, "
+            "or pass training=False."
+        )
+    return model
+
+
+def _estimate(
+    build: Build,
+    sizes: Sequence[int],
+    example: Example,
+    inputs: Inputs,
+    training: bool,
+    device: str,
+) -> list[Estimate]:
+    tracer = backends.current().tracer(lambda: None, need_values=False)
+
+    def weights() -> list[Weight]:
+        created = {one.key: one for one in tracer.alive()}
+        slots = model.optimizer.variables if training and model.optimizer else []
+        return [created.get(id(one)) or Weight.of(one) for one in (*model.weights, *slots)]
+
+    def for_size(rows: int) -> Estimate:
+        try:
+            batch = examples.symbolic(example.one_row(model, training), rows)
+            step = tracer.trace(model, batch, training)
+        except ArgumentError:
+            raise
+        except Exception as error:
+            known = forecast.of_weights(weights(), device)
+            least = known.least_bytes or None
+            return Estimate(device, least_bytes=least, reason=_why(error))
+        return forecast.of_step(model, weights(), step, inputs, Room(device), always_ask=True)
+
+    with tracer.deferring():
+        model = model_from(build, training)
+        return list(map(for_size, sizes))
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, Untraceable):
+        return str(error)
+    text = " ".join(re.sub(r"\x1b\[\d*m", "", str(error)).split())
+    return f"tracing its step raised {type(error).__name__}: {text[:400].rstrip('.')}"

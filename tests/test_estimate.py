@@ -1,0 +1,320 @@
+"""`memtune.estimate` and `memtune.max_batch_size`, against real trials."""
+
+import random
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import memtune
+from tests.support import MIB, Scripted, classifier, run_script
+
+
+def compiled(*stack, optimizer="sgd", loss="mse", **arguments):
+    model = keras.Sequential(stack)
+    model.compile(optimizer, loss, **arguments)
+    return model
+
+
+def wide(**arguments):
+    """1 MiB of weights, and 1 MiB of activations for every 8 rows."""
+    return compiled(
+        keras.Input((4,)), layers.Dense(32768, "relu", name="wide"), layers.Dense(3), **arguments
+    )
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.top = layers.Dense(4096, "swish"), layers.Dense(1)
+
+    def call(self, x):
+        return self.top(self.hidden(x))
+
+
+def subclassed():
+    model = Subclassed()
+    model.compile("sgd", "mse")
+    return model
+
+
+def attention():
+    x = keras.Input((384, 16))
+    model = keras.Model(x, layers.Dense(1)(layers.MultiHeadAttention(4, 8)(x, x)[:, 0]))
+    model.compile("adam", "mse")
+    return model
+
+
+def convolutional():
+    stack = [layers.Conv2D(16, 3, activation="relu") for _ in range(3)]
+    return compiled(*stack, layers.GlobalAveragePooling2D(), layers.Dense(1))
+
+
+FAMILIES = {
+    "subclassed": (subclassed, (8,), 4096),
+    "convolutional, without an Input": (convolutional, (96, 96, 3), 64),
+    "attention": (attention, (384, 16), 24),
+    "recurrent": (lambda: compiled(layers.LSTM(64), layers.Dense(1)), (200, 8), 512),
+    "embedding": (
+        lambda: compiled(layers.Embedding(200_000, 32), layers.Dense(1), optimizer="adam"),
+        (1,),
+        64,
+    ),
+}
+
+
+def trial_peak(build, x, y, batch_size):
+    tuner = memtune.Tuner(Scripted([0], objective="loss"), lambda hp: build(), overwrite=True)
+    tuner.search(x, y, batch_size=batch_size, verbose=0)
+    [row] = tuner.memory_table().itertuples()
+    assert row.status == "completed", row.message
+    return row.peak_ram_mb
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_estimate_is_near_a_trials_peak_and_its_bound_is_below_it(family):
+    build, shape, rows = FAMILIES[family]
+    x, y = np.ones((3 * rows, *shape), np.float32), np.ones((3 * rows, 1), np.float32)
+    estimate = memtune.estimate(build, batch_size=rows, x=x, y=y)
+    peak = trial_peak(build, x, y, rows)
+    assert peak > 120
+    assert estimate.peak_mb == pytest.approx(peak, rel=0.35)
+    assert 0.4 * peak < estimate.lower_bound_mb < peak
+    assert (
+        estimate.lower_bound_mb <= estimate.range_mb[0] <= estimate.peak_mb < estimate.range_mb[1]
+    )
+    assert sum(estimate.breakdown.values()) == pytest.approx(estimate.peak_mb, rel=0.01)
+
+
+def test_the_breakdown_names_what_costs_most():
+    estimate = memtune.estimate(lambda: wide(optimizer="adam"), batch_size=8000)
+    assert estimate.breakdown["weights"] == pytest.approx(1, abs=0.01)
+    assert estimate.breakdown["optimizer state"] == pytest.approx(2, abs=0.01)
+    assert estimate.breakdown["activations"] == pytest.approx(1000, abs=1)
+    assert estimate.breakdown["gradients"] == pytest.approx(1000, abs=2)
+    assert next(iter(estimate.layers)) == "wide"
+    assert (estimate.tensors[0].shape, estimate.tensors[0].mb) == ((8000, 32768), 1000)
+    assert "1000.0 MiB  activations" in str(estimate)
+    assert "(8000 x 32768)" in str(estimate)
+
+
+def test_a_model_far_larger_than_the_machine_has_an_estimate():
+    def build():
+        return compiled(
+            keras.Input((2**17,)), layers.Dense(2**17, use_bias=False), optimizer="adam"
+        )
+
+    estimate = memtune.estimate(build, batch_size=1)
+    assert estimate.breakdown["weights"] == 65536
+    assert estimate.lower_bound_mb > 3 * 65536
+
+
+def parts(build, **arguments):
+    return memtune.estimate(build, batch_size=800, **arguments).breakdown
+
+
+def test_inference_has_no_gradients_and_needs_no_compile():
+    breakdown = parts(lambda: keras.Sequential(wide().layers), input_shape=(4,), training=False)
+    assert breakdown["gradients"] == breakdown["optimizer state"] == 0
+    assert breakdown["activations"] == pytest.approx(100, abs=1)
+
+
+def test_frozen_layers_have_no_gradients_or_state():
+    def build():
+        model = wide()
+        model.layers[0].trainable = False
+        model.compile("adam", "mse")
+        return model
+
+    breakdown = parts(build)
+    assert breakdown["gradients"] < 1
+    assert breakdown["optimizer state"] == pytest.approx(0.75, abs=0.01)
+
+
+def test_mixed_precision_halves_the_activations():
+    def build():
+        keras.config.set_dtype_policy("mixed_float16")
+        return wide()
+
+    assert parts(build)["activations"] == pytest.approx(50, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "copies"),
+    [("sgd", 0), ("rmsprop", 1), ("adamw", 2), ("lamb", 2), ("ftrl", 2), ("adafactor", 1.25)],
+)
+def test_an_optimizers_state_is_counted(optimizer, copies):
+    state = parts(lambda: wide(optimizer=optimizer))["optimizer state"]
+    assert state == pytest.approx(copies, abs=0.01)
+
+
+def test_several_inputs_and_outputs_get_targets_that_suit_their_losses():
+    def build():
+        image, words = keras.Input((8, 8, 1)), keras.Input((5,), dtype="int32")
+        both = [layers.Flatten()(one) for one in (image, layers.Embedding(9, 4)(words))]
+        x = layers.Dense(32768)(layers.Concatenate()(both))
+        outputs = [layers.Dense(3, name="size")(x), layers.Dense(7, name="kind")(x)]
+        model = keras.Model({"image": image, "words": words}, outputs)
+        model.compile("sgd", {"kind": "sparse_categorical_crossentropy", "size": "mse"})
+        return model
+
+    assert parts(build)["activations"] == pytest.approx(100, abs=1)
+
+
+def test_an_application_with_an_adapted_layer_and_an_eager_call_in_its_build():
+    def build():
+        normalize = layers.Normalization()
+        normalize.adapt(np.ones((2, 32, 32, 3)))
+        base = keras.applications.VGG16(include_top=False, weights=None, input_shape=(32, 32, 3))
+        base.set_weights([np.zeros(one.shape, "float32") for one in base.weights])
+        model = compiled(normalize, base)
+        model(np.ones((1, 32, 32, 3)))
+        return model
+
+    assert parts(build, input_shape=(32, 32, 3))["weights"] == pytest.approx(56.1, abs=0.1)
+
+
+X, Y = np.ones((2**18, 4)), np.ones((2**18, 3))
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return X[:5], Y[:5]
+
+
+@pytest.mark.parametrize(
+    ("data", "copied_mib"),
+    [
+        (lambda: {"x": X, "y": Y}, 14),
+        (lambda: {"x": pd.DataFrame(X)}, 8),
+        (lambda: {"x": tf.data.Dataset.from_tensor_slices((X[:9], Y[:9])).batch(5)}, 0),
+        (lambda: {"x": Batches()}, 0),
+    ],
+)
+def test_data_gives_the_shapes_and_its_copies_count(data, copied_mib):
+    breakdown = parts(lambda: compiled(*wide().layers), **data())
+    assert breakdown["activations"] == pytest.approx(100, abs=1)
+    assert breakdown["input data"] == pytest.approx(copied_mib, abs=0.1)
+
+
+def test_an_existing_model_is_accepted_and_left_as_it_was():
+    model = wide(optimizer="adam")
+    assert parts(model)["optimizer state"] == pytest.approx(2, abs=0.01)
+    assert not model.optimizer.built
+
+
+def test_with_xla_the_compiler_is_asked():
+    estimate = memtune.estimate(lambda: wide(jit_compile=True), batch_size=8000)
+    assert 1000 < estimate.lower_bound_mb < estimate.peak_mb
+
+
+def test_a_card_that_is_not_there_is_certain_only_of_weights_and_state():
+    estimate = memtune.estimate(wide, batch_size=8000, device="gpu")
+    assert estimate.peak_mb > 2000
+    assert estimate.lower_bound_mb < 2
+    assert not estimate.calibrated
+    assert "(uncalibrated)" in str(estimate)
+
+
+class Untraceable(layers.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return x * x.numpy().max()
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: wide(run_eagerly=True), "it runs eagerly"),
+        (
+            lambda: compiled(keras.Input((4,)), *wide().layers, Untraceable()),
+            "no attribute 'numpy'",
+        ),
+    ],
+)
+def test_what_cannot_be_traced_is_unknown_with_a_reason(build, reason):
+    estimate = memtune.estimate(build, batch_size=8)
+    assert (estimate.peak_mb, estimate.range_mb) == (None, None)
+    assert estimate.lower_bound_mb >= 1
+    assert reason in estimate.reason
+    assert "unknown, because" in str(estimate)
+
+
+@pytest.mark.parametrize(
+    ("build", "arguments", "message"),
+    [
+        (wide, {"batch_size": 0}, "batch_size takes a whole number"),
+        (wide, {"device": "cuda"}, 'device takes "cpu" or "gpu"'),
+        (wide, {"training": "no"}, "training takes True or False"),
+        (wide, {"input_shape": (None, 4)}, "without the batch's own dimension"),
+        (wide, {"input_shape": (4,), "x": X}, "Pass only one"),
+        (wide, {"x": (one for one in X)}, "would use it up"),
+        ("model.keras", {}, "build takes a function"),
+        (lambda hp: wide(), {}, "must take no arguments"),
+        (lambda: None, {}, "must return a keras.Model"),
+        (lambda: keras.Sequential(wide().layers), {}, "not compiled"),
+        (subclassed, {}, "has no Input.*Pass input_shape="),
+        (lambda: compiled(keras.Input((None, 2)), layers.Dense(1)), {}, r"shape \(None, 2\)"),
+    ],
+)
+def test_a_bad_argument_is_named_with_a_remedy(build, arguments, message):
+    with pytest.raises(memtune.MemtuneError, match=message):
+        memtune.estimate(build, **{"batch_size": 8, **arguments})
+
+
+def test_an_error_in_build_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        memtune.estimate(lambda: 1 / 0, batch_size=8)
+
+
+def test_the_callers_generators_are_left_as_they_were():
+    def draw(between):
+        keras.utils.set_random_seed(3)
+        between()
+        return random.random(), np.random.rand()
+
+    assert draw(lambda: memtune.estimate(classifier, batch_size=8)) == draw(lambda: None)
+
+
+def test_the_callers_back_end_is_not_started():
+    run_script("""
+        import keras, memtune, numpy as np
+        from tensorflow.python.eager import context
+
+        def build():
+            model = keras.Sequential([keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            return model
+
+        assert memtune.estimate(build, batch_size=8, x=np.ones((9, 3))).peak_mb
+        assert context.context_safe() is None or context.context()._physical_devices is None
+    """)
+
+
+def test_the_largest_batch_fits_a_trial_and_half_as_much_again_does_not():
+    rows = memtune.max_batch_size(wide, max_ram_mb=300)
+    x, y = np.ones((5 * rows, 4), np.float32), np.ones((5 * rows, 3), np.float32)
+    assert 220 < trial_peak(wide, x[: 3 * rows], y[: 3 * rows], rows) < 300
+    assert trial_peak(wide, x, y, rows * 3 // 2) > 300
+    assert memtune.max_batch_size(wide, max_gpu_mb=300, training=False) > 1.5 * rows
+
+
+def test_the_largest_batch_is_found_without_an_estimate():
+    rows = memtune.max_batch_size(lambda: wide(run_eagerly=True), max_ram_mb=100)
+    assert 32 < rows < 100 * MIB / (32768 * 4)
+
+
+def test_when_no_batch_fits_the_error_says_what_is_too_large():
+    def build():
+        return compiled(keras.Input((8192,)), layers.Dense(8192))
+
+    with pytest.raises(memtune.BudgetError, match=r"batch of one.*largest part is the weights"):
+        memtune.max_batch_size(build, max_ram_mb=200)
