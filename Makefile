@@ -21,6 +21,7 @@ benchmarks: .venv/installed
 	$(BIN)/python benchmarks/bookkeeping.py
 	$(BIN)/python benchmarks/pruned_search.py
 	$(BIN)/python benchmarks/estimates.py
+	$(BIN)/python benchmarks/edge.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -8,7 +8,8 @@ import statistics
 import harness
 
 TRIALS = 30
-SIDES = ("stock", "memtune", "predict=False")
+OPTIONS = {"memtune": {}, "predict=False": {"predict": False}, "parallel": {"parallel": "auto"}}
+SIDES = ("stock", *OPTIONS)
 
 
 def side(library):
@@ -32,7 +33,7 @@ def side(library):
     else:
         import memtune
 
-        tuner = memtune.Tuner(build, max_gpu_mb=1024, predict=library == "memtune", **arguments)
+        tuner = memtune.Tuner(build, max_gpu_mb=1024, **OPTIONS[library], **arguments)
     tuner.search(x, y, epochs=2, validation_split=0.2, verbose=0)
     trials = tuner.oracle.trials.values()
     harness.report(values=[t.hyperparameters.values for t in trials if t.status == "COMPLETED"])
@@ -47,7 +48,7 @@ def compare(rounds=5):
         assert all(run["values"] == runs[-1]["stock"]["values"] for run in runs[-1].values())
         times = (f"{one} {runs[-1][one]['wall']:.1f} s" for one in SIDES)
         print(", ".join(times), flush=True)
-    for over, under in (("memtune", "stock"), ("memtune", "predict=False")):
+    for over, under in (("memtune", "stock"), ("memtune", "predict=False"), ("stock", "parallel")):
         wall, cpu = (
             statistics.median(run[over][clock] / run[under][clock] for run in runs)
             for clock in ("wall", "cpu")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from memtune.toolkit.batch_size import max_batch_size
     from memtune.toolkit.estimating import estimate
     from memtune.tuning.algorithms import BayesianOptimization, GridSearch, Hyperband, RandomSearch
+    from memtune.tuning.optuna_search import OptunaSearch
     from memtune.tuning.oracle import Oracle
     from memtune.tuning.tuner import Tuner
 
@@ -26,6 +27,7 @@ __all__ = [
     "GridSearch",
     "Hyperband",
     "MemtuneError",
+    "OptunaSearch",
     "Oracle",
     "RandomSearch",
     "Tuner",
@@ -37,6 +39,7 @@ _HOMES = {
     "BayesianOptimization": "memtune.tuning.algorithms",
     "GridSearch": "memtune.tuning.algorithms",
     "Hyperband": "memtune.tuning.algorithms",
+    "OptunaSearch": "memtune.tuning.optuna_search",
     "Oracle": "memtune.tuning.oracle",
     "RandomSearch": "memtune.tuning.algorithms",
     "Tuner": "memtune.tuning.tuner",

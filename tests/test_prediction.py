@@ -154,7 +154,9 @@ def test_a_failing_estimator_fails_no_trial(monkeypatch):
 
 
 def test_when_nothing_fits_the_error_gives_the_smallest_need():
-    with pytest.raises(memtune.BudgetError, match=r"at least [45]\d\d MiB, in trial 1.*largest part"):
+    with pytest.raises(
+        memtune.BudgetError, match=r"at least [45]\d\d MiB, in trial 1.*largest part"
+    ):
         search(BatchSizes(), [8000, 2000], max_ram_mb=200)
 
 

@@ -110,8 +110,12 @@ class Backend(abc.ABC):
         """Returns the cards that this process has left visible, or `None` if it has not chosen."""
 
     @abc.abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """Returns, as plain data, the settings of this process that `start` gives a trial."""
+    def settings(self, threads: int | None) -> dict[str, Any]:
+        """Returns, as plain data, the settings of this process that `start` gives a trial.
+
+        Args:
+            threads: How many the trial may compute with, unless the user has chosen.
+        """
 
     @abc.abstractmethod
     def reduce(self, value: object, carrier: Carrier) -> Reduction | None:

@@ -34,6 +34,7 @@ class Gates:
     Args:
         report: Takes each estimate. If `room` refuses one, the run ends there.
         savers: See `Inputs.of_fit`.
+        wait_for_room: Called before a model that has passed takes its memory.
     """
 
     def __init__(
@@ -42,11 +43,13 @@ class Gates:
         room: Room,
         report: Callable[[Estimate], None],
         savers: tuple[type, ...] = (),
+        wait_for_room: Callable[[], None] = lambda: None,
     ) -> None:
         self._room = room
         self._savers = savers
+        self._wait_for_room = wait_for_room
         self._report = report
-        self._tracer = backend.tracer(self.check_weights, need_values=True)
+        self._tracer = backend.tracer(self._before_allocating, need_values=True)
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -74,6 +77,10 @@ class Gates:
             if self._room.refusal(estimate):
                 self._pass(estimate)
 
+    def _before_allocating(self) -> None:
+        self.check_weights()
+        self._wait_for_room()
+
     def settle(self) -> None:
         """Allocates the weights that nothing has used, so that they count as they would have."""
         self._tracer.allocate()
@@ -87,10 +94,15 @@ class Gates:
                 estimate = forecast.of_step(model, self._tracer.alive(), step, inputs, self._room)
             if estimate is not None:
                 self._pass(estimate)
+            self._wait_for_room()
 
         with contextlib.ExitStack() as stack:
+            is_watched = False
             with _never_failing():
                 stack.enter_context(self._tracer.watching(model, inputs.rows, check_step))
+                is_watched = True
+            if not is_watched:
+                self._wait_for_room()
             yield
 
     def _pass(self, estimate: Estimate) -> None:

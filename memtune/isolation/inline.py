@@ -6,6 +6,7 @@ that Keras passes between two batches.
 
 import contextlib
 import os
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from memtune.isolation import verdict
 from memtune.isolation.limits import Limits
 from memtune.isolation.payload import Task
 from memtune.isolation.plain import Failure
+from memtune.isolation.run import Run
 from memtune.isolation.verdict import Evidence, Outcome, Report
 from memtune.isolation.watchdog import Watchdog
 from memtune.meters import heap, host
@@ -43,6 +45,16 @@ class InlineRunner:
 
     def check(self, task: Task) -> None:
         """Accepts every task, since none has to travel."""
+
+    def start(self, task: Task, limits: Limits, label: str | None = None) -> Run:
+        """Runs a task to its end."""
+        run = Run()
+        run.outcome = self.run(task, limits)
+        return run
+
+    def serve(self) -> None:
+        """Has no process to wait for."""
+        time.sleep(0.001)
 
     def run(self, task: Task, limits: Limits) -> Outcome:
         """Runs a task. An exception in it is an outcome and not an error."""

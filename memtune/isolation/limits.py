@@ -1,6 +1,7 @@
 """From what the user asked for to what one run may take on this machine."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,12 +22,26 @@ class Limits:
     Attributes:
         ram_argument: The argument that `ram_bytes` comes from. Without a GPU the model lives in
             host memory, so it may be ``max_gpu_mb``.
+        threads: Its share of the cores, if it has to share them.
     """
 
     gpus: Gpus = Gpus()  # noqa: RUF009 - frozen
     ram_bytes: int | None = None
     ram_argument: str = "max_ram_mb"
     seconds: float | None = None
+    threads: int | None = None
+
+    def on_cards(self, places: Sequence[int]) -> Self:
+        """Returns the limits of a run that gets only some of the cards."""
+        gpus = self.gpus
+        parts = gpus.cards, gpus.indices, gpus.limit_bytes
+        cards, indices, caps = (tuple(part[place] for place in places if part) for part in parts)
+        return dataclasses.replace(self, gpus=Gpus(cards, indices, caps, gpus.reserve))  # type: ignore[arg-type]
+
+    def for_device(self, device: str | None) -> Self | None:
+        """Returns the limits that hold for a record of that device; `None` if it is not here."""
+        singles = (self.on_cards([place]) for place in range(len(self.gpus.cards)))
+        return next((one for one in (self, *singles) if one.device == device), None)
 
     @property
     def device(self) -> str:

@@ -32,9 +32,16 @@ def mark_start() -> None:
 
 
 class Relay:
-    """The caller's side."""
+    """The caller's side.
 
-    def __init__(self) -> None:
+    Args:
+        label: If other trials are writing too, what each line begins with. Only whole lines are
+            passed on then, and of a progress bar only its last state.
+    """
+
+    def __init__(self, label: str | None = None) -> None:
+        self._label = label
+        self._unfinished = {"stdout": "", "stderr": ""}
         new_decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {"stdout": new_decoder("replace"), "stderr": new_decoder("replace")}
         self._started = False
@@ -54,20 +61,37 @@ class Relay:
             text = _ALLOCATOR_DUMP.sub("", text)
         if text:
             self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
+            self._pass_on(stream, text)
+
+    def _pass_on(self, stream: str, text: str) -> None:
+        if self._label is None:
             self._line_is_open = not text.endswith("\n")
             _show(stream, text)
+            return
+        whole, _, rest = (self._unfinished[stream] + text).rpartition("\n")
+        self._unfinished[stream] = rest[-_TAIL_CHARACTERS:]
+        for line in _final_lines(whole):
+            _show(stream, f"{self._label}{line}\n")
 
     def close(self) -> None:
         """Ends a progress bar that the trial was stopped in the middle of."""
         if self._line_is_open:
             _show("stdout", "\n")
+        for stream in [stream for stream, rest in self._unfinished.items() if rest]:
+            self._pass_on(stream, "\n")
 
     def last_lines(self, count: int = 20) -> str:
         """Returns the end of the output, without colours and redrawn progress bars."""
         text = self._tail if self._started else self._start_up
-        text = re.sub(r"\x1b\[[\d;]*[A-Za-z]|\x08|Extension modules: .*", "", text)
-        lines = (line.rstrip("\r").rpartition("\r")[2][:300] for line in text.split("\n"))
-        return "\n".join([line for line in lines if line.strip()][-count:])
+        lines = _final_lines(re.sub(r"Extension modules: .*", "", text))
+        return "\n".join(line[:300] for line in lines[-count:])
+
+
+def _final_lines(text: str) -> list[str]:
+    """Returns what a terminal would be left showing, without colours and empty lines."""
+    text = re.sub(r"\x1b\[[\d;]*[A-Za-z]|\x08", "", text)
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    return [line for line in lines if line.strip()]
 
 
 def _show(stream: str, text: str) -> None:

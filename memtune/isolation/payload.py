@@ -90,12 +90,16 @@ class Packer:
         self.arrays.close()
         self._worked_out.clear()
 
-    def pack(self, task: Task) -> Payload:
+    def pack(self, task: Task, may_overwrite: bool = True) -> Payload:
         """Packs a task.
+
+        Args:
+            may_overwrite: False while a run still reads the arrays as they were.
 
         Raises:
             TransferError: Naming what cannot travel, and the way out.
         """
+        self.arrays.may_overwrite = may_overwrite
         payload = self._pack(task)
         if self.arrays.is_mostly_stale():
             self.arrays.close()

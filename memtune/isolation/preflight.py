@@ -37,6 +37,27 @@ def check_cards(limits: Limits, *, all_cards: bool, in_caller: bool) -> None:
         _check_card(card, cap, gpus.reserve, in_caller)
 
 
+def keep_usable_cards(limits: Limits) -> Limits:
+    """For runs that each get one card: leaves out, with a warning, those that have no room.
+
+    Raises:
+        BudgetError: If none has.
+    """
+    usable, errors = [], []
+    for place in range(len(limits.gpus.cards)):
+        try:
+            check_cards(limits.on_cards([place]), all_cards=False, in_caller=False)
+        except BudgetError as error:
+            errors.append(error)
+        else:
+            usable.append(place)
+    if errors and not usable:
+        raise errors[0]
+    for reason in errors:
+        warnings.warn(f"One card is left out of this search. {reason}", stacklevel=2)
+    return limits.on_cards(usable)
+
+
 def _check_card(card: Card, cap: int, reserve: bool, in_caller: bool) -> None:
     if card.total_bytes and cap + reserve * CONTEXT_BYTES > card.total_bytes:
         raise BudgetError(

@@ -1,16 +1,16 @@
 """Running each task in a fresh process: the caller's side."""
 
+import collections
 import contextlib
 import functools
 import math
 import os
 import pickle
-import queue
 import random
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 
 import cloudpickle
 import numpy as np
@@ -22,6 +22,7 @@ from memtune.isolation.lifeline import Lifeline
 from memtune.isolation.limits import Limits
 from memtune.isolation.output import Relay
 from memtune.isolation.payload import Packer, Payload, Task
+from memtune.isolation.run import Run
 from memtune.isolation.surroundings import Inbox, Surroundings
 from memtune.isolation.verdict import Evidence, Outcome, Report
 from memtune.isolation.watchdog import Usage, Watchdog
@@ -36,7 +37,7 @@ _WAKE_SECONDS = 0.2
 
 
 class ProcessRunner:
-    """Runs tasks one after another, each in a process of its own. Close it when done."""
+    """Runs tasks, each in a process of its own. Close it when done."""
 
     in_caller = False
 
@@ -44,6 +45,8 @@ class ProcessRunner:
         self._backend = backend
         self._packer = Packer(backend)
         self._inbox = Inbox()
+        self._runs: list[_ProcessRun] = []
+        self._news = threading.Event()
         self._launcher = shared_launcher()
         self._launcher.hold()
         self._release = weakref.finalize(self, _release, self._packer, self._launcher)
@@ -66,27 +69,45 @@ class ProcessRunner:
         Raises:
             MemtuneError: If the task could not be started, for a reason other than memory.
         """
-        payload = self._packer.pack(task)
+        with contextlib.closing(self.start(task, limits)) as run:
+            while run.outcome is None:
+                self.serve()
+            return run.outcome
+
+    def start(self, task: Task, limits: Limits, label: str | None = None) -> Run:
+        """Launches a task, which `serve` then takes to its outcome.
+
+        Args:
+            label: For a run in company: its output is passed on in whole lines that begin so.
+        """
+        self._runs = [run for run in self._runs if run.is_active]
+        payload = self._packer.pack(task, may_overwrite=not self._runs)
         arrays = self._packer.arrays
         # Drawn from the caller's generators, so that seeding the caller seeds every trial.
         seeds = random.getrandbits(31), int(np.random.randint(2**31 - 1))
-        settings = self._backend.settings()
-        setup = Setup(
-            self._backend, limits.gpus, settings, *seeds, payload.imports, arrays.size_bytes
-        )
+        settings = self._backend.settings(limits.threads)
+        setup = Setup(self._backend, limits, settings, *seeds, payload.imports, arrays.size_bytes)
 
         def launch(descriptors: list[int]) -> Child:
             descriptors = [*descriptors, arrays.fileno()]
             return self._launcher.launch(self._backend.name, descriptors, payload.imports)
 
-        run = _Run(payload, limits, arrays.size_bytes + arrays.mapped_bytes, self._inbox)
-        evidence = run.conduct(launch, setup)
-        report = evidence.report
-        error = report.failure.rebuild() if report and report.failure else None
-        outcome = verdict.judge(limits, evidence, error)
-        if error and report and not report.started and not outcome.record.is_pruned:
-            raise error
-        return outcome
+        borrowed_bytes = arrays.size_bytes + arrays.mapped_bytes
+        run = _ProcessRun(payload, limits, borrowed_bytes, self._inbox, Relay(label), self._news)
+        run.begin(launch, setup)
+        self._runs.append(run)
+        return run
+
+    def serve(self) -> None:
+        """Waits a moment for news of any run, and acts on all that there is.
+
+        Raises:
+            MemtuneError: As `run` does.
+        """
+        self._news.wait(_WAKE_SECONDS)
+        self._news.clear()
+        for run in self._runs:
+            run.advance()
 
 
 def _release(packer: Packer, launcher: Launcher) -> None:
@@ -95,20 +116,30 @@ def _release(packer: Packer, launcher: Launcher) -> None:
         launcher.release()
 
 
-class _Run:
+class _ProcessRun(Run):
     """One trial's process, from its launch to its exit code.
 
     Threads only read pipes and watch memory. Whatever they find becomes an event, and events are
     carried out in the caller's own thread: the one that a notebook prints from and Ctrl-C reaches.
     """
 
-    def __init__(self, payload: Payload, limits: Limits, borrowed_bytes: int, inbox: Inbox) -> None:
+    def __init__(
+        self,
+        payload: Payload,
+        limits: Limits,
+        borrowed_bytes: int,
+        inbox: Inbox,
+        relay: Relay,
+        news: threading.Event,
+    ) -> None:
+        self.is_active = False
         self._payload = payload
         self._limits = limits
         self._borrowed_bytes = borrowed_bytes
         self._servers = [self, *payload.servers[1:]]
-        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._relay = Relay()
+        self._events: collections.deque[Callable[[], None]] = collections.deque()
+        self._news = news
+        self._relay = relay
         self._open_pipes: set[str] = set()
         self._watchdog: Watchdog | None = None
         self._usage: Usage | None = None
@@ -117,25 +148,63 @@ class _Run:
         self._pid = self._replies = -1
         self.warn, self.log = inbox.warn, inbox.log
 
-    def conduct(self, launch: Callable[[list[int]], Child], setup: Setup) -> Evidence:
-        """Launches the process, serves it, and leaves nothing of it behind."""
+    def begin(self, launch: Callable[[list[int]], Child], setup: Setup) -> None:
+        """Launches the process."""
+        self._life = self._live(launch, setup)
+        self.is_active = True
+        self.advance()
+
+    def advance(self) -> None:
+        """Carries out the events that have come."""
+        if self.is_active:
+            self.is_active = False
+            self.is_active = next(self._life, False)
+
+    def close(self) -> None:
+        self.is_active = False
+        self._life.close()
+
+    @property
+    def pids(self) -> list[int]:
+        return [self._pid, *(self._watchdog.children if self._watchdog else ())]
+
+    @property
+    def held_bytes(self) -> int | None:
+        return self._watchdog.held_bytes if self._watchdog else None
+
+    def pause_clock(self, is_paused: bool) -> None:
+        if self._watchdog:
+            self._watchdog.clock.pause(is_paused)
+
+    def _live(
+        self, launch: Callable[[list[int]], Child], setup: Setup
+    ) -> Generator[bool, None, None]:
+        """Serves the process, yielding whenever it has to wait, and leaves nothing of it behind."""
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._servers.clear)
             child = self._launch(launch, cleanup)
             try:
                 self._send(pickle.dumps(Surroundings.capture()))
                 self._send(cloudpickle.dumps(setup))
                 self._send(self._payload.data)
-                self._serve(until=lambda: self._is_over or self._report is not None)
+                yield from self._serve(until=lambda: self._is_over or self._report is not None)
                 if self._report is not None:
-                    self._serve(lambda: "requests" not in self._open_pipes, _EXIT_SECONDS)
+                    yield from self._serve(
+                        lambda: "requests" not in self._open_pipes, _EXIT_SECONDS
+                    )
             finally:
                 usage = self._stop_watching()
                 self._kill()
                 exit_code = child.reap()
-            self._serve(lambda: not self._open_pipes, _DRAIN_SECONDS)
+            yield from self._serve(lambda: not self._open_pipes, _DRAIN_SECONDS)
         self._relay.close()
-        self._servers.clear()
-        return Evidence(self._report, usage, exit_code, self._relay.log, self._relay.last_lines())
+        report = self._report
+        evidence = Evidence(report, usage, exit_code, self._relay.log, self._relay.last_lines())
+        error = report.failure.rebuild() if report and report.failure else None
+        outcome = verdict.judge(self._limits, evidence, error)
+        if error and report and not report.started and not outcome.record.is_pruned:
+            raise error
+        self.outcome = outcome
 
     def _launch(self, launch: Callable[[list[int]], Child], cleanup: contextlib.ExitStack) -> Child:
         line = Lifeline()
@@ -163,23 +232,26 @@ class _Run:
     def _read(self, name: str, descriptor: int) -> None:
         with contextlib.suppress(EOFError, OSError):
             while name == "requests":
-                self._events.put(functools.partial(self._answer, channel.receive(descriptor)))
+                self._post(functools.partial(self._answer, channel.receive(descriptor)))
             while data := os.read(descriptor, 2**16):
-                self._events.put(functools.partial(self._relay.write, name, data))
+                self._post(functools.partial(self._relay.write, name, data))
         os.close(descriptor)
-        self._events.put(functools.partial(self._note_closed, name))
+        self._post(functools.partial(self._note_closed, name))
 
-    def _serve(self, until: Callable[[], bool], patience: float = math.inf) -> None:
+    def _post(self, event: Callable[[], None]) -> None:
+        self._events.append(event)
+        self._news.set()
+
+    def _serve(self, until: Callable[[], bool], patience: float = math.inf) -> Iterator[bool]:
         deadline = time.monotonic() + patience
-        while not until():
-            try:
-                event = self._events.get(timeout=_WAKE_SECONDS)
-            except queue.Empty:
-                pass
-            else:
-                event()
-            if time.monotonic() > deadline and self._events.empty():
+        while True:
+            # Only those that are there now, or a run that never stops printing would have no end.
+            for _ in range(len(self._events)):
+                if not until():
+                    self._events.popleft()()
+            if until() or time.monotonic() > deadline:
                 return
+            yield True
 
     def _answer(self, request: bytes) -> None:
         self._send(channel.answer(request, self._servers))
@@ -197,7 +269,7 @@ class _Run:
 
     def _end_now(self) -> None:
         self._kill()
-        self._events.put(self._note_over)
+        self._post(self._note_over)
 
     def _kill(self) -> None:
         lifeline.kill(self._pid, self._watchdog.children if self._watchdog else ())

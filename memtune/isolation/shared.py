@@ -76,6 +76,7 @@ class SharedArrays:
 
     Attributes:
         mapped_bytes: The size of the user's own memory maps that this round referred to.
+        may_overwrite: If not, an array that has changed makes the whole file stale.
     """
 
     def __init__(self) -> None:
@@ -83,6 +84,8 @@ class SharedArrays:
         self._copies: dict[object, list[_Copy]] = {}
         self.size_bytes = 0
         self.mapped_bytes = 0
+        self.may_overwrite = True
+        self._is_outdated = False
 
     @property
     def _file(self) -> IO[bytes]:
@@ -99,6 +102,7 @@ class SharedArrays:
             self._opened.close()
         self._opened = None
         self._copies.clear()
+        self._is_outdated = False
         self.size_bytes = 0
 
     def begin_round(self) -> None:
@@ -112,7 +116,7 @@ class SharedArrays:
         """Tells whether the file is mainly arrays that this round did not need."""
         copies = (copy for copies in self._copies.values() for copy in copies)
         live = sum(copy.high - copy.low for copy in copies if copy.used)
-        return self.size_bytes - live > max(live // 2, 64 * MIB)
+        return self._is_outdated or self.size_bytes - live > max(live // 2, 64 * MIB)
 
     def reduce(self, array: Array) -> Reduction:
         """Puts an array in the file unless it is there, and says how a trial finds it."""
@@ -150,7 +154,9 @@ class SharedArrays:
         """Writes a copy's contents, unless the caller has left them as they were."""
         copy.used = True
         checksum = fingerprint(contents)
-        if checksum != copy.checksum:
+        if copy.checksum not in (None, checksum) and not self.may_overwrite:
+            self._is_outdated = True
+        elif checksum != copy.checksum:
             self._file.seek(copy.offset)
             rows = max(1, _WRITE_BYTES * len(contents) // contents.nbytes)
             for start in range(0, len(contents), rows):

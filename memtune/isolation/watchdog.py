@@ -59,6 +59,7 @@ class Watchdog:
 
     Attributes:
         breach: Why the trial must be stopped, once it must.
+        held_bytes: The host memory that it had at the last sample.
     """
 
     def __init__(
@@ -75,7 +76,8 @@ class Watchdog:
         self._meter = HostMeter(pid, borrowed_bytes)
         self._room = _MachineRoom()
         self._cards = _CardWatch(limits, lambda: [pid, *self.children])
-        self._began = time.monotonic()
+        self.held_bytes = 0
+        self.clock = _Clock()
         self._finished = threading.Event()
         jobs = [self._watch_host, self._watch_cards] if limits.gpus.cards else [self._watch_host]
         self._threads = [threading.Thread(target=job, name="memtune", daemon=True) for job in jobs]
@@ -89,7 +91,7 @@ class Watchdog:
 
     def finish(self) -> Usage:
         """Takes a last sample, and stops watching."""
-        seconds = time.monotonic() - self._began
+        seconds = self.clock.seconds()
         self._finished.set()
         for thread in self._threads:
             thread.join()
@@ -110,12 +112,13 @@ class Watchdog:
 
     def _watch_host(self) -> None:
         while (held := self._meter.sample()) is not None:
+            self.held_bytes = held
             room = self._room.left(held)
             if self._is_over_budget():
                 self.breach = Reason.OVER_BUDGET
             elif room <= 0:
                 self.breach = Reason.OUT_OF_MEMORY
-            elif time.monotonic() - self._began > (self._limits.seconds or math.inf):
+            elif self.clock.seconds() > (self._limits.seconds or math.inf):
                 self.breach = Reason.TIMEOUT
             if self.breach:
                 break
@@ -131,6 +134,21 @@ class Watchdog:
             self._cards.sample()
 
 
+class _Clock:
+    """The seconds since it was made, less those for which it was paused."""
+
+    def __init__(self) -> None:
+        # In one pair, since another thread reads them: the seconds so far, and since when.
+        self._state: tuple[float, float | None] = 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        counted, since = self._state
+        return counted if since is None else counted + time.monotonic() - since
+
+    def pause(self, is_paused: bool) -> None:
+        self._state = self.seconds(), None if is_paused else time.monotonic()
+
+
 class _MachineRoom:
     """How much more a trial may take before the machine, or its container, is in danger."""
 
@@ -138,8 +156,7 @@ class _MachineRoom:
         self._machine = Machine()
         self._kills = self._machine.kernel_kills()
         self._at_start = self._machine.free_bytes()
-        margin = min(max(self._machine.total_bytes // 25, 192 * MIB), 1024 * MIB)
-        self._margin = min(margin, self._at_start // 2)
+        self._margin = min(self._machine.spare_bytes, self._at_start // 2)
         self._free_and_held = self._at_start
         self._next_reading = 0.0
 

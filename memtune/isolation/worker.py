@@ -15,11 +15,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
+import threadpoolctl
 
-from memtune.backends.base import Backend, Gpus
+from memtune.backends.base import Backend
 from memtune.errors import TransferError
 from memtune.isolation import channel, lifeline, output, plain, shared
 from memtune.isolation.channel import Proxy
+from memtune.isolation.limits import Limits
 from memtune.isolation.plain import Failure
 from memtune.isolation.surroundings import Surroundings
 from memtune.isolation.verdict import Report
@@ -31,7 +33,7 @@ class Setup:
     """What a trial does before it counts as started."""
 
     backend: Backend
-    gpus: Gpus
+    limits: Limits
     settings: dict[str, Any]
     seed: int
     numpy_seed: int
@@ -75,10 +77,12 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
     backend = setup.backend
     backend.warm_up()
     heap.return_large_blocks()
-    backend.start(setup.gpus, setup.settings, setup.seed)
+    backend.start(setup.limits.gpus, setup.settings, setup.seed)
     random.seed(setup.seed)
     np.random.seed(setup.numpy_seed)
     import_all(setup.imports)
+    if setup.limits.threads:
+        threadpoolctl.threadpool_limits(setup.limits.threads)
     shared.attach(arrays, setup.shared_bytes)
     host.reset_high_water()
     output.mark_start()
@@ -103,7 +107,7 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
         plain.dumps(value)
     except BaseException as error:
         value, failure = None, Failure.of(error)
-    peaks = backend.gpu_peaks() if setup.gpus.cards else []
+    peaks = backend.gpu_peaks() if setup.limits.gpus.cards else []
     return Report(value, failure, tuple(peaks))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from memtune.budget import MIB
 from memtune.meters.procfs import read_fields, read_text
 
 
@@ -59,6 +60,11 @@ class Machine:
         self._limits = [(group, limit) for group, limit in limits if limit and limit < physical]
         self.total_bytes = min([physical, *(limit for _, limit in self._limits)])
 
+    @property
+    def spare_bytes(self) -> int:
+        """What trials must leave free, for the machine's other work."""
+        return min(max(self.total_bytes // 25, 192 * MIB), 1024 * MIB)
+
     def free_bytes(self) -> int:
         """Returns what can still be taken without swapping or a kill by the kernel."""
         available: int = psutil.virtual_memory().available
@@ -72,6 +78,14 @@ class Machine:
             if (kills := read_fields(path).get("oom_kill")) is not None:
                 return kills
         return 0
+
+
+def usable_cores() -> int:
+    """Returns the cores that this process may use, by its affinity and its container's quota."""
+    import joblib
+
+    cores: int = joblib.cpu_count()
+    return cores
 
 
 def _find_cgroups(proc: str) -> list[_Cgroup]:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from memtune.budget import MIB, format_size
 from memtune.records import Reason, Record, SavedTrial, Status
+from memtune.reporting import wording
 from memtune.text import as_text
 
 _STYLES = {Status.PRUNED: "yellow", Status.FAILED: "red"}
@@ -62,7 +63,7 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
             f"{trial.status}: {reason.replace('_', ' ')}" if reason else trial.status,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(read(trial.record) for read in figures.values()),
-            " ".join(f"{as_text(name)}={as_text(value)}" for name, value in trial.values.items()),
+            wording.values(trial.values),
         )
         table.add_row(*map(Text, cells), style="bold" if is_best else _STYLES.get(trial.status))
     return table

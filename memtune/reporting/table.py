@@ -1,7 +1,8 @@
 """The memory table: one row per trial."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 
 from memtune.budget import to_mib
@@ -35,3 +36,13 @@ def memory_table(trials: Sequence[SavedTrial]) -> pd.DataFrame:
     for name in dict.fromkeys(name for trial in trials for name in trial.values):
         columns[f"hp_{name}"] = pd.Series([trial.values.get(name) for trial in trials])
     return pd.DataFrame(columns)
+
+
+def undominated(costs: Mapping[str, Sequence[float]]) -> list[str]:
+    """Returns the keys whose costs no other's beat: nowhere higher, and somewhere lower."""
+    points = np.array(list(costs.values()))
+    return [
+        key
+        for key, point in zip(costs, points, strict=True)
+        if not ((points <= point).all(axis=1) & (points < point).any(axis=1)).any()
+    ]

@@ -4,6 +4,12 @@ from collections.abc import Mapping
 
 from memtune.budget import format_size
 from memtune.records import Reason, Record, Status
+from memtune.text import as_text
+
+
+def values(hyperparameters: Mapping[str, object]) -> str:
+    """Writes a trial's hyperparameters on one line."""
+    return " ".join(f"{as_text(name)}={as_text(value)}" for name, value in hyperparameters.items())
 
 
 def ending(status: Status, reason: Reason | None) -> str:

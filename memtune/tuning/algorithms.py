@@ -45,7 +45,7 @@ class Hyperband(keras_tuner.Hyperband, Tuner):
 class BayesianOptimization(keras_tuner.BayesianOptimization, Tuner):
     """Takes the arguments of `keras_tuner.BayesianOptimization`, and the keywords of `Tuner`.
 
-    Pruned trials have no score to learn from, so each is followed by a random candidate.
+    Once a trial has been over budget, it proposes only what is likely to fit.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -1,38 +1,31 @@
 """Running a tuner's trials, and its first look at the search space, under the budget."""
 
-import contextlib
 import dataclasses
+import math
 import numbers
-import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras_tuner
-from keras_tuner.errors import FailedTrialError, FatalError
 
-from memtune import backends, files
-from memtune.errors import DeviceError, ProjectError
+from memtune import backends
 from memtune.estimation.calibration import Calibration
 from memtune.estimation.inputs import Inputs
-from memtune.estimation.result import Estimate, Room
 from memtune.isolation import preflight
 from memtune.isolation.channel import Remote
 from memtune.isolation.inline import InlineRunner
 from memtune.isolation.payload import Task
 from memtune.isolation.process import ProcessRunner
-from memtune.isolation.verdict import Outcome
+from memtune.meters.machine import usable_cores
 from memtune.records import Reason, Record
 from memtune.tuning import jobs, upstream
+from memtune.tuning.attempt import Attempt
 from memtune.tuning.link import Desk, OracleProxy
 from memtune.tuning.options import Options
-from memtune.tuning.oracle import send_record
-from memtune.tuning.upstream import Trial, TrialStatus
 
 _MOST_EXPLORATIONS = 6
-# What a neighbour gets to finish in, before a trial that it crowded out runs once more.
-_NEIGHBOUR_SECONDS = 2.0
+_MOST_TRIALS_A_CARD = 8
 
 
 class Conductor:
@@ -40,13 +33,14 @@ class Conductor:
 
     Attributes:
         limits: What each trial may take, on this machine.
+        calibration: During a search that predicts.
     """
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self._backend = backends.current()
         self._runner: ProcessRunner | InlineRunner | None = None
-        self._calibration = Calibration()
+        self.calibration: Calibration | None = None
         self.look_at_machine()
 
     def look_at_machine(self) -> None:
@@ -55,11 +49,10 @@ class Conductor:
         if upstream.is_chief():  # It trains nothing, and only looks at the space.
             request = dataclasses.replace(request, gpus=())
         self.limits = request.resolve(self._backend)
-        self._room = Room.under(self.limits) if self.options.predict else None
 
     def remember(self, records: Iterable[Record]) -> None:
-        """Corrects the estimates of this search by the trials that it has already had."""
-        self._calibration = Calibration(records)
+        """Corrects the estimates of a search by the trials that it has already had."""
+        self.calibration = Calibration(records) if self.options.predict else None
 
     @property
     def runner(self) -> ProcessRunner | InlineRunner:
@@ -68,6 +61,14 @@ class Conductor:
             kind = InlineRunner if self.options.inline else ProcessRunner
             self._runner = kind(self._backend)
         return self._runner
+
+    def count_slots(self, trials_left: int | None) -> int:
+        """Returns how many trials may run at once."""
+        if self.options.parallel != "auto":
+            return int(self.options.parallel)
+        cards = len(self.limits.gpus.cards)
+        most = _MOST_TRIALS_A_CARD * cards if cards else math.inf
+        return int(max(1, min(max(usable_cores(), cards), most, trials_left or math.inf)))
 
     def close(self) -> None:
         """Ends every process and frees the shared arrays, until they are needed again."""
@@ -112,86 +113,24 @@ class Conductor:
         self, tuner: keras_tuner.Tuner, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         """Raises, before the first trial, whatever would be wrong with every trial."""
-        preflight.check_cards(
-            self.limits,
-            all_cards=tuner.distribution_strategy is not None,
-            in_caller=self.runner.in_caller,
-        )
+        is_spread = tuner.distribution_strategy is not None
+        if self.options.parallel == 1 or is_spread:
+            preflight.check_cards(self.limits, all_cards=is_spread, in_caller=self.runner.in_caller)
+        else:
+            self.limits = preflight.keep_usable_cards(self.limits)
         if upstream.trains_as_stock(tuner):
             inputs = Inputs.of_fit(args, kwargs)
             preflight.check_data(self.limits, inputs.training_bytes + inputs.validation_bytes)
         self.runner.check(self._task(jobs.run_trial, tuner, Desk(tuner), args=args, kwargs=kwargs))
 
-    def conduct(
-        self, tuner: keras_tuner.Tuner, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def start(
+        self, tuner: keras_tuner.Tuner, attempt: Attempt, in_company: bool, **arguments: Any
     ) -> None:
-        """Runs a trial, gives the oracle its record, and sets its status as keras-tuner would."""
-        try:
-            outcome = self._run(tuner, trial, args, kwargs)
-            if outcome.record.crowded_out:
-                time.sleep(_NEIGHBOUR_SECONDS)
-                outcome = self._run(tuner, trial, args, kwargs)
-            if outcome.error is not None and _ends_the_search(outcome.error):
-                raise outcome.error
-        except BaseException:
-            with contextlib.suppress(ProjectError):  # Says that the search did not die of it.
-                send_record(tuner.oracle, trial.trial_id, self.limits.blank_record())
-            raise
-        record = outcome.record
-        send_record(tuner.oracle, trial.trial_id, record)
-        trial.message = record.message
-        trial.status = _status(record, outcome.error)
-        if record.reason is not None and not record.is_pruned:
-            print(record.message, file=sys.stderr)
-
-    def _run(
-        self, tuner: keras_tuner.Tuner, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Outcome:
-        starting = dataclasses.replace(self.limits.blank_record(), unfinished_runs=1)
-        send_record(tuner.oracle, trial.trial_id, starting)
-        desk = Desk(tuner)
-        arguments = {"trial": trial, "args": args, "kwargs": kwargs, "room": self._room}
-        task = self._task(jobs.run_trial, tuner, desk, **arguments)
-        try:
-            outcome = self.runner.run(task, self.limits)
-        finally:
-            files.remove_partial_files(tuner.get_trial_dir(trial.trial_id))
-        if desk.declared is not None:
-            trial.hyperparameters = desk.declared
-        record = dataclasses.replace(outcome.record, parameters=desk.parameters)
-        if self._room and desk.estimates:
-            record = self._calibration.predict(_foreseen(record, desk.estimates, self._room))
-            self._calibration.learn(record)
-        return dataclasses.replace(outcome, record=record)
-
-
-def _foreseen(record: Record, estimates: list[Estimate], room: Room) -> Record:
-    """Adds what was estimated of a run, and that it was turned away if it was."""
-    largest = max(estimates, key=lambda one: (bool(room.refusal(one)), one.peak_bytes or 0))
-    record = dataclasses.replace(
-        record,
-        estimated_gpu_bytes=largest.peak_bytes if record.on_gpu else None,
-        estimated_ram_bytes=largest.host_bytes,
-        least_bytes=largest.least_bytes,
-    )
-    if refusal := room.refusal(largest):
-        return dataclasses.replace(
-            record, reason=Reason.PREDICTED, message=refusal, peak_is_lower_bound=True
-        )
-    return record
-
-
-def _ends_the_search(error: BaseException) -> bool:
-    is_fatal = isinstance(error, FatalError | ProjectError | DeviceError)
-    return is_fatal or not isinstance(error, Exception)
-
-
-def _status(record: Record, error: BaseException | None) -> Any:
-    if record.reason is None:
-        return TrialStatus.COMPLETED
-    if record.is_pruned:
-        return TrialStatus.STOPPED
-    return TrialStatus.FAILED if isinstance(error, FailedTrialError) else TrialStatus.INVALID
+        """Starts a trial, with the `args` and `kwargs` of `search`."""
+        arguments |= {"trial": attempt.trial, "room": attempt.room, "in_company": in_company}
+        task = self._task(jobs.run_trial, tuner, attempt.desk, **arguments)
+        label = f"[{attempt.trial.trial_id}] " if in_company else None
+        attempt.run = self.runner.start(task, attempt.limits, label)
 
 
 def _smallest_values(space: keras_tuner.HyperParameters) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,8 @@ from memtune.tuning import attributes, upstream
 from memtune.tuning.objectives import MemoryObjective
 from memtune.tuning.upstream import Trial
 
+_WAITING_SECONDS = 0.02
+
 
 def run_trial(
     tuner: keras_tuner.Tuner,
@@ -27,15 +30,18 @@ def run_trial(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     room: Room | None,
+    in_company: bool,
     desk: Handle,
 ) -> None:
     """Runs one trial. Isolating above `run_trial` isolates users' overrides of it too.
 
     Args:
         room: What a model is held against before it trains; `None` to estimate nothing.
+        in_company: Whether other trials run meanwhile. Their attributes could not all come back.
     """
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
-    _return_attributes(tuner, desk)
+    if not in_company:
+        _return_attributes(tuner, desk)
     with (
         _reporting_metrics(tuner.oracle, trial, desk),
         _declaring(trial.hyperparameters, desk),
@@ -116,8 +122,17 @@ def _predicting(
     if room is None:
         yield
         return
+
+    def wait_for_room() -> None:
+        while not desk.call("may_go_on"):
+            time.sleep(_WAITING_SECONDS)
+
     gates = Gates(
-        backends.current(), room, functools.partial(desk.call, "foresee"), upstream.SAVERS
+        backends.current(),
+        room,
+        functools.partial(desk.call, "foresee"),
+        upstream.SAVERS,
+        wait_for_room,
     )
     with (
         gates.guarding(),

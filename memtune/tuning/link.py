@@ -1,5 +1,6 @@
 """What a trial's copy of the tuner can reach in the caller: the oracle, and little else."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ class Desk:
         declared: The run's hyperparameters as last heard of, if it declared or changed any.
         parameters: The size of the largest model that it built.
         estimates: One for each model that it was about to train.
+        doorman: Tells whether the run may take the memory that it is about to.
     """
 
     def __init__(self, tuner: keras_tuner.Tuner) -> None:
@@ -25,6 +27,7 @@ class Desk:
         self.declared: keras_tuner.HyperParameters | None = None
         self.parameters: int | None = None
         self.estimates: list[Estimate] = []
+        self.doorman: Callable[[], bool] = lambda: True
 
     def declare(self, config: dict[str, Any]) -> None:
         """Takes note of hyperparameters at once, since the run may be killed the next moment."""
@@ -39,6 +42,10 @@ class Desk:
         self.estimates.append(estimate)
         if estimate.parameters:
             self.count(estimate.parameters)
+
+    def may_go_on(self) -> bool:
+        """Tells the run whether there is room for it yet."""
+        return self.doorman()
 
     def set_attributes(self, changes: attributes.Changes) -> None:
         """Takes over what the run set on its copies of the tuner and the hypermodel."""

@@ -36,9 +36,25 @@ class MemoryObjective(keras_tuner.Objective):
 
     def score(self, record: Record) -> float:
         """Returns a finished trial's score in MiB, or NaN if a peak is unknown."""
-        sizes = {"peak_gpu_mb": record.model_peak_bytes, "peak_ram_mb": record.peak_ram_bytes}
-        figures = (to_mib(sizes[peak]) for peak in self.peaks)
+        figures = (peak_mb(peak, record) for peak in self.peaks)
         return sum(float("nan") if figure is None else figure for figure in figures)
+
+
+def peak_mb(peak: str, record: Record) -> float | None:
+    """Returns a peak as an objective means it: without a GPU, the card's is the host's."""
+    return to_mib(record.model_peak_bytes if peak == "peak_gpu_mb" else record.peak_ram_bytes)
+
+
+def peaks_in(objective: keras_tuner.Objective) -> list[str]:
+    """Returns the peaks that an objective names."""
+    if isinstance(objective, MemoryObjective):
+        return objective.peaks
+    return list(dict.fromkeys(_PEAKS[one.name] for one in _parts(objective) if one.name in _PEAKS))
+
+
+def _parts(objective: keras_tuner.Objective) -> list[keras_tuner.Objective]:
+    is_several = isinstance(objective, upstream.MultiObjective)
+    return list(objective.objectives) if is_several else [objective]
 
 
 def with_directions(objective: Any) -> Any:
@@ -59,7 +75,7 @@ def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
     Raises:
         ArgumentError: If a peak is to be maximised.
     """
-    parts = objective.objectives if isinstance(objective, upstream.MultiObjective) else [objective]
+    parts = _parts(objective)
     memory = [part for part in parts if part.name in _PEAKS]
     others = [part for part in parts if part.name not in _PEAKS]
     for part in memory:
@@ -71,5 +87,5 @@ def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
     if not memory:
         return objective
     if not others:
-        return MemoryObjective(list(dict.fromkeys(_PEAKS[part.name] for part in memory)))
+        return MemoryObjective(peaks_in(objective))
     return others[0] if len(others) == 1 else upstream.MultiObjective(others)

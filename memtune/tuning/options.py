@@ -7,9 +7,15 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from memtune.arguments import parse_choice, parse_flag, parse_optional_count, parse_seconds
+from memtune.arguments import (
+    parse_choice,
+    parse_count,
+    parse_flag,
+    parse_optional_count,
+    parse_seconds,
+)
 from memtune.errors import ArgumentError
 from memtune.isolation.limits import Request
 
@@ -30,6 +36,7 @@ class Options:
     request: Request
     inline: bool
     predict: bool
+    parallel: int | Literal["auto"]
     most_pruned_in_a_row: int | None
     keep_checkpoints: int | None
 
@@ -39,6 +46,7 @@ class Options:
         *,
         isolation: object,
         predict: object,
+        parallel: object,
         max_consecutive_pruned_trials: object,
         trial_timeout: object,
         keep_checkpoints: object,
@@ -57,6 +65,13 @@ class Options:
                 'allocation="reserve" needs isolation="process": what the caller\'s own process '
                 "reserves, it can never give back."
             )
+        is_auto = isinstance(parallel, str) and parallel == "auto"
+        slots: Any = parallel if is_auto else parse_count("parallel", parallel, ', or "auto"')
+        if inline and slots != 1:
+            raise ArgumentError(
+                f'parallel={parallel!r} needs isolation="process": trials that share one process '
+                "could be neither measured nor limited apart."
+            )
         if max_consecutive_pruned_trials is Default.BY_ALGORITHM:
             # A grid's large candidates come in long runs, and the grid ends by itself.
             max_consecutive_pruned_trials = None if is_grid else 50
@@ -64,7 +79,7 @@ class Options:
             "max_consecutive_pruned_trials", max_consecutive_pruned_trials
         )
         kept = parse_optional_count("keep_checkpoints", keep_checkpoints)
-        return cls(request, inline, parse_flag("predict", predict), most_pruned, kept)
+        return cls(request, inline, parse_flag("predict", predict), slots, most_pruned, kept)
 
 
 def refuse_unknown(names: Iterable[str], *classes: type) -> None:

@@ -43,6 +43,7 @@ class Oracle(StoredOracle):
 
     def learn_pruning(self) -> None:
         """Adds the state that this class needs to that of `keras_tuner.Oracle`."""
+        self.memory_objectives = objectives.peaks_in(self.objective)
         self.objective: keras_tuner.Objective = objectives.ranking(self.objective)
         self.memory_records = {}
         self.memory_limits: Limits | None = None
@@ -51,7 +52,8 @@ class Oracle(StoredOracle):
         self._second_chances: list[str] = []
         self._keep_checkpoints: int | None = None
         self._without_weights: set[str] = set()
-        self.report_endings_to(self._show_ending)
+        self.is_brief = False
+        self.report_to(self._show_beginning, self._show_ending)
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
@@ -159,8 +161,13 @@ class Oracle(StoredOracle):
                     super().end_trial(trial)
             finally:
                 self.save()
+                if self.trials[trial.trial_id].status != TrialStatus.INVALID:
+                    self.on_final(self.trials[trial.trial_id])
             self._without_weights.discard(trial.trial_id)
             self.drop_checkpoints()
+
+    def on_final(self, trial: Trial) -> None:
+        """Is called once a trial has ended and will not be retried."""
 
     def drop_checkpoints(self) -> None:
         """Deletes the weights that `keep_checkpoints` has no room for, and nothing still needs."""
@@ -230,24 +237,34 @@ class Oracle(StoredOracle):
         record, limits = self.memory_records.get(trial.trial_id, Record()), self.memory_limits
         if trial.status != TrialStatus.COMPLETED or limits is None:
             return bool(trial.status != TrialStatus.STOPPED)
-        if record.device != limits.device:  # Its figures say nothing about this device.
+        if (
+            here := limits.for_device(record.device)
+        ) is None:  # Its figures say nothing of this one.
             return self.needs_objective()
-        return not limits.is_exceeded_by(record)
+        return not here.is_exceeded_by(record)
 
     def _might_fit_now(self, record: Record) -> bool:
-        limits = self.memory_limits
-        if limits is None or record.device is None:
+        if self.memory_limits is None or record.device is None:
             return False
-        if record.device != limits.device or record.crowded_out:
+        limits = self.memory_limits.for_device(record.device)
+        if limits is None or record.crowded_out:
             return True
         was = record.ram_budget_bytes if record.ran_out_of_ram else record.gpu_budget_bytes
         now = limits.ram_bytes if record.ran_out_of_ram else limits.gpu_bytes
         has_grown = was is not None and (now is None or now > was)
         return has_grown and not limits.is_exceeded_by(record)
 
+    def _show_beginning(self, trial: Trial, stock_report: Callable[[], None]) -> None:
+        if self.is_brief:
+            print(
+                f"Trial id {trial.trial_id} begins: {wording.values(trial.hyperparameters.values)}"
+            )
+        else:
+            stock_report()
+
     def _show_ending(self, trial: Trial, stock_report: Callable[[], None]) -> None:
         record = self.memory_records.get(trial.trial_id, Record())
-        if not record.is_pruned:
+        if not record.is_pruned and not self.is_brief:
             stock_report()
         print(describe(trial, record))
 

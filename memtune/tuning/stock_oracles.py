@@ -1,16 +1,22 @@
 """What keras-tuner's own algorithms must do differently once trials can be pruned or cut short."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import keras_tuner
+import numpy as np
 
 from memtune.patching import patched
+from memtune.tuning import edge
+from memtune.tuning.edge import Edge
 from memtune.tuning.oracle import Oracle
 from memtune.tuning.storage import StoredOracle
 from memtune.tuning.upstream import GridHooks, HyperbandHooks, Trial, TrialStatus
 
 Proposal = dict[str, Any]
+
+_CANDIDATES = 512
 
 
 class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
@@ -93,26 +99,40 @@ class GridSearchOracle(Oracle, GridHooks, StoredOracle):
 class BayesianOptimizationOracle(
     Oracle, keras_tuner.oracles.BayesianOptimizationOracle, StoredOracle
 ):
-    """Keeps pruned trials out of the model, and moves on from them.
+    """Keeps pruned trials out of its model of scores, and its proposals within the budget.
 
-    Having learnt nothing from a pruned trial, the model would propose the same point again.
+    Having learnt nothing from a pruned trial, that model would propose the same point again.
     """
 
     def populate_space(self, trial_id: str) -> Proposal:
         pruned = self.pruned_records()
-        if self.end_order and self.end_order[-1] in pruned:
-            return self._explore()
         scored = {key: trial for key, trial in self.trials.items() if key not in pruned}
         with patched(self, "trials", scored):
             proposal: Proposal = super().populate_space(trial_id)
-        if any(self.trials[key].hyperparameters.values == proposal["values"] for key in pruned):
-            return self._explore()
-        return proposal
+        if proposal["values"] is None or (model := Edge.learn(self)) is None:
+            return proposal
+        values = edge.choose(model, self._draws(proposal["values"], model), self)
+        return {
+            "status": TrialStatus.STOPPED if values is None else TrialStatus.RUNNING,
+            "values": values,
+        }
 
-    def _explore(self) -> Proposal:
-        values = self.random_values()
-        status = TrialStatus.STOPPED if values is None else TrialStatus.RUNNING
-        return {"status": status, "values": values}
+    def _draws(self, first: edge.Values, model: Edge) -> Iterator[edge.Values]:
+        """After the best point anywhere, yields the best of some that may fit."""
+        yield first
+        if not hasattr(self.gpr, "X_train_"):  # It is still drawing its first points at random.
+            yield from iter(self.random_values, None)
+            return
+        space = self.hyperparameters.space
+        places = np.random.default_rng([self.seed, len(self.trials)]).random(
+            (_CANDIDATES, len(space))
+        )
+        candidates = [*model.retreat(first), *(edge.values_at(space, one) for one in places)]
+        free = [hp for hp in space if type(hp).__name__ != "Fixed"]
+        points = [[edge.place_of(hp, values) for hp in free] for values in candidates]
+        means, deviations = self.gpr.predict(points, return_std=True)
+        order = np.lexsort((means - self.beta * deviations, ~model.may_fit(candidates)))
+        yield from (candidates[index] for index in order)
 
 
 ADAPTED: dict[type, type[Oracle]] = {

@@ -13,10 +13,11 @@ from memtune import files, lock, records
 from memtune.backends import keras_state
 from memtune.errors import ProjectError
 from memtune.reporting import summary, table
-from memtune.tuning import notices, objectives, storage, upstream
+from memtune.tuning import notices, objectives, storage, trade_off, upstream
 from memtune.tuning.adoption import adopt
 from memtune.tuning.conductor import Conductor
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
+from memtune.tuning.search import Search
 from memtune.tuning.upstream import Trial, TunerHooks
 
 
@@ -44,6 +45,7 @@ class Tuner(TunerHooks):
         predict: Whether to estimate each candidate first, and prune those that cannot fit.
         max_consecutive_pruned_trials: How many pruned trials in a row end the search, or `None`.
         trial_timeout: Seconds after which a trial is stopped, and fails.
+        parallel: How many trials may run at once, as far as memory allows, or "auto".
         keep_checkpoints: Keep only this many of the best trials' weights; by default, all.
 
     Raises:
@@ -62,6 +64,7 @@ class Tuner(TunerHooks):
         predict: bool = True,
         max_consecutive_pruned_trials: int | Default | None = Default.BY_ALGORITHM,
         trial_timeout: float | None = None,
+        parallel: int | Literal["auto"] = 1,
         keep_checkpoints: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -76,6 +79,7 @@ class Tuner(TunerHooks):
             predict=predict,
             max_consecutive_pruned_trials=max_consecutive_pruned_trials,
             trial_timeout=trial_timeout,
+            parallel=parallel,
             keep_checkpoints=keep_checkpoints,
             is_grid=isinstance(stock["oracle"], keras_tuner.oracles.GridSearchOracle),
         )
@@ -102,11 +106,18 @@ class Tuner(TunerHooks):
         """Returns the keywords for `keras_tuner.Tuner`, from either form of the constructor."""
         if "oracle" in kwargs or (args and isinstance(args[0], keras_tuner.Oracle)):
             return by_keyword(keras_tuner.Tuner, args, kwargs)
+        for_oracle, rest = self._split_arguments(args, kwargs)
+        return {"oracle": keras_tuner.oracles.RandomSearchOracle(**for_oracle), **rest}
+
+    def _split_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Sorts the arguments of `keras_tuner.RandomSearch` into the oracle's and the others."""
         given = by_keyword(keras_tuner.RandomSearch, args, kwargs)
         names = inspect.signature(keras_tuner.oracles.RandomSearchOracle).parameters
         for_oracle = {name: given.pop(name) for name in names if name in given}
         self.seed = for_oracle.get("seed")
-        return {"oracle": keras_tuner.oracles.RandomSearchOracle(**for_oracle), **given}
+        return for_oracle, given
 
     def _tell_limits(self, oracle: Any) -> None:
         # A chief's own machine says nothing of where its trials run.
@@ -138,7 +149,10 @@ class Tuner(TunerHooks):
             if not upstream.is_chief() and (upstream.is_worker() or self.oracle.has_work_left):
                 self._conductor.check(self, fit_args, fit_kwargs)
             notices.before_search(self.oracle.objective, options.request, self._conductor.limits)
-            super().search(*fit_args, **fit_kwargs)
+            if upstream.is_chief():
+                super().search(*fit_args, **fit_kwargs)
+            else:
+                self._run_trials(fit_args, fit_kwargs)
         if not upstream.is_worker():
             notices.after_search(self.oracle)
 
@@ -154,7 +168,6 @@ class Tuner(TunerHooks):
                 self.oracle.reload()
             self._tell_limits(self.oracle)
             self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
-            self._conductor.remember(self.oracle.memory_records.values())
             self.save()
             self._last_seen = self._look_at_project()
             yield
@@ -162,8 +175,16 @@ class Tuner(TunerHooks):
             self.save()
             self._last_seen = self._look_at_project()
 
-    def _conduct_trial(self, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._conductor.conduct(self, trial, args, kwargs)
+    def _run_trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if upstream.is_worker():  # The oracle is its chief's.
+            slots = self._conductor.count_slots(None)
+            self._conductor.remember(())
+        else:
+            slots = self._conductor.count_slots(self.oracle.remaining_trials())
+            self._conductor.remember(self.oracle.memory_records.values())
+            self.oracle.verbose = kwargs.get("verbose", self.oracle.verbose)
+            self.oracle.is_brief = slots > 1
+        Search(self, self._conductor, slots, args, kwargs).run()
 
     def memory_table(self) -> pd.DataFrame:
         """Returns one row per trial: how it ended, its score, its peaks in MiB and its values."""
@@ -174,6 +195,40 @@ class Tuner(TunerHooks):
         best_id = None if upstream.is_worker() else self.oracle.best_trial_id
         trials = records.read_trials(self.project_dir)
         summary.print_summary(trials, self.oracle.objective.name, best_id)
+
+    def pareto_front(self) -> pd.DataFrame:
+        """Returns the table's rows that no other beats in both score and memory, smallest first.
+
+        Memory is the peaks that `objective` names, or else that of the model's device.
+        """
+        rows = self.memory_table().set_index("trial_id", drop=False)
+        return rows.loc[trade_off.front(self.oracle)].reset_index(drop=True)
+
+    def get_best_hyperparameters(
+        self,
+        num_trials: int = 1,
+        *,
+        max_gpu_mb: float | str | None = None,
+        max_ram_mb: float | str | None = None,
+    ) -> list[keras_tuner.HyperParameters]:
+        """Returns the best trials' hyperparameters, if asked only of those within a tighter budget.
+
+        Raises:
+            BudgetError: If no trial is within it.
+        """
+        best = trade_off.best_within(self.oracle, num_trials, max_gpu_mb, max_ram_mb)
+        return [trial.hyperparameters for trial in best]
+
+    def get_best_models(
+        self,
+        num_models: int = 1,
+        *,
+        max_gpu_mb: float | str | None = None,
+        max_ram_mb: float | str | None = None,
+    ) -> list[Any]:
+        """Returns the best trials' models, chosen as by `get_best_hyperparameters`."""
+        best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb)
+        return [self.load_model(trial) for trial in best]
 
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""

@@ -30,6 +30,9 @@ from memtune.patching import patched
 
 __all__ = ["MultiObjective", "Trial", "TrialStatus"]
 
+Show = Callable[[Trial, Callable[[], None]], None]
+"""Takes a trial, and a function that prints keras-tuner's own report of it."""
+
 CHECKPOINT_FILE = "checkpoint.weights.h5"
 SAVERS = (tuner_utils.SaveBestEpoch,)
 
@@ -117,11 +120,15 @@ class OracleHooks(keras_tuner.Oracle):
         values: dict[str, Any] | None = self._random_values()
         return values
 
-    def report_endings_to(self, show: Callable[[Trial, Callable[[], None]], None]) -> None:
-        """Has `show(trial, stock_report)` decide what is printed when a trial ends."""
+    def is_untried(self, values: Mapping[str, Any]) -> bool:
+        """Tells whether no trial has had these values."""
+        return not self._duplicate(values)
+
+    def report_to(self, begun: Show, ended: Show) -> None:
+        """Has `begun` and `ended` decide what is printed of each trial."""
         display = _Display(self, self._display.verbose)
         display.set_state(self._display.get_state())
-        display.show = show
+        display.begun, display.ended = begun, ended
         self._display = display
 
     def check_failures(self) -> None:
@@ -144,12 +151,18 @@ class OracleHooks(keras_tuner.Oracle):
 
 
 class _Display(stock_oracle.Display):
-    show: Callable[[Trial, Callable[[], None]], None]
+    begun: Show
+    ended: Show
+
+    def on_trial_begin(self, trial: Trial) -> None:
+        stock_report = super().on_trial_begin
+        if self.verbose >= 1:
+            self.begun(trial, lambda: stock_report(trial))
 
     def on_trial_end(self, trial: Trial) -> None:
         stock_report = super().on_trial_end
         if self.verbose >= 1:
-            self.show(trial, lambda: stock_report(trial))
+            self.ended(trial, lambda: stock_report(trial))
 
 
 class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
@@ -205,6 +218,25 @@ class GridHooks(keras_tuner.oracles.GridSearchOracle):
         return super()._compare(a, self.with_defaults(b))
 
 
+class SharedNameHooks(keras_tuner.Oracle):
+    """Keeps the value of a name that is declared under several conditions.
+
+    keras-tuner drops it for the sake of the inactive ones, and then draws another at random.
+    """
+
+    def _record_values(self, trial: Trial) -> None:
+        hp = trial.hyperparameters
+        complete = hp.ensure_active_values
+
+        def complete_and_keep() -> None:
+            chosen = dict(hp.values)
+            complete()
+            hp.values.update({name: one for name, one in chosen.items() if hp.is_active(name)})
+
+        with patched(hp, "ensure_active_values", complete_and_keep):
+            super()._record_values(trial)
+
+
 class TunerHooks(keras_tuner.Tuner):
     """Stands directly above `keras_tuner.Tuner`."""
 
@@ -212,15 +244,8 @@ class TunerHooks(keras_tuner.Tuner):
         """Finds the search space, during construction, where there is no tuner to reload."""
         raise NotImplementedError
 
-    def _conduct_trial(self, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Runs a trial and sets its status."""
-        raise NotImplementedError
-
     def _populate_initial_space(self) -> None:
         self._open_project()
-
-    def _try_run_and_update_trial(self, trial: Trial, /, *args: Any, **kwargs: Any) -> None:
-        self._conduct_trial(trial, args, kwargs)
 
     def _try_build(self, hp: keras_tuner.HyperParameters) -> Any:
         with patched(keras.backend, "clear_session", keras_state.clear_session):

@@ -42,12 +42,20 @@ class TensorFlow(Backend):
         visible = tf.config.get_visible_devices("GPU")
         return None if visible == physical else [physical.index(gpu) for gpu in visible]
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, threads: int | None) -> dict[str, Any]:
+        private = upstream.private_settings()
+        if (
+            threads
+            and not private["intra_op_threads"]
+            and "TF_NUM_INTRAOP_THREADS" not in os.environ
+        ):
+            private["intra_op_threads"] = threads
+            private["inter_op_threads"] = private["inter_op_threads"] or min(threads, 2)
         return {
             "tensor_float_32": tf.config.experimental.tensor_float_32_execution_enabled(),
             "eager_functions": tf.config.functions_run_eagerly(),
             "logical_cpus": self._count_logical_cpus(),
-            **upstream.private_settings(),
+            **private,
         }
 
     def _count_logical_cpus(self) -> int:

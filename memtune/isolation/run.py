@@ -1,0 +1,29 @@
+"""A task that has been started."""
+
+from memtune.isolation.verdict import Outcome
+
+
+class Run:
+    """By itself, a run that has no process of its own.
+
+    Attributes:
+        outcome: Once it has ended.
+    """
+
+    outcome: Outcome | None = None
+
+    def close(self) -> None:
+        """Ends the run if it has not ended, with no outcome."""
+
+    @property
+    def pids(self) -> list[int]:
+        """Its processes."""
+        return []
+
+    @property
+    def held_bytes(self) -> int | None:
+        """The host memory that it holds now, once that is being measured."""
+        return None
+
+    def pause_clock(self, is_paused: bool) -> None:
+        """Keeps the time for which it is made to wait out of its seconds and its time limit."""

@@ -1,0 +1,117 @@
+"""One run of one trial, from the oracle's proposal to its record."""
+
+import contextlib
+import dataclasses
+import sys
+from typing import Any
+
+import keras_tuner
+from keras_tuner.errors import FailedTrialError, FatalError
+
+from memtune import files
+from memtune.errors import DeviceError, ProjectError
+from memtune.estimation.calibration import Calibration
+from memtune.estimation.result import Room
+from memtune.isolation.limits import Limits
+from memtune.isolation.run import Run
+from memtune.isolation.verdict import Outcome
+from memtune.records import Reason, Record
+from memtune.tuning.link import Desk
+from memtune.tuning.oracle import send_record
+from memtune.tuning.upstream import Trial, TrialStatus
+
+
+class Attempt:
+    """A trial that is about to run under some limits. The oracle knows from now on.
+
+    Attributes:
+        room: What its models are held against before they train, if they are.
+        run: Once it has started.
+    """
+
+    def __init__(
+        self,
+        tuner: keras_tuner.Tuner,
+        trial: Trial,
+        limits: Limits,
+        calibration: Calibration | None,
+    ) -> None:
+        self.trial, self.limits = trial, limits
+        self.desk = Desk(tuner)
+        self.room = Room.under(limits) if calibration else None
+        self.run: Run | None = None
+        self._tuner, self._calibration = tuner, calibration
+        self._tell(dataclasses.replace(limits.blank_record(), unfinished_runs=1))
+
+    def _tell(self, record: Record) -> None:
+        send_record(self._tuner.oracle, self.trial.trial_id, record)
+
+    def foreseen(self, record: Record) -> Record:
+        """Adds to a record what has been estimated, and that it was turned away if it was."""
+        room, estimates = self.room, self.desk.estimates
+        if not (room and estimates and self._calibration):
+            return record
+        largest = max(estimates, key=lambda one: (bool(room.refusal(one)), one.peak_bytes or 0))
+        record = dataclasses.replace(
+            record,
+            estimated_gpu_bytes=largest.peak_bytes if record.on_gpu else None,
+            estimated_ram_bytes=largest.host_bytes,
+            least_bytes=largest.least_bytes,
+        )
+        if refusal := room.refusal(largest):
+            record = dataclasses.replace(
+                record, reason=Reason.PREDICTED, message=refusal, peak_is_lower_bound=True
+            )
+        return self._calibration.predict(record)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How the run ended, once it has."""
+        return self.run.outcome if self.run else None
+
+    def record(self, outcome: Outcome) -> Record:
+        """Returns the record of a run that has ended.
+
+        Raises:
+            BaseException: What the trial raised, if that ends a search.
+        """
+        if outcome.error is not None and _ends_the_search(outcome.error):
+            raise outcome.error
+        return self.foreseen(dataclasses.replace(outcome.record, parameters=self.desk.parameters))
+
+    def conclude(self, record: Record, error: BaseException | None) -> None:
+        """Gives the oracle the record, and sets the trial's status as keras-tuner would."""
+        self._clear_up()
+        self._tell(record)
+        self.trial.message = record.message
+        self.trial.status = _status(record, error)
+        if self._calibration:
+            self._calibration.learn(record)
+        if record.reason is not None and not record.is_pruned:
+            print(record.message, file=sys.stderr)
+
+    def abandon(self) -> None:
+        """Ends the run with no result, and notes that the search did not die of it."""
+        self._clear_up()
+        with contextlib.suppress(ProjectError):
+            self._tell(self.limits.blank_record())
+
+    def _clear_up(self) -> None:
+        if self.run is not None:
+            self.run.close()
+        files.remove_partial_files(self._tuner.get_trial_dir(self.trial.trial_id))
+        if self.desk.declared is not None:
+            self.trial.hyperparameters = self.desk.declared
+
+
+def _ends_the_search(error: BaseException) -> bool:
+    is_fatal = isinstance(error, FatalError | ProjectError | DeviceError)
+    return is_fatal or not isinstance(error, Exception)
+
+
+def _status(record: Record, error: BaseException | None) -> Any:
+    if record.reason is None:
+        return TrialStatus.COMPLETED
+    if record.is_pruned:
+        return TrialStatus.STOPPED
+    return TrialStatus.FAILED if isinstance(error, FailedTrialError) else TrialStatus.INVALID

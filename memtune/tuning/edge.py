@@ -1,0 +1,185 @@
+"""Where the budget runs through a search space, as far as the trials so far tell.
+
+A sampler that is drawn to the best model is drawn to the edge of the budget and past it, and a
+pruned trial has no score to teach it otherwise. So its proposals are first held against a model of
+memory. That is sampling, not pruning: a proposal that is dropped leaves no trace.
+"""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import keras_tuner
+import numpy as np
+from numpy.typing import NDArray
+
+from memtune.isolation.limits import Limits
+from memtune.records import Reason, Record
+from memtune.tuning.oracle import Oracle
+
+Values = dict[str, Any]
+Array = NDArray[np.float64]
+
+# A proposal is hopeless from this chance of being over budget. Below one half, since a miss costs
+# a process and teaches little, while a near fit has a score; well above zero, to try the edge.
+_HOPELESS = 0.4
+_MOST_DRAWS = 8
+_RETREATS = np.geomspace(0.01, 1.5, 24)
+_RANDOM_DRAWS = 64
+_MOST_TRIALS = 300
+# Standard deviations of the logarithm of a need: as measured, as predicted, and if only bounded.
+_MEASURED, _PREDICTED, _BOUNDED = 0.04, 0.15, 0.3
+
+
+def load_of(record: Record, limits: Limits | None) -> float | None:
+    """Returns a trial's need as a share of the budget that it comes nearest to, if it has one."""
+    limits = limits and limits.for_device(record.device)
+    budgets = (limits.gpu_bytes, limits.ram_bytes) if limits else ()
+    budgets = budgets or (record.gpu_budget_bytes, record.ram_budget_bytes)
+    needs = [record.peak_gpu_bytes or 0, record.peak_ram_bytes or 0]
+    if record.is_pruned:
+        predicted = (record.predicted_gpu_bytes, record.predicted_ram_bytes)
+        needs = [max(need, more or 0) for need, more in zip(needs, predicted, strict=True)]
+    loads = [need / budget for need, budget in zip(needs, budgets, strict=True) if need and budget]
+    if record.reason is Reason.OUT_OF_MEMORY and not record.crowded_out:
+        loads.append(1.0)  # Of the card or the machine, whatever the budget.
+    return max(loads, default=None)
+
+
+class Edge:
+    """A Gaussian process for the logarithm of `load_of`, over a space.
+
+    Needs multiply: twice the width or the batch is about twice the memory. So the model is linear
+    in the logarithms of the hyperparameters, with a smooth term for what is left.
+    """
+
+    def __init__(
+        self, space: Sequence[Any], trials: Sequence[tuple[Mapping[str, Any], Record, float]]
+    ) -> None:
+        from scipy import stats  # These take a second to import.
+        from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+        self._space = space
+        points = self._points(values for values, _, _ in trials)
+        loads = np.log([load for _, _, load in trials])
+        noise = np.array([_noise(record, load) for _, record, load in trials])
+        kernel = 2.0 * kernels.DotProduct(1.0) + 0.1 * kernels.RBF(0.7)
+        self._process = GaussianProcessRegressor(kernel, alpha=noise**2, optimizer=None)
+        # A trial that was stopped needed more than it had: as much more as the others suggest.
+        is_bound, guesses = noise == _BOUNDED, loads + _BOUNDED * (noise == _BOUNDED)
+        for _ in range(5 if is_bound.any() else 0):
+            means = self._process.fit(points, guesses).predict(points[is_bound])
+            gaps = (loads[is_bound] - means) / _BOUNDED
+            beyond = np.exp(stats.norm.logpdf(gaps) - stats.norm.logsf(gaps))
+            guesses[is_bound] = means + _BOUNDED * beyond
+        self._process.fit(points, guesses)
+        self._chance_above = stats.norm.sf
+
+    @classmethod
+    def learn(cls, oracle: Oracle) -> Self | None:
+        """Returns what a memtune oracle's trials tell; `None` until one has been over budget."""
+        trials = []
+        limits = oracle.memory_limits
+        for trial_id in oracle.end_order[-_MOST_TRIALS:]:
+            record = oracle.memory_records.get(trial_id, Record())
+            is_comparable = limits is None or limits.for_device(record.device)
+            if is_comparable and (record.reason is None or record.is_pruned):
+                trials.append((oracle.trials[trial_id].hyperparameters.values, record))
+        loads = [load_of(record, limits) or _load_at_large(record, trials) for _, record in trials]
+        known = [(*trial, load) for trial, load in zip(trials, loads, strict=True) if load]
+        if not any(load >= 1 for _, _, load in known):
+            return None
+        return cls(oracle.hyperparameters.space, known)
+
+    def may_fit(self, proposals: Sequence[Values]) -> NDArray[np.bool_]:
+        """Tells which proposals are worth a process."""
+        return self.chances(proposals) < _HOPELESS
+
+    def chances(self, proposals: Sequence[Values]) -> Array:
+        """Returns each proposal's chance of being over budget."""
+        means, deviations = self._process.predict(self._points(proposals), return_std=True)
+        chances: Array = self._chance_above(-means / np.hypot(deviations, _MEASURED))
+        return chances
+
+    def retreat(self, values: Values) -> list[Values]:
+        """Returns the nearest points that may fit, on the way down which memory falls fastest."""
+        start = np.array([place_of(hp, values) for hp in self._space])
+        nudges = 0.25 * np.eye(len(start))
+        around = [values_at(self._space, start + nudge) for nudge in (*nudges, *-nudges)]
+        up, down = self._process.predict(self._points(around)).reshape(2, -1)
+        slope = (up - down) / (np.linalg.norm(up - down) or 1)
+        way = [values_at(self._space, start - far * slope) for far in _RETREATS]
+        return list(itertools.compress(way, self.may_fit(way)))[:3]
+
+    def _points(self, proposals: Iterable[Mapping[str, Any]]) -> Array:
+        rows = [[x for hp in self._space for x in _features(hp, one)] for one in proposals]
+        return np.array([[0.0, *row] for row in rows])
+
+
+def choose(model: Edge | None, draws: Iterable[Values], oracle: Oracle) -> Values | None:
+    """Returns untried values that are worth a process; `None` if the space has no untried ones.
+
+    They are the first of a few draws that may fit, or else one of those moved back to the edge, or
+    else the likeliest to fit of some random ones.
+    """
+    dropped = []
+    for values in itertools.islice(draws, _MOST_DRAWS):
+        if oracle.is_untried(values) and (model is None or model.may_fit([values])[0]):
+            return values
+        dropped.append(values)
+    if model is None:
+        return oracle.random_values()
+    retreats = (one for values in dropped for one in model.retreat(values))
+    if nearest := next(filter(oracle.is_untried, retreats), None):
+        return nearest
+    others: list[Values] = list(itertools.islice(iter(oracle.random_values, None), _RANDOM_DRAWS))
+    return others[np.maximum(model.chances(others), _HOPELESS).argmin()] if others else None
+
+
+def _load_at_large(record: Record, trials: Sequence[tuple[Any, Record]]) -> float | None:
+    """With no budget, the least at which the card or the machine ran out stands for one."""
+    ends = [one.need_bytes for _, one in trials if one.is_pruned and one.need_bytes]
+    need = record.need_bytes if record.is_pruned else record.model_peak_bytes
+    return need / min(ends) if need and ends else None
+
+
+def _noise(record: Record, load: float) -> float:
+    if not record.is_pruned:
+        return _MEASURED
+    is_predicted = (record.model_predicted_bytes or 0) > (record.model_peak_bytes or 0)
+    return _PREDICTED if is_predicted and load > 1 else _BOUNDED
+
+
+def _features(hp: Any, values: Mapping[str, Any]) -> list[float]:
+    """Returns numbers from -0.5 to 0.5. An inactive hyperparameter counts as its least value."""
+    value = values.get(hp.name)
+    presence = [0.5 * (value is not None)] if hp.conditions else []
+    options = [hp.min_value, hp.max_value] if hasattr(hp, "min_value") else list(hp.values)
+    if not all(isinstance(option, numbers.Real) for option in options):
+        return [*presence, *(0.7 * (value == option) for option in options)]
+    low, high = min(options), max(options)
+    if value is None or low == high:
+        return [*presence, -0.5]
+    shift = 0 if low > 0 else (high - low) / 4 - low
+    share = math.log(max(value + shift, low + shift) / (low + shift))
+    return [*presence, share / math.log((high + shift) / (low + shift)) - 0.5]
+
+
+def place_of(hp: Any, values: Mapping[str, Any]) -> float:
+    """Returns where a hyperparameter's value lies in its range, from 0 to 1."""
+    try:
+        return float(hp.value_to_prob(values.get(hp.name, hp.default)))
+    except ValueError:  # The range has changed since.
+        return float(hp.value_to_prob(hp.default))
+
+
+def values_at(space: Sequence[Any], places: Iterable[float]) -> Values:
+    """Returns the active hyperparameters' values at some places: the reverse of `place_of`."""
+    active = keras_tuner.HyperParameters()
+    for hp, place in zip(space, places, strict=True):
+        if active.is_active(hp):
+            active.values[hp.name] = hp.prob_to_value(min(max(float(place), 0.0), 1 - 1e-9))
+    values: Values = active.values
+    return values

@@ -1,0 +1,280 @@
+"""Optuna's samplers as a keras-tuner search.
+
+The project directory holds the trials, as for every tuner. The study follows it: whatever the study
+lacks when it is opened, it is told from there.
+"""
+
+import contextlib
+import copy
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras_tuner
+import optuna
+from optuna.samplers import BaseSampler
+from optuna.storages import BaseStorage
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from memtune.errors import ArgumentError, ProjectError
+from memtune.patching import patched
+from memtune.records import Record
+from memtune.tuning import edge, objectives, optuna_space
+from memtune.tuning.edge import Edge, Values
+from memtune.tuning.optuna_space import Dimension
+from memtune.tuning.oracle import Oracle
+from memtune.tuning.tuner import Tuner
+from memtune.tuning.upstream import SharedNameHooks, Trial, TrialStatus
+
+_TRIAL_ID = "memtune_trial_id"
+_CONSTRAINT = "memory"
+_LEAST_EXCESS = 0.01
+_STATES = {
+    TrialStatus.COMPLETED: TrialState.COMPLETE,
+    TrialStatus.STOPPED: TrialState.PRUNED,
+    TrialStatus.FAILED: TrialState.FAIL,
+}
+
+
+class OptunaOracle(Oracle, SharedNameHooks):
+    """Asks a study for each trial, and tells it the score, with memory as a constraint."""
+
+    def __init__(
+        self, *, sampler: BaseSampler | None, storage: str | BaseStorage | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**{"max_trials": 10, **kwargs})
+        self._sampler, self._storage = sampler, storage
+        self._study: optuna.Study | None = None
+        self._study_name: str | None = None
+        self._asked: dict[str, optuna.Trial] = {}
+        self._is_exhausted = False
+
+    @property
+    def study(self) -> optuna.Study:
+        """The study, with every finished trial of the project in it."""
+        if self._study is None:
+            self._study = self._open_study()
+            told = self._study.get_trials(deepcopy=False, states=tuple(_STATES.values()))
+            known = {(one.user_attrs.get(_TRIAL_ID), one.state) for one in told}
+            for trial in map(self.trials.__getitem__, self.end_order):
+                if (trial.trial_id, self._result(trial)[0]) not in known:
+                    self._tell(trial)
+        return self._study
+
+    def _open_study(self) -> optuna.Study:
+        # A resumed search must not begin with the same random draws again.
+        seed = (self.seed + len(self.trials)) % 2**32
+        sampler = self._sampler or optuna.samplers.TPESampler(seed=seed)
+        names = [self.objective.name] * self.needs_objective() + self.memory_objectives
+        is_maximum = [
+            name == self.objective.name and self.objective.direction == "max" for name in names
+        ]
+        directions = [
+            StudyDirection.MAXIMIZE if one else StudyDirection.MINIMIZE for one in is_maximum
+        ]
+        try:
+            with _quietly():
+                self._study_name = self._choose_name(directions)
+                study = optuna.create_study(
+                    storage=self._storage,
+                    sampler=sampler,
+                    study_name=self._study_name,
+                    directions=directions,
+                    load_if_exists=True,
+                )
+                study.set_metric_names(names)
+        except Exception as error:
+            raise ProjectError(
+                f"Optuna cannot open its storage: {error}. Correct storage=, or leave it out: the "
+                "trials themselves are in the project's directory."
+            ) from error
+        return study
+
+    def _choose_name(self, directions: list[StudyDirection]) -> str:
+        """Keeps to this project's own study. A new project never writes into another's."""
+        taken = optuna.get_all_study_names(self._storage) if self._storage else []
+        if self._study_name in taken and self._storage:
+            study = optuna.load_study(study_name=self._study_name, storage=self._storage)
+            if study.directions == directions:
+                return study.study_name
+        first = self.project_path.name
+        names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
+        return next(name for name in names if name not in taken)
+
+    def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
+        super().begin_search(most_pruned_in_a_row, keep_checkpoints)
+        self._asked.clear()
+        for left in self.study.get_trials(states=(TrialState.RUNNING,)):
+            if _TRIAL_ID in left.user_attrs:  # Its search is over. It runs again as a new one.
+                self._end(left.number, None, TrialState.FAIL)
+
+    def populate_space(self, trial_id: str) -> dict[str, Any]:
+        has_untried = self.random_values()
+        is_queued = bool(self.study.get_trials(deepcopy=False, states=(TrialState.WAITING,)))
+        if not is_queued and (has_untried is None or self._is_exhausted):
+            return {"status": TrialStatus.STOPPED, "values": None}
+        asked = self._asked[trial_id] = self.study.ask()
+        asked.set_user_attr(_TRIAL_ID, trial_id)
+        draws = self._draws(self.study.get_trials(deepcopy=False)[asked.number])
+        # One that the user has queued runs as it is.
+        values = next(draws) if is_queued else edge.choose(Edge.learn(self), draws, self)
+        values = has_untried if values is None else values
+        assert values is not None
+        self._record_params(asked, values)
+        return {"status": TrialStatus.RUNNING, "values": values}
+
+    def _draws(self, asked: FrozenTrial) -> Iterator[Values]:
+        """Yields the sampler's proposals for one trial, none of which the study hears of."""
+        study, sampler = self.study, self.study.sampler
+        dimensions = optuna_space.dimensions_of(self.hyperparameters.space)
+        while True:
+            trial = copy.deepcopy(asked)
+            joint = sampler.infer_relative_search_space(study, trial)
+            drawn = sampler.sample_relative(study, trial, joint)
+            fixed = trial.system_attrs.get("fixed_params", {})
+            hp = keras_tuner.HyperParameters()
+            for one in dimensions:
+                if not hp.is_active(one.hp):
+                    continue
+                if one.name in fixed:
+                    param = fixed[one.name]
+                elif one.distribution.single():
+                    param = one.param_of(one.hp.default)
+                elif one.name in drawn and joint.get(one.name) == one.distribution:
+                    param = drawn[one.name]
+                else:
+                    param = sampler.sample_independent(study, trial, one.name, one.distribution)
+                trial.params[one.name], trial.distributions[one.name] = param, one.distribution
+                hp.values[one.hp.name] = one.value_of(param)
+            yield hp.values
+
+    def _params(self, values: Values) -> list[tuple[Dimension, Any]]:
+        return optuna_space.params_of(
+            optuna_space.dimensions_of(self.hyperparameters.space), values
+        )
+
+    def _record_params(self, asked: optuna.Trial, values: Values) -> None:
+        params = [
+            (one, param) for one, param in self._params(values) if one.name not in asked.params
+        ]
+        with patched(self.study, "sampler", _Chosen({one.name: param for one, param in params})):
+            for one, _ in params:
+                one.suggest(asked)
+
+    def on_final(self, trial: Trial) -> None:
+        if self._study is not None:
+            self._tell(trial)
+
+    def _result(self, trial: Trial) -> tuple[TrialState, list[float] | None]:
+        if trial.status != TrialStatus.COMPLETED:
+            return _STATES.get(trial.status, TrialState.FAIL), None
+        record = self.memory_records.get(trial.trial_id, Record())
+        peaks = [objectives.peak_mb(name, record) for name in self.memory_objectives]
+        figures = [trial.score] * self.needs_objective() + peaks
+        return (TrialState.FAIL, None) if None in figures else (TrialState.COMPLETE, figures)
+
+    def _tell(self, trial: Trial) -> None:
+        state, figures = self._result(trial)
+        record = self.memory_records.get(trial.trial_id, Record())
+        excess = (edge.load_of(record, self.memory_limits) or 0) - 1
+        excess = max(excess, _LEAST_EXCESS) if state is TrialState.PRUNED else excess
+        if asked := self._asked.pop(trial.trial_id, None):
+            self._record_params(asked, trial.hyperparameters.values)  # Those declared meanwhile.
+            asked.set_constraint(_CONSTRAINT, excess)
+            self._end(asked, figures, state)
+            return
+        params = self._params(trial.hyperparameters.values)
+        finished = optuna.trial.create_trial(
+            state=state,
+            values=figures,
+            params={one.name: param for one, param in params},
+            distributions={one.name: one.distribution for one, _ in params},
+            user_attrs={_TRIAL_ID: trial.trial_id},
+            constraints={_CONSTRAINT: excess},
+        )
+        self.study.add_trial(finished)
+
+    def _end(
+        self, trial: optuna.Trial | int, figures: list[float] | None, state: TrialState
+    ) -> None:
+        # A sampler that has been through its grid calls `stop`, which works only in `optimize`.
+        with patched(self.study, "stop", lambda: setattr(self, "_is_exhausted", True)):
+            self.study.tell(trial, figures, state)
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "study_name": self._study_name}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._study, self._study_name = None, state.get("study_name")
+
+
+class _Chosen(optuna.samplers.RandomSampler):
+    """Answers with parameters that have already been chosen, which is how a trial gets any."""
+
+    def __init__(self, params: dict[str, Any]) -> None:
+        self._params = params
+
+    def sample_independent(self, study: Any, trial: Any, param_name: str, _: Any) -> Any:
+        return self._params[param_name]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(
+            action="ignore", category=optuna.exceptions.ExperimentalWarning
+        ):
+            yield
+    finally:
+        optuna.logging.set_verbosity(level)
+
+
+class OptunaSearch(Tuner):
+    """A tuner whose candidates come from an Optuna sampler, and keep to the budget.
+
+    It takes the arguments of `keras_tuner.RandomSearch`, and the keywords of `Tuner`. With a peak
+    among its objectives, it searches for the whole of `pareto_front()`.
+
+    Example:
+        ```python
+        tuner = memtune.OptunaSearch(build_model, "val_accuracy", max_trials=50, max_gpu_mb=4096)
+        tuner.search(x, y, epochs=5, validation_split=0.2)
+        optuna.importance.get_param_importances(tuner.study)
+        ```
+
+    Args:
+        sampler: Any of Optuna's; by default TPE, seeded with `seed`.
+        storage: A database URL or a storage of Optuna's, from which its other tools can read.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        sampler: BaseSampler | None = None,
+        storage: str | BaseStorage | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(sampler, BaseSampler | None):
+            raise ArgumentError(
+                f"sampler takes a sampler, such as optuna.samplers.TPESampler(); got {sampler!r}."
+            )
+        is_url = isinstance(storage, str) and "://" in storage
+        if not is_url and not isinstance(storage, BaseStorage | None):
+            raise ArgumentError(
+                'storage takes a database URL, such as "sqlite:///study.db", or one of '
+                f"optuna.storages; got {storage!r}."
+            )
+        for_oracle, rest = self._split_arguments(args, kwargs)
+        super().__init__(OptunaOracle(sampler=sampler, storage=storage, **for_oracle), **rest)
+
+    @property
+    def study(self) -> optuna.Study:
+        """The Optuna study. A trial's "memory" constraint is its share of the budget, less 1."""
+        study: optuna.Study = self.oracle.study
+        return study

@@ -1,0 +1,74 @@
+"""Choosing among finished trials, by score and by memory."""
+
+import math
+
+from memtune import backends
+from memtune.budget import format_size
+from memtune.errors import BudgetError
+from memtune.isolation.limits import Request
+from memtune.meters.machine import Machine
+from memtune.records import Record
+from memtune.reporting import table
+from memtune.tuning import objectives
+from memtune.tuning.oracle import Oracle
+from memtune.tuning.upstream import Trial, TrialStatus
+
+
+def _measured(oracle: Oracle) -> list[tuple[Trial, Record]]:
+    """Returns the completed trials within the budget, best first, if their peaks can be compared.
+
+    Those are the trials of this machine's device, or if there are none, of the last one used.
+    """
+    ranked = oracle.get_best_trials(len(oracle.trials))
+    pairs = [(trial, oracle.memory_records.get(trial.trial_id, Record())) for trial in ranked]
+    pairs = [pair for pair in pairs if pair[0].status == TrialStatus.COMPLETED and pair[1].device]
+    limits = oracle.memory_limits
+    if here := [pair for pair in pairs if limits and limits.for_device(pair[1].device)]:
+        return here
+    last = max(pairs, key=lambda pair: int(pair[0].trial_id), default=None)
+    return [pair for pair in pairs if last and pair[1].device == last[1].device]
+
+
+def front(oracle: Oracle) -> list[str]:
+    """Returns the trials that no other beats in both score and memory, smallest first."""
+    peaks = oracle.memory_objectives or ["peak_gpu_mb"]
+    sign = -1 if oracle.objective.direction == "max" else 1
+    costs = {}
+    for trial, record in _measured(oracle):
+        sizes = [size for peak in peaks if (size := objectives.peak_mb(peak, record)) is not None]
+        if len(sizes) == len(peaks):
+            costs[trial.trial_id] = [*sizes, *[sign * trial.score] * oracle.needs_objective()]
+    return sorted(table.undominated(costs), key=costs.__getitem__)
+
+
+def best_within(oracle: Oracle, count: int, max_gpu_mb: object, max_ram_mb: object) -> list[Trial]:
+    """Returns the best trials, of those whose peaks are within some budgets too.
+
+    Raises:
+        ArgumentError: If a budget cannot be read.
+        BudgetError: If no trial is within them.
+    """
+    request = Request.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb)
+    if not (request.max_gpu or request.max_ram):
+        return oracle.get_best_trials(count)
+    limits = Request(request.max_gpu).resolve(backends.current())
+    on_card = limits.gpu_bytes or limits.ram_bytes or math.inf
+    on_host = request.max_ram.bytes_of(Machine().total_bytes) if request.max_ram else math.inf
+    measured = _measured(oracle)
+    within = [
+        trial
+        for trial, record in measured
+        if _size(record.model_peak_bytes) <= on_card and _size(record.peak_ram_bytes) <= on_host
+    ]
+    if within:
+        return within[:count]
+    peaks = [r.model_peak_bytes if request.max_gpu else r.peak_ram_bytes for _, r in measured]
+    least = min((peak for peak in peaks if peak is not None), default=None)
+    facts = "none has a peak" if least is None else f"the smallest took {format_size(least)}"
+    raise BudgetError(
+        f"No completed trial is within that budget: {facts}. Ask for more, or search with it."
+    )
+
+
+def _size(peak: int | None) -> float:
+    return math.inf if peak is None else peak
