@@ -62,7 +62,7 @@ def formula(name, declare, need, score, budget):
         stopped = {"reason": Reason.OVER_BUDGET, "peak_ram_bytes": (budget + 1) * MIB}
         return None, dataclasses.replace(record, peak_is_lower_bound=True, **stopped)
 
-    return Problem(name, declare, run, trials=60)
+    return Problem(name, declare, run, trials=40)
 
 
 def miss(rate, best):
@@ -122,7 +122,7 @@ FORMULAS = [
 
 
 def digits_space(hp):
-    hp.Int("filters", 16, 256, step=16), hp.Int("layers", 1, 3), hp.Choice("zoom", [1, 2, 3])
+    hp.Int("filters", 16, 256, step=16), hp.Int("layers", 1, 3), hp.Choice("zoom", [2, 3])
 
 
 @functools.cache
@@ -156,7 +156,7 @@ def train(filters, layers, zoom):
 
 
 DIGITS_BUDGET = 110
-DIGITS = Problem("digits (real models)", digits_space, lambda values: train(**values), trials=25)
+DIGITS = Problem("digits (real models)", digits_space, lambda values: train(**values), trials=20)
 
 
 def with_oracle(kind, problem, seed):
@@ -202,7 +202,6 @@ def with_constrained_tpe(problem, seed):
 SAMPLERS = {
     "memtune.OptunaSearch": functools.partial(with_oracle, memtune.OptunaSearch),
     "Optuna's constrained TPE": with_constrained_tpe,
-    "memtune.BayesianOptimization": functools.partial(with_oracle, memtune.BayesianOptimization),
     "stock BayesianOptimization": functools.partial(with_oracle, keras_tuner.BayesianOptimization),
     "stock RandomSearch": functools.partial(with_oracle, keras_tuner.RandomSearch),
 }

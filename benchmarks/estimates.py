@@ -31,13 +31,13 @@ BUDGETS = (128, 192, 256, 384, 512, 768, 1024)
 
 
 def measure(case, run, xla=False):
-    """Returns a trial's peak, and the lower bound that its gate worked out, in MiB."""
+    """Returns a trial's peak in MiB."""
     kept = json.loads(PEAKS.read_text()) if PEAKS.exists() else {}
     key = f"{case.name} run {run}" + " with XLA" * xla
     if key not in kept:
         record = architectures.run_trial(case, xla)
         assert record.reason is None, record.message
-        kept[key] = record.peak_ram_bytes / MIB, record.least_bytes / MIB
+        kept[key] = record.peak_ram_bytes / MIB
         PEAKS.parent.mkdir(exist_ok=True)
         PEAKS.write_text(json.dumps(kept))
     return kept[key]
@@ -47,7 +47,7 @@ def choose(per_family):
     families = len(architectures.FAMILIES)
     for offset in range(families):
         drawn = map(architectures.draw, itertools.count(FIRST_SEED + offset, families))
-        large = (case for case in drawn if measure(case, 0)[0] > SMALLEST_MIB)
+        large = (case for case in drawn if measure(case, 0) > SMALLEST_MIB)
         yield from itertools.islice(large, per_family)
 
 
@@ -75,6 +75,12 @@ def usual_guesses(case):
 def print_errors(name, guesses, truth):
     median, ninetieth, worst = np.percentile(np.abs(guesses / truth - 1), [50, 90, 100])
     print(f"{name}: median error {median:.1%}, 90th percentile {ninetieth:.1%}, worst {worst:.1%}")
+
+
+def bounds_of(cases, estimates):
+    """Returns the bounds that a trial's gate works out, which leave out the batch held out."""
+    held_out = [sum(one.nbytes for one in keras.tree.flatten(case.data(1))) for case in cases]
+    return np.array([one.lower_bound_mb for one in estimates]) - np.array(held_out) / MIB
 
 
 def print_pruning(name, bounds, truth, least):
@@ -110,9 +116,9 @@ def compare(per_family=4):
     shared_launcher().hold()
     cases = list(choose(per_family))
     runs = np.array([[measure(case, run) for run in range(RUNS)] for case in cases])
-    truth, least, bounds = np.median(runs[:, :, 0], 1), runs[:, :, 0].min(1), runs[:, :, 1].max(1)
+    truth, least = np.median(runs, 1), runs.min(1)
     compiled = cases[::per_family]
-    compiled_truth = np.array([measure(case, 0, xla=True)[0] for case in compiled])
+    compiled_truth = np.array([measure(case, 0, xla=True) for case in compiled])
 
     architectures.estimate(cases[0])  # Warms the template.
     estimates, seconds = [], []
@@ -136,11 +142,10 @@ def compare(per_family=4):
     ]
     print(f"The range holds the peak for {sum(inside)}.")
     print(f"The median estimate takes {statistics.median(seconds):.2f} s.")
-    print_pruning("Pruning", bounds, truth, least)
+    print_pruning("Pruning", bounds_of(cases, estimates), truth, least)
     name = f"With XLA ({len(compiled)}, one run each)"
     print_errors(name, np.array([one.peak_mb for one in with_xla]), compiled_truth)
-    bounds = np.array([one.lower_bound_mb for one in with_xla])
-    print_pruning(name, bounds, compiled_truth, compiled_truth)
+    print_pruning(name, bounds_of(compiled, with_xla), compiled_truth, compiled_truth)
     plot(truth, series)
 
 

@@ -257,6 +257,7 @@ def test_what_cannot_be_traced_is_unknown_with_a_reason(build, reason):
         (wide, {"input_shape": (None, 4)}, "without the batch's own dimension"),
         (wide, {"input_shape": (4,), "x": X}, "Pass only one"),
         (wide, {"x": (one for one in X)}, "would use it up"),
+        (wide, {"x": X, "y": [[1, 2, 3]]}, "got ndarray and list"),
         ("model.keras", {}, "build takes a function"),
         (lambda hp: wide(), {}, "must take no arguments"),
         (lambda: None, {}, "must return a keras.Model"),
@@ -318,3 +319,87 @@ def test_when_no_batch_fits_the_error_says_what_is_too_large():
 
     with pytest.raises(memtune.BudgetError, match=r"batch of one.*largest part is the weights"):
         memtune.max_batch_size(build, max_ram_mb=200)
+
+
+def frozen(block):
+    def build():
+        x = images = keras.Input((64, 64, 3))
+        x = layers.Conv2D(32, 1)(x)
+        for _ in range(2):
+            x = block(x)
+        base = keras.Model(images, layers.GlobalAveragePooling2D()(x), trainable=False)
+        return compiled(keras.Input((64, 64, 3)), base, layers.Dense(1))
+
+    return build
+
+
+class OwnXla(keras.Sequential):
+    @tf.function(jit_compile=True)
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+def own_xla():
+    stack = [layers.Dense(32, "gelu"), layers.Dense(32, "gelu"), layers.GlobalAveragePooling2D()]
+    model = OwnXla([keras.Input((64, 64, 3)), *stack, layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        frozen(lambda x: layers.Conv2D(32, 1, activation="mish")(x)),
+        frozen(lambda x: layers.Dense(32, "gelu")(x)),
+        frozen(lambda x: layers.ReLU()(layers.Conv2D(32, 1)(x) + layers.Conv2D(32, 1)(x))),
+        frozen(lambda x: layers.ReLU()(x + layers.Conv2D(32, 1)(layers.Conv2D(32, 1)(x)))),
+        own_xla,
+    ],
+    ids=["mish", "gelu", "two branches", "residual", "XLA inside the step"],
+)
+def test_what_the_back_end_fuses_away_is_not_certain(build):
+    x, y = np.ones((128, 64, 64, 3), np.float32), np.ones((128, 1), np.float32)
+    least = memtune.estimate(build, batch_size=128, x=x, y=y).lower_bound_mb
+    assert least < trial_peak(build, x, y, 128)
+
+
+def test_a_layers_own_function_that_was_traced_for_any_batch():
+    class Traced(layers.Layer):
+        @tf.function
+        def call(self, x):
+            return tf.tanh(tf.tile(x, [1, 8192]))
+
+    def build():
+        return compiled(keras.Input((4,)), layers.Dense(4), Traced(), layers.Dense(1))
+
+    assert memtune.estimate(build, batch_size=800).peak_mb > 200
+
+
+def test_every_optimizer_of_a_model_counts():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            self.second.apply([one * 0.5 for one in self.weights], self.weights)
+            return {}
+
+    def build():
+        model = Own([keras.Input((4,)), *wide().layers])
+        model.compile("sgd", "mse")
+        model.second = keras.optimizers.Adam()
+        return model
+
+    assert parts(build)["optimizer state"] == pytest.approx(2, abs=0.01)
+
+
+def words(length):
+    def build():
+        vectorize = layers.TextVectorization(vocabulary=["a"], output_sequence_length=length)
+        ends = layers.Embedding(3, 512), layers.GlobalAveragePooling1D(), layers.Dense(1)
+        return compiled(keras.Input((1,), dtype="string"), vectorize, *ends)
+
+    return build
+
+
+def test_text_is_an_input_and_of_unknown_length_has_an_unknown_peak():
+    assert memtune.estimate(words(512), batch_size=100).peak_mb > 100
+    assert 10 < memtune.max_batch_size(words(512), max_ram_mb=100) < 100
+    assert "depend on the data" in memtune.estimate(words(None), batch_size=100).reason

@@ -1,6 +1,7 @@
 """`OptunaSearch`, and keeping to the edge of the budget."""
 
 import dataclasses
+import sys
 from pathlib import Path
 
 import keras_tuner
@@ -199,7 +200,7 @@ def larger_is_better(width, depth, rate):
 def test_a_sampler_that_is_drawn_past_the_budget_keeps_to_its_edge(kind, trials):
     oracle, needs = play(kind, plane, area, larger_is_better, trials)
     assert 0 < np.mean(needs > 100) <= 0.35
-    assert np.sum((needs > 80) & (needs <= 100)) >= 4
+    assert np.sum(np.abs(needs - 100) < 10) >= 5
     assert len(oracle.trials) == trials
     assert len({str(one.hyperparameters.values) for one in oracle.trials.values()}) == trials
     if kind is memtune.OptunaSearch:
@@ -213,3 +214,65 @@ def test_random_search_draws_the_same_whatever_fits():
     _, needs = play(memtune.RandomSearch, plane, area, larger_is_better, 20)
     free, _ = play(memtune.RandomSearch, plane, lambda **_: 1, larger_is_better, 20)
     assert list(needs) == [area(**one.hyperparameters.values) for one in free.trials.values()]
+
+
+def test_a_sampler_that_holds_a_value_fixed_is_not_moved_off_it():
+    sampler = optuna.samplers.PartialFixedSampler({"depth": 8}, optuna.samplers.TPESampler(seed=1))
+    oracle, needs = play(memtune.OptunaSearch, plane, area, larger_is_better, 15, sampler=sampler)
+    assert {one.hyperparameters["depth"] for one in oracle.trials.values()} == {8}
+    assert 0 < sum(needs > 100) < 8
+
+
+@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+def test_a_grid_sampler_resumes_on_its_grid(storage):
+    hp = keras_tuner.HyperParameters()
+    unit(hp)
+    for trials in (2, 9, 9):
+        sampler = optuna.samplers.GridSampler({"x": [0.1, 0.2, 0.3]})
+        tuner = search(
+            unit, hyperparameters=hp, sampler=sampler, storage=storage, max_trials=trials
+        )
+    assert sorted(tuner.memory_table().hp_x) == [0.1, 0.2, 0.3]
+
+
+def test_a_stored_study_is_only_this_projects_under_this_budget():
+    def trial(hp):
+        return -float(touch(hp.Choice("mib", [10, 100])).size)
+
+    url = "sqlite:///study.db"
+    search(trial, max_ram_mb=200)
+    strangers = optuna.create_study(storage=url, study_name="untitled_project")
+    assert search(trial, storage=url, max_ram_mb=200).study.best_params == {"mib": 100}
+    assert search(trial, storage=url, max_ram_mb=50).study.best_params == {"mib": 10}
+    assert strangers.trials == []
+
+
+def test_a_queued_value_holds_for_a_name_that_is_declared_late():
+    tuner = scoring(unit, memtune.OptunaSearch)(max_trials=1)
+    tuner.study.enqueue_trial({"x": 0.7})
+    tuner.search(verbose=0)
+    assert (tuner.study.best_params, tuner.study.best_value) == ({"x": 0.7}, 0.7)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_awkward_steps_and_a_name_with_two_types_at_the_edge():
+    def declare(hp):
+        hp.Float("tiny", 1e-14, 5e-14, step=1e-14), hp.Float("third", 0, 1, step=1 / 3)
+        hp.Boolean("counted")
+        with hp.conditional_scope("counted", [True]):
+            hp.Int("size", 1, 200)
+        with hp.conditional_scope("counted", [False]):
+            hp.Choice("size", ["small", "large"])
+
+    def need(size, **_):
+        return {"small": 10, "large": 200}.get(size, size)
+
+    oracle, needs = play(memtune.OptunaSearch, declare, need, need, 15)
+    assert (len(needs), max(needs) > 100) == (15, True)
+    assert {one.hyperparameters["third"] for one in oracle.trials.values()} <= {0, 1 / 3, 2 / 3, 1}
+
+
+def test_a_sampler_whose_package_is_missing_is_refused_at_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cmaes", None)
+    with pytest.raises(ValueError, match="pip install cmaes"):
+        memtune.OptunaSearch(build_small, sampler=optuna.samplers.CmaEsSampler())

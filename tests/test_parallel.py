@@ -230,3 +230,38 @@ def test_a_bad_argument(options, message):
     with pytest.raises(ValueError, match=message):
         memtune.Tuner(build_small, **options)
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "kind", [memtune.GridSearch, memtune.BayesianOptimization, memtune.OptunaSearch]
+)
+def test_every_algorithm_keeps_its_slots_full_and_takes_late_declarations(kind):
+    def trial(hp):
+        if len(list(Path().glob("met-*"))) < 3:
+            meet(3)
+        return float(hp["x"] + (hp.Int("late", 0, 1) if hp["x"] % 2 else 0))
+
+    hp = keras_tuner.HyperParameters()
+    hp.Int("x", 1, 6)
+    tuner = scoring(trial, kind)(hyperparameters=hp, max_trials=8, seed=1, parallel=3)
+    tuner.search(verbose=0)
+    assert list(tuner.memory_table().status) == ["completed"] * 8
+
+
+def test_quick_failures_between_slow_trials_are_not_consecutive():
+    def trial(case):
+        assert case % 2 == 0
+        return stay(2)
+
+    assert list(run_cases(trial, range(6), parallel=4).status) == ["completed", "failed"] * 3
+
+
+def test_a_slow_hook_does_not_time_another_trial_out():
+    class Slow(type(tuner_for(stay))):
+        def on_trial_end(self, trial):
+            time.sleep(4 * (trial.hyperparameters["case"] == 0))
+            super().on_trial_end(trial)
+
+    tuner = Slow(Scripted([0, 1.5]), parallel=2, trial_timeout=3)
+    tuner.search(verbose=0)
+    assert list(tuner.memory_table().status) == ["completed"] * 2

@@ -155,7 +155,7 @@ def test_a_failing_estimator_fails_no_trial(monkeypatch):
 
 def test_when_nothing_fits_the_error_gives_the_smallest_need():
     with pytest.raises(
-        memtune.BudgetError, match=r"at least [45]\d\d MiB, in trial 1.*largest part"
+        memtune.BudgetError, match=r"at least [45]\d\d MiB, in trial 0001.*largest part"
     ):
         search(BatchSizes(), [8000, 2000], max_ram_mb=200)
 
@@ -232,6 +232,15 @@ def with_numpys_numbers():
     return [np.random.rand(), *model.get_weights()]
 
 
+def with_a_buffer_filled_again():
+    buffer, made = np.zeros((8, 4096), np.float32), []
+    for value in (1, 2):
+        buffer[:] = value
+        made.append(layers.Dense(4096, kernel_initializer=keras.initializers.Constant(buffer)))
+        made[-1].build((None, 8))
+    return [layer.kernel.numpy() for layer in made]
+
+
 def called_in_its_own_function():
     x = keras.Input((8,))
     layer = Traced(4096)
@@ -252,6 +261,7 @@ USES = {
     "a shared seed": with_a_shared_seed,
     "NumPy's numbers": with_numpys_numbers,
     "a function of its own": called_in_its_own_function,
+    "a buffer": with_a_buffer_filled_again,
     "a dataset": in_a_dataset,
 }
 

@@ -17,13 +17,15 @@ class Job:
 
     needs: list
     ticks: int
-    alone: bool
+    alone: set
     ticket: Ticket = None
     left: int = 0
     stage: int = 0
 
 
-JOBS = st.builds(Job, st.lists(NEEDS, min_size=1, max_size=3), st.integers(1, 4), st.booleans())
+JOBS = st.builds(
+    Job, st.lists(NEEDS, min_size=1, max_size=3), st.integers(1, 4), st.sets(st.integers(0, 8))
+)
 
 
 @settings(max_examples=300)
@@ -54,7 +56,7 @@ def test_it_never_promises_more_than_there_is_and_every_trial_finishes(
         for pool, size in enumerate(capacity):
             here = [job for job in active if pool in job.ticket.promised]
             assert sum(job.ticket.promised[pool] for job in here) <= size
-            assert len(here) == 1 or not any(job.alone for job in here)
+            assert len(here) == 1 or not any(pool in job.alone for job in here)
         running = [job for job in active if job.ticket.wanted is None]
         assert running, "every trial is waiting"
         for job in running:

@@ -36,3 +36,10 @@ def outer_layers(model: Any) -> Iterator[Any]:
     """Yields the layers that a user would name: a model's own, and those of the models in it."""
     for layer in model.layers:
         yield from outer_layers(layer) if isinstance(layer, keras.Model) else [layer]
+
+
+def optimizer_state(model: Any) -> list[Any]:
+    """Returns the variables of all of a model's optimizers: a GAN keeps several."""
+    held = keras.tree.flatten([one for name, one in vars(model).items() if name[0] != "_"])
+    optimizers = (one for one in held if isinstance(one, keras.Optimizer))
+    return list({id(one): one for each in optimizers for one in each.variables}.values())

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import keras
 
 from memtune.backends.dataflow import Buffer, Step
-from memtune.backends.keras_weights import Weight, outer_layers
+from memtune.backends.keras_weights import Weight, optimizer_state, outer_layers
 from memtune.budget import MIB
 from memtune.estimation import liveness, pool
 from memtune.estimation.inputs import Inputs
@@ -45,7 +45,7 @@ _UNPOOLED = _Overheads(2 * MIB, 26_000, 0.08, (0.9, 1.39))
 _COMPILED = _Overheads(83 * MIB, 68_000, 0.16, (0.9, 1.54))
 # Not fitted: nothing has been measured on a card, where autotuning borrows whatever is free.
 _CARD = _Overheads(0, 28_000, 0.15, (0.7, 2.0))
-_LEAST_OVERHEAD_BYTES = 18 * MIB  # What the smallest `fit` takes.
+_LEAST_OVERHEAD_BYTES = 12 * MIB  # About what the smallest `fit` takes, give or take as much.
 
 _CERTAIN_BYTES_PER_OPERATION = 18_000
 # The back end rewrites a graph in more ways than are followed here.
@@ -105,9 +105,8 @@ class _Run:
     ) -> None:
         self._model, self._step, self._inputs, self._device = model, step, inputs, device
         known = {one.key: one for one in created}
-        optimizer = getattr(model, "optimizer", None) if step.is_training else None
         self._weights = [known.get(id(one)) or Weight.of(one) for one in model.weights]
-        slots = optimizer.variables if optimizer else []
+        slots = optimizer_state(model) if step.is_training else []
         self._slots = [known.get(id(one)) or Weight.of(one) for one in slots]
         self._certain = [one for one in (*self._weights, *self._slots) if one.key in known]
         self._events = list(liveness.likely_events(step.operations))
@@ -141,12 +140,13 @@ class _Run:
             data_bytes = step.batch_bytes
         least = self._least_bytes(compiled_bytes)
         peak = max(peak, least)
+        give = _LEAST_OVERHEAD_BYTES * on_host
         low, high = (int(share * peak) for share in overheads.spread)
         return Estimate(
             self._device,
             peak_bytes=peak,
             least_bytes=least,
-            range_bytes=(max(low, least), high),
+            range_bytes=(max(min(low, peak - give), least), max(high, peak + give)),
             host_bytes=host,
             calibrated=overheads is not _CARD,
             parameters=sum(math.prod(one.shape) for one in self._weights),

@@ -82,7 +82,11 @@ class Estimate:
 
     def _headline(self) -> str:
         where = "host memory" if self.device == CPU else f"memory on {as_text(self.device)}"
-        least = f"\nIt needs at least {format_size(self.least_bytes)}." if self.least_bytes else ""
+        least = (
+            f"\nIt needs at least {format_size(self.least_bytes)}."
+            if self.least_bytes and self.least_bytes >= MIB
+            else ""
+        )
         if self.peak_bytes is None or self.range_mb is None:
             return f"Peak {where}: unknown, because {self.reason}.{least}"
         low, high = self.range_mb

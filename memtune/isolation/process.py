@@ -172,9 +172,9 @@ class _ProcessRun(Run):
     def held_bytes(self) -> int | None:
         return self._watchdog.held_bytes if self._watchdog else None
 
-    def pause_clock(self, is_paused: bool) -> None:
+    def pause_clock(self, reason: str, holds: bool) -> None:
         if self._watchdog:
-            self._watchdog.clock.pause(is_paused)
+            self._watchdog.clock.pause(reason, holds)
 
     def _live(
         self, launch: Callable[[list[int]], Child], setup: Setup
@@ -232,7 +232,9 @@ class _ProcessRun(Run):
     def _read(self, name: str, descriptor: int) -> None:
         with contextlib.suppress(EOFError, OSError):
             while name == "requests":
-                self._post(functools.partial(self._answer, channel.receive(descriptor)))
+                request = channel.receive(descriptor)
+                self.pause_clock("the caller is busy", True)
+                self._post(functools.partial(self._answer, request))
             while data := os.read(descriptor, 2**16):
                 self._post(functools.partial(self._relay.write, name, data))
         os.close(descriptor)
@@ -254,6 +256,7 @@ class _ProcessRun(Run):
             yield True
 
     def _answer(self, request: bytes) -> None:
+        self.pause_clock("the caller is busy", False)
         self._send(channel.answer(request, self._servers))
 
     def _send(self, message: bytes) -> None:

@@ -25,5 +25,5 @@ class Run:
         """The host memory that it holds now, once that is being measured."""
         return None
 
-    def pause_clock(self, is_paused: bool) -> None:
+    def pause_clock(self, reason: str, holds: bool) -> None:
         """Keeps the time for which it is made to wait out of its seconds and its time limit."""

@@ -13,6 +13,9 @@ from memtune.isolation.plain import Failure
 from memtune.isolation.watchdog import Usage
 from memtune.records import Reason, Record
 
+THE_CARD = "The card"
+"""How the message begins of a run for which the card, and not the host, ran out."""
+
 
 @dataclass(frozen=True)
 class Report:
@@ -133,7 +136,7 @@ def _ran_out(record: Record, peak: str, shortage: Shortage, crowded: bool) -> Re
     changes: dict[str, Any] = {"crowded_out": crowded}
     if shortage.request_bytes:
         changes[peak] = max(getattr(record, peak) or 0, shortage.request_bytes)
-    what = "The card" if peak == "peak_gpu_bytes" else "The machine"
+    what = THE_CARD if peak == "peak_gpu_bytes" else "The machine"
     blame = ", while another process was taking it" if crowded else ""
     message = f"{what} ran out of memory{blame}: {shortage.detail}"
     return _end(dataclasses.replace(record, **changes), Reason.OUT_OF_MEMORY, message)

@@ -140,13 +140,15 @@ class _Clock:
     def __init__(self) -> None:
         # In one pair, since another thread reads them: the seconds so far, and since when.
         self._state: tuple[float, float | None] = 0.0, time.monotonic()
+        self._reasons: set[str] = set()
 
     def seconds(self) -> float:
         counted, since = self._state
         return counted if since is None else counted + time.monotonic() - since
 
-    def pause(self, is_paused: bool) -> None:
-        self._state = self.seconds(), None if is_paused else time.monotonic()
+    def pause(self, reason: str, holds: bool) -> None:
+        self._reasons = self._reasons | {reason} if holds else self._reasons - {reason}
+        self._state = self.seconds(), None if self._reasons else time.monotonic()
 
 
 class _MachineRoom:

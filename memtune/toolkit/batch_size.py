@@ -128,6 +128,14 @@ def find_largest(share_taken: Callable[[int], float | None], guess: int, slope: 
     return fits
 
 
+def _repeat(row: Any, rows: int) -> Any:
+    batch = np.repeat(row, rows, axis=0)
+    # From a generator, Keras takes text only as a tensor.
+    return (
+        keras.ops.convert_to_tensor(batch.tolist(), "string") if row.dtype.kind in "OSU" else batch
+    )
+
+
 def _run_steps(
     build: Build, example: Example, rows: int, ballast: int, training: bool, room: Room
 ) -> str | None:
@@ -137,7 +145,7 @@ def _run_steps(
     with gates.guarding():
         model = model_from(build, training)
         row = example.one_row(model, training)
-        batch = keras.tree.map_structure(lambda one: np.repeat(one, rows, axis=0), row)
+        batch = keras.tree.map_structure(lambda one: _repeat(one, rows), row)
         copies_of_the_data = np.ones(2 * ballast, np.uint8)
         batches = (batch for _ in range(_STEPS))
         if training:

@@ -10,7 +10,7 @@ import keras
 from memtune import backends
 from memtune.arguments import parse_choice, parse_count, parse_flag
 from memtune.backends.dataflow import Untraceable
-from memtune.backends.keras_weights import Weight
+from memtune.backends.keras_weights import Weight, optimizer_state
 from memtune.errors import ArgumentError
 from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs
@@ -134,7 +134,7 @@ def _estimate(
 
     def weights() -> list[Weight]:
         created = {one.key: one for one in tracer.alive()}
-        slots = model.optimizer.variables if training and model.optimizer else []
+        slots = optimizer_state(model) if training else []
         return [created.get(id(one)) or Weight.of(one) for one in (*model.weights, *slots)]
 
     def for_size(rows: int) -> Estimate:
@@ -146,7 +146,7 @@ def _estimate(
         except Exception as error:
             known = forecast.of_weights(weights(), device)
             least = known.least_bytes or None
-            return Estimate(device, least_bytes=least, reason=_why(error))
+            return Estimate(device, least_bytes=least, reason=_why(error, example))
         return forecast.of_step(model, weights(), step, inputs, Room(device), always_ask=True)
 
     with tracer.deferring():
@@ -154,8 +154,11 @@ def _estimate(
         return list(map(for_size, sizes))
 
 
-def _why(error: Exception) -> str:
+def _why(error: Exception, example: Example) -> str:
     if isinstance(error, Untraceable):
         return str(error)
     text = " ".join(re.sub(r"\x1b\[\d*m", "", str(error)).split())
-    return f"tracing its step raised {type(error).__name__}: {text[:400].rstrip('.')}"
+    reason = f"tracing its step raised {type(error).__name__}: {text[:400].rstrip('.')}"
+    if example.y is None and isinstance(error, ValueError):
+        reason += ". If the data is to blame, pass arrays as x= and y=, or a dataset of batches"
+    return reason

@@ -45,11 +45,8 @@ class Example:
         Raises:
             ArgumentError: If neither the arguments nor the model tell the inputs' shapes.
         """
-        x = self.x if self.x is not None else self._blank_inputs(model)
-        adapter = data_adapters.get_data_adapter(x, self.y, batch_size=None, shuffle=False)
-        x, y, weight = keras.utils.unpack_x_y_sample_weight(
-            next(iter(adapter.get_numpy_iterator()))
-        )
+        x = self._blank_inputs(model) if self.x is None else self.x
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(_first_batch(x, self.y))
         if training and y is None and model.loss:
             y = _blank_targets(model, symbolic(x, 1))
         batch = (
@@ -92,6 +89,26 @@ def symbolic(arrays: Any, rows: int) -> Any:
         return keras.KerasTensor((rows, *array.shape[1:]), kind)
 
     return keras.tree.map_structure(like, arrays)
+
+
+def _first_batch(x: Any, y: Any) -> Any:
+    """Returns the data as NumPy arrays of the types that `fit` would make of it."""
+    leaves = [one for one in keras.tree.flatten((x, y)) if one is not None]
+    if all(isinstance(one, np.ndarray) for one in leaves):  # Keras's way stumbles over text.
+
+        def cast(one: Any) -> Any:
+            is_float = one is not None and one.dtype.kind == "f"
+            return one.astype(keras.config.floatx()) if is_float else one
+
+        return keras.tree.map_structure(cast, (x, y))
+    try:
+        adapter = data_adapters.get_data_adapter(x, y, batch_size=None, shuffle=False)
+    except ValueError as error:
+        raise ArgumentError(
+            f"x and y take what fit takes: arrays, or as x alone a dataset of batches; got "
+            f"{type(x).__name__} and {type(y).__name__}."
+        ) from error
+    return next(iter(adapter.get_numpy_iterator()))
 
 
 def _first_row(value: Any) -> Any:

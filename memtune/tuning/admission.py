@@ -55,8 +55,10 @@ class Admission:
             tensors = record.gpu_budget_bytes if self._limits.gpus.reserve else None
             self._overheads.append(record.gpu_process_bytes - (tensors or record.peak_gpu_bytes))
 
-    def enter(self, alone: bool) -> Ticket:
-        """Queues a trial of which nothing is known yet."""
+    def enter(self, own_card: bool, own_host: bool) -> Ticket:
+        """Queues a trial of which nothing is known yet, if asked with a pool to itself."""
+        cards = len(self._limits.gpus.cards)
+        alone = {*range(cards if own_card else 0), *[cards] * own_host}
         ticket = self._scheduler.enter(self._to_start(), alone)
         self._unknown.add(ticket)
         return ticket

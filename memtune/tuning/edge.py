@@ -22,9 +22,9 @@ from memtune.tuning.oracle import Oracle
 Values = dict[str, Any]
 Array = NDArray[np.float64]
 
-# A proposal is hopeless from this chance of being over budget. Below one half, since a miss costs
-# a process and teaches little, while a near fit has a score; well above zero, to try the edge.
-_HOPELESS = 0.4
+# A proposal is hopeless from this chance of being over budget. That lets the edge itself be tried.
+# A sampler that would stay there and miss every other time is held back by half for each late miss.
+_HOPELESS, _LATE_TRIALS = 0.5, 4
 _MOST_DRAWS = 8
 _RETREATS = np.geomspace(0.01, 1.5, 24)
 _RANDOM_DRAWS = 64
@@ -62,6 +62,9 @@ class Edge:
         from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
         self._space = space
+        self.hopeless: float = _HOPELESS / 2 ** sum(
+            load >= 1 for _, _, load in trials[-_LATE_TRIALS:]
+        )
         points = self._points(values for values, _, _ in trials)
         loads = np.log([load for _, _, load in trials])
         noise = np.array([_noise(record, load) for _, record, load in trials])
@@ -95,7 +98,7 @@ class Edge:
 
     def may_fit(self, proposals: Sequence[Values]) -> NDArray[np.bool_]:
         """Tells which proposals are worth a process."""
-        return self.chances(proposals) < _HOPELESS
+        return self.chances(proposals) < self.hopeless
 
     def chances(self, proposals: Sequence[Values]) -> Array:
         """Returns each proposal's chance of being over budget."""
@@ -118,24 +121,31 @@ class Edge:
         return np.array([[0.0, *row] for row in rows])
 
 
-def choose(model: Edge | None, draws: Iterable[Values], oracle: Oracle) -> Values | None:
+def choose(
+    model: Edge | None, draws: Iterable[Values], oracle: Oracle, may_stray: bool = True
+) -> Values | None:
     """Returns untried values that are worth a process; `None` if the space has no untried ones.
 
     They are the first of a few draws that may fit, or else one of those moved back to the edge, or
     else the likeliest to fit of some random ones.
+
+    Args:
+        may_stray: If not, they are one of the draws, or `None` if all of those have been tried.
     """
     dropped = []
     for values in itertools.islice(draws, _MOST_DRAWS):
         if oracle.is_untried(values) and (model is None or model.may_fit([values])[0]):
             return values
         dropped.append(values)
+    if not may_stray:
+        return next(filter(oracle.is_untried, dropped), None)
     if model is None:
         return oracle.random_values()
     retreats = (one for values in dropped for one in model.retreat(values))
     if nearest := next(filter(oracle.is_untried, retreats), None):
         return nearest
     others: list[Values] = list(itertools.islice(iter(oracle.random_values, None), _RANDOM_DRAWS))
-    return others[np.maximum(model.chances(others), _HOPELESS).argmin()] if others else None
+    return others[np.maximum(model.chances(others), model.hopeless).argmin()] if others else None
 
 
 def _load_at_large(record: Record, trials: Sequence[tuple[Any, Record]]) -> float | None:
@@ -152,26 +162,32 @@ def _noise(record: Record, load: float) -> float:
     return _PREDICTED if is_predicted and load > 1 else _BOUNDED
 
 
+def _value_of(hp: Any, values: Mapping[str, Any]) -> Any:
+    """The same name may be declared again, as something else, under another condition."""
+    return values.get(hp.name) if all(one.is_active(values) for one in hp.conditions) else None
+
+
 def _features(hp: Any, values: Mapping[str, Any]) -> list[float]:
     """Returns numbers from -0.5 to 0.5. An inactive hyperparameter counts as its least value."""
-    value = values.get(hp.name)
+    value = _value_of(hp, values)
     presence = [0.5 * (value is not None)] if hp.conditions else []
     options = [hp.min_value, hp.max_value] if hasattr(hp, "min_value") else list(hp.values)
     if not all(isinstance(option, numbers.Real) for option in options):
         return [*presence, *(0.7 * (value == option) for option in options)]
     low, high = min(options), max(options)
-    if value is None or low == high:
+    if not isinstance(value, numbers.Real) or low == high:
         return [*presence, -0.5]
     shift = 0 if low > 0 else (high - low) / 4 - low
-    share = math.log(max(value + shift, low + shift) / (low + shift))
+    share = math.log(max(float(value) + shift, low + shift) / (low + shift))
     return [*presence, share / math.log((high + shift) / (low + shift)) - 0.5]
 
 
 def place_of(hp: Any, values: Mapping[str, Any]) -> float:
     """Returns where a hyperparameter's value lies in its range, from 0 to 1."""
+    value = _value_of(hp, values)
     try:
-        return float(hp.value_to_prob(values.get(hp.name, hp.default)))
-    except ValueError:  # The range has changed since.
+        return float(hp.value_to_prob(hp.default if value is None else value))
+    except (TypeError, ValueError):  # The range has changed since.
         return float(hp.value_to_prob(hp.default))
 
 

@@ -6,8 +6,10 @@ lacks when it is opened, it is told from there.
 
 import contextlib
 import copy
+import importlib.util
 import itertools
 import logging
+import uuid
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -27,11 +29,16 @@ from memtune.tuning.edge import Edge, Values
 from memtune.tuning.optuna_space import Dimension
 from memtune.tuning.oracle import Oracle
 from memtune.tuning.tuner import Tuner
-from memtune.tuning.upstream import SharedNameHooks, Trial, TrialStatus
+from memtune.tuning.upstream import ExactValueHooks, Trial, TrialStatus
 
 _TRIAL_ID = "memtune_trial_id"
+_TERMS = "memtune_terms"
 _CONSTRAINT = "memory"
 _LEAST_EXCESS = 0.01
+# These draw from the whole space. Any other may keep to a grid, or hold some values fixed.
+_ROAMING = ("CmaEs", "GP", "NSGAII", "NSGAIII", "QMC", "Random", "TPE")
+# Optuna imports these only once the sampler's first random trials are over.
+_NEEDS = {"CmaEsSampler": "cmaes", "GPSampler": "torch"}
 _STATES = {
     TrialStatus.COMPLETED: TrialState.COMPLETE,
     TrialStatus.STOPPED: TrialState.PRUNED,
@@ -39,7 +46,7 @@ _STATES = {
 }
 
 
-class OptunaOracle(Oracle, SharedNameHooks):
+class OptunaOracle(Oracle, ExactValueHooks):
     """Asks a study for each trial, and tells it the score, with memory as a constraint."""
 
     def __init__(
@@ -48,7 +55,7 @@ class OptunaOracle(Oracle, SharedNameHooks):
         super().__init__(**{"max_trials": 10, **kwargs})
         self._sampler, self._storage = sampler, storage
         self._study: optuna.Study | None = None
-        self._study_name: str | None = None
+        self._project_id = uuid.uuid4().hex
         self._asked: dict[str, optuna.Trial] = {}
         self._is_exhausted = False
 
@@ -57,12 +64,15 @@ class OptunaOracle(Oracle, SharedNameHooks):
         """The study, with every finished trial of the project in it."""
         if self._study is None:
             self._study = self._open_study()
-            told = self._study.get_trials(deepcopy=False, states=tuple(_STATES.values()))
-            known = {(one.user_attrs.get(_TRIAL_ID), one.state) for one in told}
-            for trial in map(self.trials.__getitem__, self.end_order):
-                if (trial.trial_id, self._result(trial)[0]) not in known:
-                    self._tell(trial)
+            self._catch_up()
         return self._study
+
+    def _catch_up(self) -> None:
+        told = self.study.get_trials(deepcopy=False, states=tuple(_STATES.values()))
+        known = {(one.user_attrs.get(_TRIAL_ID), one.state) for one in told}
+        for trial in map(self.trials.__getitem__, self.end_order):
+            if (trial.trial_id, self._result(trial)[0]) not in known:
+                self._tell(trial)
 
     def _open_study(self) -> optuna.Study:
         # A resumed search must not begin with the same random draws again.
@@ -75,17 +85,21 @@ class OptunaOracle(Oracle, SharedNameHooks):
         directions = [
             StudyDirection.MAXIMIZE if one else StudyDirection.MINIMIZE for one in is_maximum
         ]
+        # What a study has been told cannot be revised, so other terms need another study.
+        limits = self.memory_limits
+        budgets = limits and [limits.device, limits.gpu_bytes, limits.ram_bytes]
+        terms = [self._project_id, names, is_maximum, budgets]
         try:
             with _quietly():
-                self._study_name = self._choose_name(directions)
                 study = optuna.create_study(
                     storage=self._storage,
                     sampler=sampler,
-                    study_name=self._study_name,
+                    study_name=self._choose_name(terms),
                     directions=directions,
                     load_if_exists=True,
                 )
                 study.set_metric_names(names)
+                study.set_user_attr(_TERMS, terms)
         except Exception as error:
             raise ProjectError(
                 f"Optuna cannot open its storage: {error}. Correct storage=, or leave it out: the "
@@ -93,13 +107,13 @@ class OptunaOracle(Oracle, SharedNameHooks):
             ) from error
         return study
 
-    def _choose_name(self, directions: list[StudyDirection]) -> str:
-        """Keeps to this project's own study. A new project never writes into another's."""
-        taken = optuna.get_all_study_names(self._storage) if self._storage else []
-        if self._study_name in taken and self._storage:
-            study = optuna.load_study(study_name=self._study_name, storage=self._storage)
-            if study.directions == directions:
+    def _choose_name(self, terms: list[Any]) -> str:
+        """Returns the name of this project's own study, or one that no other has."""
+        studies = optuna.get_all_study_summaries(self._storage, False) if self._storage else []
+        for study in studies:
+            if study.user_attrs.get(_TERMS) == terms:
                 return study.study_name
+        taken = {study.study_name for study in studies}
         first = self.project_path.name
         names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
         return next(name for name in names if name not in taken)
@@ -107,24 +121,31 @@ class OptunaOracle(Oracle, SharedNameHooks):
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         super().begin_search(most_pruned_in_a_row, keep_checkpoints)
         self._asked.clear()
+        self._catch_up()
         for left in self.study.get_trials(states=(TrialState.RUNNING,)):
             if _TRIAL_ID in left.user_attrs:  # Its search is over. It runs again as a new one.
                 self._end(left.number, None, TrialState.FAIL)
 
     def populate_space(self, trial_id: str) -> dict[str, Any]:
-        has_untried = self.random_values()
-        is_queued = bool(self.study.get_trials(deepcopy=False, states=(TrialState.WAITING,)))
-        if not is_queued and (has_untried is None or self._is_exhausted):
-            return {"status": TrialStatus.STOPPED, "values": None}
-        asked = self._asked[trial_id] = self.study.ask()
-        asked.set_user_attr(_TRIAL_ID, trial_id)
-        draws = self._draws(self.study.get_trials(deepcopy=False)[asked.number])
-        # One that the user has queued runs as it is.
-        values = next(draws) if is_queued else edge.choose(Edge.learn(self), draws, self)
-        values = has_untried if values is None else values
-        assert values is not None
-        self._record_params(asked, values)
-        return {"status": TrialStatus.RUNNING, "values": values}
+        # A grid that resumes proposes what it has had already, at most once each.
+        for _ in range(len(self.trials) + 1):
+            spare = self.random_values()
+            is_queued = bool(self.study.get_trials(deepcopy=False, states=(TrialState.WAITING,)))
+            if not is_queued and (spare is None or self._is_exhausted):
+                break
+            asked = self.study.ask()
+            asked.set_user_attr(_TRIAL_ID, trial_id)
+            draws = self._draws(self.study.get_trials(deepcopy=False)[asked.number])
+            roams = type(self.study.sampler).__name__.removesuffix("Sampler") in _ROAMING
+            # One that the user has queued runs as it is.
+            values = next(draws) if is_queued else edge.choose(Edge.learn(self), draws, self, roams)
+            values = spare if values is None and roams else values
+            self._record_params(asked, next(draws) if values is None else values)
+            if values is not None:
+                self._asked[trial_id] = asked
+                return {"status": TrialStatus.RUNNING, "values": values}
+            self._end(asked, None, TrialState.FAIL)
+        return {"status": TrialStatus.STOPPED, "values": None}
 
     def _draws(self, asked: FrozenTrial) -> Iterator[Values]:
         """Yields the sampler's proposals for one trial, none of which the study hears of."""
@@ -139,6 +160,9 @@ class OptunaOracle(Oracle, SharedNameHooks):
             for one in dimensions:
                 if not hp.is_active(one.hp):
                     continue
+                if one.hp.name in fixed:
+                    hp.values[one.hp.name] = fixed[one.hp.name]
+                    continue
                 if one.name in fixed:
                     param = fixed[one.name]
                 elif one.distribution.single():
@@ -149,7 +173,9 @@ class OptunaOracle(Oracle, SharedNameHooks):
                     param = sampler.sample_independent(study, trial, one.name, one.distribution)
                 trial.params[one.name], trial.distributions[one.name] = param, one.distribution
                 hp.values[one.hp.name] = one.value_of(param)
-            yield hp.values
+            names = {name for one in dimensions for name in (one.name, one.hp.name)}
+            undeclared = {name: value for name, value in fixed.items() if name not in names}
+            yield hp.values | undeclared
 
     def _params(self, values: Values) -> list[tuple[Dimension, Any]]:
         return optuna_space.params_of(
@@ -205,11 +231,11 @@ class OptunaOracle(Oracle, SharedNameHooks):
             self.study.tell(trial, figures, state)
 
     def get_state(self) -> dict[str, Any]:
-        return {**super().get_state(), "study_name": self._study_name}
+        return {**super().get_state(), "project_id": self._project_id}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self._study, self._study_name = None, state.get("study_name")
+        self._project_id = state.get("project_id", self._project_id)
 
 
 class _Chosen(optuna.samplers.RandomSampler):
@@ -264,6 +290,9 @@ class OptunaSearch(Tuner):
             raise ArgumentError(
                 f"sampler takes a sampler, such as optuna.samplers.TPESampler(); got {sampler!r}."
             )
+        package = _NEEDS.get(type(sampler).__name__)
+        if package and not importlib.util.find_spec(package):
+            raise ArgumentError(f"{type(sampler).__name__} needs a package: pip install {package}")
         is_url = isinstance(storage, str) and "://" in storage
         if not is_url and not isinstance(storage, BaseStorage | None):
             raise ArgumentError(

@@ -4,6 +4,7 @@ import collections
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import keras_tuner
@@ -44,7 +45,8 @@ class Dimension:
         assert isinstance(distribution, IntDistribution | FloatDistribution)
         # A default need not be one of the steps, nor even in the range.
         param = min(max(_mirrored(self.hp, value), distribution.low), distribution.high)
-        return param if self.hp.sampling != "linear" else self.value_of(param)
+        param = self.value_of(param) if self.hp.sampling == "linear" else param
+        return min(param, distribution.high)
 
     def suggest(self, trial: optuna.Trial) -> None:
         """Has a trial take a value for this parameter from its study's sampler."""
@@ -91,7 +93,10 @@ def _distribution(hp: Any) -> BaseDistribution:
     high = hp.max_value if step is None else hp.prob_to_value(1 - 1e-12)
     if _is_integer(hp):
         return IntDistribution(hp.min_value, high, is_log, step or 1)
-    return FloatDistribution(hp.min_value, high if step is None else round(high, 12), is_log, step)
+    high = high if step is None else float(f"{high:.12g}")
+    if step and (Decimal(str(high)) - Decimal(str(hp.min_value))) % Decimal(str(step)):
+        step = None  # Optuna takes only steps that are exact in decimals. `value_of` rounds.
+    return FloatDistribution(hp.min_value, high, is_log, step)
 
 
 def _is_range(hp: Any) -> bool:

@@ -1,6 +1,7 @@
 """The oracle that knows about pruning."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -206,19 +207,18 @@ class Oracle(StoredOracle):
                 trial.metrics.update(name, to_mib(size), step=trial.best_step or 0)
 
     def check_failures(self) -> None:
-        failed = []
-        for trial in (self.trials[trial_id] for trial_id in reversed(self.end_order)):
-            if trial.status == TrialStatus.FAILED:
-                failed.append(trial)
-            elif trial.status != TrialStatus.STOPPED:
-                break
-        most = self.max_consecutive_failed_trials
-        if most and len(failed) >= most and failed[0].trial_id == self.end_order[-1]:
-            self.save_trial(failed[0])
+        # In the order of starting: failures are quick, and end ahead of the trials between them.
+        last, most = self.trials[self.end_order[-1]], self.max_consecutive_failed_trials
+        started = (self.trials[trial_id] for trial_id in self.start_order)
+        unpruned = (trial for trial in started if trial.status != TrialStatus.STOPPED)
+        runs = (list(run) for _, run in itertools.groupby(unpruned, lambda trial: trial.status))
+        is_failure = last.status == TrialStatus.FAILED
+        if is_failure and most and any(last in run and len(run) >= most for run in runs):
+            self.save_trial(last)
             # In keras-tuner's words, which users' programs and searches of the web look for.
             raise RuntimeError(
                 f"Number of consecutive failures exceeded the limit of {most}.\n"
-                + (failed[0].message or "")
+                + (last.message or "")
             )
 
     def get_best_trials(self, num_trials: int = 1) -> list[Trial]:

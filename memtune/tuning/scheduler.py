@@ -4,7 +4,7 @@ Memory comes in *pools*: one for each card, and the host's last. A run needs the
 card's, or every card's. It asks before it starts, and again once it knows its need.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 Sizes = Sequence[int]
@@ -17,14 +17,14 @@ class Ticket:
 
     Attributes:
         wanted: What it is waiting for, on whichever pools it gets; `None` once it has that.
-        alone: Whether it wants its pools to itself.
+        alone: The pools that it wants to itself, should it get them.
         promised: What it has, by pool. Empty until it may start.
         had_company: Whether another run has shared a pool with it.
         whole: The pools that it has to itself.
     """
 
     wanted: Sizes | None
-    alone: bool = False
+    alone: Collection[int] = ()
     promised: dict[int, int] = field(default_factory=dict)
     had_company: bool = False
     whole: frozenset[int] = frozenset()
@@ -46,7 +46,7 @@ class Scheduler:
         one_each = [(card, cards) for card in range(cards)]
         self._placements = [tuple(range(cards + 1))] if spread or not cards else one_each
 
-    def enter(self, wanted: Sizes, alone: bool = False) -> Ticket:
+    def enter(self, wanted: Sizes, alone: Collection[int] = ()) -> Ticket:
         """Queues a run that has yet to start."""
         self.tickets.append(Ticket(wanted, alone))
         return self.tickets[-1]
@@ -98,8 +98,8 @@ class Scheduler:
         short = set()
         for pool in pools:
             others, wanted = self._others(ticket, pool), ticket.wanted[pool]
-            if others and (ticket.alone or wanted > ticket.promised.get(pool, -1)):
-                is_taken = ticket.alone or any(pool in one.whole for one in others)
+            if others and (pool in ticket.alone or wanted > ticket.promised.get(pool, -1)):
+                is_taken = pool in ticket.alone or any(pool in one.whole for one in others)
                 if is_taken or wanted + sum(one.promised[pool] for one in others) > capacity[pool]:
                     short.add(pool)
         return short
@@ -109,7 +109,7 @@ class Scheduler:
         assert wanted is not None
         ticket.promised = {pool: max(0, min(wanted[pool], capacity[pool])) for pool in pools}
         alone = {pool for pool in pools if not self._others(ticket, pool)}
-        ticket.whole = frozenset(p for p in alone if ticket.alone or wanted[p] > capacity[p])
+        ticket.whole = frozenset(p for p in alone if p in ticket.alone or wanted[p] > capacity[p])
         for other in (one for pool in pools for one in self._others(ticket, pool)):
             ticket.had_company = other.had_company = True
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import keras_tuner
 
+from memtune.isolation import verdict
 from memtune.meters.machine import usable_cores
 from memtune.records import Reason, Record
 from memtune.tuning.admission import Admission
@@ -100,11 +101,12 @@ class Search:
             slot.trial, slot.is_second_try = trial, False
             records = getattr(self._tuner.oracle, "memory_records", {})
             deaths = records.get(trial.trial_id, Record()).unfinished_runs
-            self._queue(slot, alone=deaths >= _SUSPECT_RUNS)
+            is_suspect = deaths >= _SUSPECT_RUNS
+            self._queue(slot, own_card=is_suspect, own_host=is_suspect)
 
-    def _queue(self, slot: _Slot, alone: bool) -> None:
+    def _queue(self, slot: _Slot, own_card: bool, own_host: bool) -> None:
         if self._admission:
-            slot.ticket = self._admission.enter(alone)
+            slot.ticket = self._admission.enter(own_card, own_host)
 
     def _admit(self) -> None:
         if not self._admission:
@@ -144,13 +146,17 @@ class Search:
             attempt.abandon()
             slot.is_second_try = True
             slot.start_at = time.monotonic() + _NEIGHBOUR_SECONDS * (not in_company)
-            self._queue(slot, alone=True)
+            self._queue(slot, own_card=True, own_host=not _is_the_cards_doing(record))
             return
         attempt.conclude(record, outcome.error)
         slot.trial = None
         for other in self._slots:  # A pruned trial makes room for one more.
             other.ask_at = 0.0
         self._tuner.on_trial_end(attempt.trial)
+
+
+def _is_the_cards_doing(record: Record) -> bool:
+    return record.on_gpu and (record.message or "").startswith(verdict.THE_CARD)
 
 
 class _Doorman:
@@ -167,5 +173,5 @@ class _Doorman:
             self._admission.ask(self._ticket, attempt.foreseen(attempt.limits.blank_record()))
         is_waiting = self._ticket.wanted is not None
         if attempt.run:
-            attempt.run.pause_clock(is_waiting)
+            attempt.run.pause_clock("there is no room", is_waiting)
         return not is_waiting

@@ -84,6 +84,12 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
 class GridSearchOracle(Oracle, GridHooks, StoredOracle):
     """Resumes, which keras-tuner's grid cannot: it forgets where it was."""
 
+    def populate_space(self, trial_id: str) -> Proposal:
+        for running in self.ongoing_trials.values():
+            self.walk_on_from(running.trial_id)
+        proposal: Proposal = super().populate_space(trial_id)
+        return proposal
+
     def reload(self) -> None:
         super().reload()
         orders = {hp.name: [hp.default, *hp.values] for hp in self.hyperparameters.space}
@@ -106,6 +112,9 @@ class BayesianOptimizationOracle(
 
     def populate_space(self, trial_id: str) -> Proposal:
         pruned = self.pruned_records()
+        if getattr(self.gpr, "n_features_in_", len(self._free)) != len(self._free):
+            # The space has grown, and keras-tuner asks the old model about the running trials.
+            self.gpr: Any = type(self.gpr)(**self.gpr.get_params(deep=False))
         scored = {key: trial for key, trial in self.trials.items() if key not in pruned}
         with patched(self, "trials", scored):
             proposal: Proposal = super().populate_space(trial_id)
@@ -116,6 +125,10 @@ class BayesianOptimizationOracle(
             "status": TrialStatus.STOPPED if values is None else TrialStatus.RUNNING,
             "values": values,
         }
+
+    @property
+    def _free(self) -> list[Any]:
+        return [hp for hp in self.hyperparameters.space if type(hp).__name__ != "Fixed"]
 
     def _draws(self, first: edge.Values, model: Edge) -> Iterator[edge.Values]:
         """After the best point anywhere, yields the best of some that may fit."""
@@ -128,7 +141,7 @@ class BayesianOptimizationOracle(
             (_CANDIDATES, len(space))
         )
         candidates = [*model.retreat(first), *(edge.values_at(space, one) for one in places)]
-        free = [hp for hp in space if type(hp).__name__ != "Fixed"]
+        free = self._free
         points = [[edge.place_of(hp, values) for hp in free] for values in candidates]
         means, deviations = self.gpr.predict(points, return_std=True)
         order = np.lexsort((means - self.beta * deviations, ~model.may_fit(candidates)))

@@ -1,6 +1,7 @@
 """Choosing among finished trials, by score and by memory."""
 
 import math
+import statistics
 
 from memtune import backends
 from memtune.budget import format_size
@@ -17,16 +18,16 @@ from memtune.tuning.upstream import Trial, TrialStatus
 def _measured(oracle: Oracle) -> list[tuple[Trial, Record]]:
     """Returns the completed trials within the budget, best first, if their peaks can be compared.
 
-    Those are the trials of this machine's device, or if there are none, of the last one used.
+    Those are the trials of one device: this machine's, or failing that any, with the most trials.
     """
     ranked = oracle.get_best_trials(len(oracle.trials))
     pairs = [(trial, oracle.memory_records.get(trial.trial_id, Record())) for trial in ranked]
     pairs = [pair for pair in pairs if pair[0].status == TrialStatus.COMPLETED and pair[1].device]
     limits = oracle.memory_limits
-    if here := [pair for pair in pairs if limits and limits.for_device(pair[1].device)]:
-        return here
-    last = max(pairs, key=lambda pair: int(pair[0].trial_id), default=None)
-    return [pair for pair in pairs if last and pair[1].device == last[1].device]
+    devices = [record.device for _, record in pairs]
+    here = [device for device in devices if limits and limits.for_device(device)]
+    chosen = statistics.mode(here or devices or [None])
+    return [(trial, record) for trial, record in pairs if record.device == chosen]
 
 
 def front(oracle: Oracle) -> list[str]:

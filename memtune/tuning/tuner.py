@@ -237,8 +237,8 @@ class Tuner(TunerHooks):
         if kept and not path.exists():
             raise ProjectError(
                 f"Trial {trial.trial_id} has no weights: keep_checkpoints={kept} keeps only those "
-                f"of the best {kept}. Ask for fewer models, or train this one again from "
-                "get_best_hyperparameters()."
+                f"of the best {kept}. Train this one again from its values, which "
+                "you have from get_best_hyperparameters()."
             )
         with keras_state.preserved(), upstream.naming_damaged_checkpoints():
             return super().load_model(trial)

@@ -207,6 +207,11 @@ class GridHooks(keras_tuner.oracles.GridSearchOracle):
             self._ordered_ids.insert(trial_id)
         self._populate_next = list(ended)
 
+    def walk_on_from(self, trial_id: str) -> None:
+        """Lets the combination after a trial's be proposed while that trial is still running."""
+        if trial_id not in self._populate_next:
+            self._populate_next.append(trial_id)
+
     def with_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Adds the hyperparameters that a trial ended too early to declare."""
         return {**{hp.name: hp.default for hp in self.hyperparameters.space}, **values}
@@ -218,13 +223,18 @@ class GridHooks(keras_tuner.oracles.GridSearchOracle):
         return super()._compare(a, self.with_defaults(b))
 
 
-class SharedNameHooks(keras_tuner.Oracle):
-    """Keeps the value of a name that is declared under several conditions.
+class ExactValueHooks(keras_tuner.Oracle):
+    """For an algorithm that need not propose as keras-tuner does: two of its slips, put right."""
 
-    keras-tuner drops it for the sake of the inactive ones, and then draws another at random.
-    """
+    def _duplicate(self, values: Mapping[str, Any]) -> bool:
+        # A running trial takes the default of whatever has been declared since it started.
+        defaults = {hp.name: hp.default for hp in self.hyperparameters.space if hp.name in values}
+        running = (trial.hyperparameters.values for trial in self.ongoing_trials.values())
+        return super()._duplicate(values) or any(defaults | one == values for one in running)
 
     def _record_values(self, trial: Trial) -> None:
+        # Of a name that is declared under several conditions, keras-tuner drops the value for the
+        # sake of the inactive ones, and then draws another at random.
         hp = trial.hyperparameters
         complete = hp.ensure_active_values
 

@@ -30,23 +30,34 @@ class _Value(NamedTuple):
         return sum(buffer.size for buffer in self.buffers)
 
 
-def operations_of(graph: Any, layers: Mapping[str, str]) -> tuple[list[Operation], int]:
+def operations_of(graph: Any, layers: Mapping[str, str], rows: int) -> tuple[list[Operation], int]:
     """Returns a function graph's operations, and how many were traced.
 
     Args:
         layers: The name of the layer that each name scope belongs to.
+        rows: The size of the batch.
+
+    Raises:
+        Untraceable: If the sizes of tensors that matter are unknown.
     """
-    reader = _Reader(layers)
-    results = reader.read(graph, [])
-    return reader.needed_for(results), reader.traced
+    reader = _Reader(layers, rows)
+    operations = reader.needed_for(reader.read(graph, []))
+    # What only elementwise operations of the forward pass read, they may be fused to do without.
+    unfused = (one for one in operations if not one.in_place or one in reader.backward)
+    lasting = {buffer for operation in unfused for buffer in operation.reads}
+    for buffer in (buffer for operation in operations for buffer in operation.writes):
+        buffer.is_certain &= buffer.is_gradient or buffer in lasting
+    return operations, reader.traced
 
 
 class _Reader:
-    def __init__(self, layers: Mapping[str, str], prefix: str = "") -> None:
+    def __init__(self, layers: Mapping[str, str], rows: int, prefix: str = "") -> None:
         self.operations: list[Operation] = []
         self.traced = 0
         self.appended: list[_Value] = []
+        self.backward: set[Operation] = set()
         self._layers = layers
+        self._rows = rows
         self._prefix = prefix
         self._is_certain = True
         self._effects: list[Operation] = []
@@ -106,6 +117,8 @@ class _Reader:
         else:
             kept = self._outputs(op, operation, inputs, sizes)
         self.operations.append(operation)
+        if operation.reads and self._place(op)[1]:
+            self.backward.add(operation)
         if is_stateful and kind not in ("ReadVariableOp", "ResourceGather", "VariableShape"):
             self._effects.append(operation)
         values = [_Value(operation, index, one) for index, one in enumerate(kept or [()])]
@@ -138,10 +151,13 @@ class _Reader:
             for buffer in operation.writes:
                 buffer.pieces = buffer.shape[0] or 1
             return [operation.writes]
-        largest = max((_size_of(tensor) or 0 for tensor in op.inputs), default=0)
-        guess = max(largest, *(value.size for value in inputs), 0)
         kept = [
-            self._new(op, tensor, guess if size is None else size, is_known=size is not None)
+            self._new(
+                op,
+                tensor,
+                self._guess_size(op, tensor, inputs) if size is None else size,
+                is_known=size is not None,
+            )
             for tensor, size in zip(op.outputs, sizes, strict=True)
         ]
         operation.writes = [buffer for buffers in kept for buffer in buffers]
@@ -150,44 +166,61 @@ class _Reader:
     def _new(self, op: Any, tensor: Any, size: int, is_known: bool) -> tuple[Buffer, ...]:
         if size < _SMALL_BYTES:
             return ()
-        name = self._prefix + op.name
-        scope = name.replace("gradient_tape/", "")
-        while scope and scope not in self._layers:
-            scope = scope.rpartition("/")[0]
+        layer, is_gradient = self._place(op)
         buffer = Buffer(
             size,
-            name,
-            self._layers.get(scope, ""),
+            self._prefix + op.name,
+            layer,
             tuple(tensor.shape) if tensor.shape.rank else (),
-            is_gradient="gradient" in name or not (scope or "loss" in name),
+            is_gradient=is_gradient,
             is_certain=is_known and self._is_certain and not _may_be_elsewhere(op, tensor),
         )
         return (buffer,)
 
+    def _place(self, op: Any) -> tuple[str, bool]:
+        """Returns an operation's layer, and whether it comes after the forward pass."""
+        name = self._prefix + op.name
+        scope = name.replace("gradient_tape/", "")
+        while scope and scope not in self._layers:
+            scope = scope.rpartition("/")[0]
+        return self._layers.get(scope, ""), "gradient" in name or not (scope or "loss" in name)
+
+    def _guess_size(self, op: Any, tensor: Any, inputs: list[_Value]) -> int:
+        """Returns a likely size for a tensor whose shape is known only as the step runs."""
+        shape = upstream.shape_of(tensor) or (None, None)
+        sizes = [0, *(_size_of(one) or 0 for one in op.inputs), *(one.size for one in inputs)]
+        layer, is_gradient = self._place(op)
+        is_large = tensor.dtype.is_floating and len(shape) > 2 and op.type not in kernels.IN_PLACE
+        if None not in shape[1:]:  # The batch, which a ragged tensor or a function has lost.
+            sizes.append(self._rows * math.prod(one or 0 for one in shape[1:]) * tensor.dtype.size)
+        elif layer and is_large and not is_gradient:
+            raise Untraceable(f"the shapes in its layer {layer} depend on the data")
+        return max(sizes)
+
     def _inline(self, op: Any, attribute: str, arguments: list[_Value]) -> list[_Value]:
         prefix, self._prefix = self._prefix, f"{self._prefix}{op.name}/"
+        was_certain = self._is_certain
+        # A branch may not be taken, and XLA rewrites a function at will.
+        self._is_certain &= op.type in kernels.CALLS and not upstream.is_compiled(op, attribute)
         results = self.read(upstream.function_graph(op, attribute), arguments)
-        self._prefix = prefix
+        self._prefix, self._is_certain = prefix, was_certain
         return results
 
     def _read_branches(self, op: Any, inputs: list[_Value]) -> list[_Value]:
-        """Follows the longer branch, of which nothing is certain."""
+        """Follows the longer branch."""
         longer = max(
             ("then_branch", "else_branch"),
             key=lambda name: len(upstream.function_graph(op, name).get_operations()),
         )
-        was_certain, self._is_certain = self._is_certain, False
         gate = Operation("Switch", after=[one.source for one in inputs if one.source])
         self.operations.append(gate)
-        results = self._inline(op, longer, [one._replace(source=gate) for one in inputs[1:]])
-        self._is_certain = was_certain
-        return results
+        return self._inline(op, longer, [one._replace(source=gate) for one in inputs[1:]])
 
     def _read_loop(
         self, op: Any, operation: Operation, inputs: list[_Value]
     ) -> list[tuple[Buffer, ...]]:
         """Treats a loop as one operation, whose lists grow by what each turn leaves in them."""
-        reader = _Reader(self._layers, self._prefix)
+        reader = _Reader(self._layers, self._rows, self._prefix)
         # What one turn gets from the last is known only once the body has been read.
         carried = [Buffer(0, "") for _ in inputs]
         results = reader.read(
@@ -195,6 +228,8 @@ class _Reader:
         )
         self.traced += reader.traced
         meant = {one: result.buffers for one, result in zip(carried, results, strict=True)}
+
+        outer = dict(zip(carried, inputs, strict=True))
 
         def made_in_a_turn(value: _Value) -> list[Buffer]:
             return [one for each in value.buffers for one in meant.get(each, [each]) if one.size]
@@ -208,7 +243,10 @@ class _Reader:
         for value, result, tensor in zip(inputs, results, op.outputs, strict=True):
             made = made_in_a_turn(result)
             if tensor.dtype == tf.variant:
-                kept.append(tuple({lists[one]: None for one in made if one in lists}))
+                # A list of another list's items keeps that one's memory alive.
+                borrowed = [outer[one] for one in result.buffers if meant.get(one) == (one,)]
+                grown = tuple({lists[one]: None for one in made if one in lists})
+                kept.append(grown + _buffers(borrowed))
             else:
                 kept.append(self._new(op, tensor, _size_of(tensor) or 0, False) if made else ())
                 writes += kept[-1]
@@ -232,7 +270,11 @@ class _Reader:
 
 def _may_be_elsewhere(op: Any, tensor: Any) -> bool:
     """Tells whether a tensor may be optimised away, or stay on the host while the model is not."""
-    return op.type in kernels.AVOIDABLE or tensor.dtype == tf.int32 or "CPU" in op.device.upper()
+    is_avoidable = op.type in kernels.AVOIDABLE
+    if op.type == "Transpose":  # Those that turn a sequence for a recurrent layer's lists stay.
+        is_avoidable = {one.type for one in tensor.consumers()} != {"TensorListFromTensor"}
+        is_avoidable |= op.inputs[0].op.type == "Transpose"
+    return is_avoidable or tensor.dtype == tf.int32 or "CPU" in op.device.upper()
 
 
 def _buffers(values: Sequence[_Value]) -> tuple[Buffer, ...]:

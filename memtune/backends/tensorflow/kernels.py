@@ -33,11 +33,12 @@ IN_PLACE = _types(
 
 OUT_OF_PLACE = _types(
     "BatchMatMulV2 Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2 DepthwiseConv2dNative "
-    "DepthwiseConv2dNativeBackpropInput Einsum MatMul"
+    "DepthwiseConv2dNativeBackpropInput Einsum MatMul AvgPoolGrad MaxPoolGrad TensorListStack "
+    "UnsortedSegmentSum"
 )
 """They cannot, and are never fused with the operation that wrote their input."""
 
-AVOIDABLE = _types("BroadcastTo Const Fill OnesLike Pad Tile Transpose ZerosLike")
+AVOIDABLE = _types("BroadcastTo Const Fill OnesLike Pad Transpose ZerosLike")
 """The graph optimizer may fold them into whatever reads them."""
 
 NEUTRAL_OPERANDS = {"Add": 0, "AddV2": 0, "Mul": 1, "Pow": 1, "RealDiv": 1, "Sub": 0}

@@ -102,7 +102,8 @@ class StepTracer(DeferredWeights, Tracer):
         specs = [one for one in tf.nest.flatten(function.structured_input_signature) if one]
         if not all(map(_is_fixed, specs)):
             raise Untraceable("its inputs are ragged or sparse, or their shapes are not fixed")
-        operations, traced = graphs.operations_of(function.graph, layers)
+        rows = next((one.shape[0] for one in specs if one.shape.rank), 1)
+        operations, traced = graphs.operations_of(function.graph, layers, rows)
         batch_bytes = sum(one.shape.num_elements() * one.dtype.size for one in specs)
 
         def ask_compiler() -> int | None:

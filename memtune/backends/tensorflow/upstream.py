@@ -234,6 +234,15 @@ def shape_of(tensor: Any) -> tuple[int | None, ...] | None:
     return shape
 
 
+def is_compiled(op: Any, attribute: str) -> bool:
+    """Tells whether XLA compiles the function that one of an operation's attributes names."""
+    attributes = op.graph._get_function(op.get_attr(attribute).name).cached_definition.attr
+    return any(
+        "_XlaMustCompile" in one and one["_XlaMustCompile"].b
+        for one in (attributes, op.node_def.attr)
+    )
+
+
 def function_graph(op: Any, attribute: str) -> Any:
     """Returns the graph of the function that one of an operation's attributes names."""
     function = op.graph._get_function(op.get_attr(attribute).name)

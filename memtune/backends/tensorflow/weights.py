@@ -67,9 +67,11 @@ class DeferredWeights:
     def _can_wait(self, variable: Any, initializer: Any) -> bool:
         if type(variable) is not keras.Variable or tf.distribute.has_strategy():
             return False
-        # Keras's own initializers give the same values whenever they run, unless they share state.
-        is_pure = type(initializer).__module__.startswith("keras.") and isinstance(
-            getattr(initializer, "seed", None), int | None
+        # Keras's own initializers give the same values whenever they run, unless they share a
+        # generator or an array.
+        arguments = (getattr(initializer, name, None) for name in ("seed", "value"))
+        is_pure = type(initializer).__module__.startswith("keras.") and all(
+            isinstance(argument, int | float | None) for argument in arguments
         )
         return is_pure or not self.need_values
 
