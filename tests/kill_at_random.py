@@ -1,11 +1,12 @@
 """Kills whole searches at random moments, and checks that each resumes with nothing lost.
 
-Usage: python -m tests.kill_at_random [KILLS] [SEED]
+Usage: python -m tests.kill_at_random [KILLS] [SEED] [ISOLATION]
 
 Each life of a search is a fork of this process, so that it costs no import. Its trials run inline
 and do nothing but save a checkpoint, so that nearly every moment falls in the writing of a file.
 """
 
+import gc
 import json
 import os
 import random
@@ -112,9 +113,8 @@ def torment(algorithm, project, chance, most_kills, isolation):
 
 
 def main(kills=100, seed=0, isolation="inline"):
-    import gc
-
-    gc.freeze()  # Or collecting garbage would take most of the time.
+    # Or cleaning up between trials would take most of the time, and catch most of the kills.
+    gc.freeze()
     inline.heap.trim = lambda: None
     chance, done, searches = random.Random(int(seed)), 0, 0
     while done < int(kills):

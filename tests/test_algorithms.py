@@ -181,6 +181,7 @@ def test_bayesian_optimization_gets_past_pruned_points():
     tuner.search(verbose=0)
     table = tuner.memory_table()
     assert (table.status == "completed").sum() == 6
+    assert len(table) < 20
     assert table[table.status == "pruned"].hp_x.is_unique
 
 

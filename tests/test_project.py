@@ -72,7 +72,7 @@ def test_a_trial_that_takes_the_whole_search_down_is_not_retried_for_ever(monkey
 
     for _ in range(3):
         tuner = tuner_for(use, [1, 2])
-        monkeypatch.setattr(tuner._conductor.runner, "run", die_unheard)
+        monkeypatch.setattr(tuner._conductor.runner, "start", die_unheard)
         with pytest.raises(Died):
             tuner.search(verbose=0)
         monkeypatch.setattr(Path, "replace", lambda self, target: os.replace(self, target))

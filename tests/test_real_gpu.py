@@ -71,3 +71,19 @@ def test_data_larger_than_the_budget_trains_and_an_oversized_convolution_is_prun
     tuner = memtune.Tuner(oracle, build, max_gpu_mb=512, gpus=[0])
     tuner.search(x, y, verbose=0)
     assert list(tuner.memory_table().status) == ["completed", "pruned"]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_trials_share_a_card_and_stay_above_their_lower_bounds(jit_compile):
+    def build(hp):
+        stack = [keras.layers.Dense(hp.values.get("case", 1), "relu") for _ in range(3)]
+        model = keras.Sequential([keras.Input((8,)), *stack, keras.layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=jit_compile)
+        return model
+
+    oracle = Scripted([1024, 2048, 16384], objective="loss")
+    tuner = memtune.Tuner(oracle, build, max_gpu_mb=1024, gpus=[0], parallel=3)
+    tuner.search(np.ones((8192, 8), np.float32), np.ones(8192), batch_size=4096, verbose=0)
+    assert list(tuner.memory_table().reason) == [None, None, "predicted"]
+    for record in tuner.oracle.memory_records.values():
+        assert record.is_pruned or record.least_bytes < record.peak_gpu_bytes

@@ -181,7 +181,9 @@ class _ProcessRun(Run):
     ) -> Generator[bool, None, None]:
         """Serves the process, yielding whenever it has to wait, and leaves nothing of it behind."""
         with contextlib.ExitStack() as cleanup:
+            # A feed that is kept would keep its pipeline open, and a cache file locked.
             cleanup.callback(self._servers.clear)
+            cleanup.callback(self._payload.servers.clear)
             child = self._launch(launch, cleanup)
             try:
                 self._send(pickle.dumps(Surroundings.capture()))

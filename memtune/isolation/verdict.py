@@ -13,9 +13,6 @@ from memtune.isolation.plain import Failure
 from memtune.isolation.watchdog import Usage
 from memtune.records import Reason, Record
 
-THE_CARD = "The card"
-"""How the message begins of a run for which the card, and not the host, ran out."""
-
 
 @dataclass(frozen=True)
 class Report:
@@ -55,11 +52,13 @@ class Outcome:
     Attributes:
         value: What the task returned.
         error: What the task raised, if it raised.
+        card_ran_out: Whether it was a card, and not the host, that had too little memory.
     """
 
     record: Record
     value: Any = None
     error: BaseException | None = None
+    card_ran_out: bool = False
 
 
 def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Outcome:
@@ -72,12 +71,13 @@ def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Ou
         gpu_process_bytes=usage.gpu_process_bytes,
         seconds=usage.seconds,
     )
+    on_card = False
     if usage.breach:
         record = _stopped(record, usage.breach, limits, evidence)
     elif report and is_over_cap(limits, report.gpu_peaks):
         record = _over_gpu_budget(record, None)
     elif shortage := _find_shortage(evidence):
-        if record.on_gpu and shortage.pool is not Pool.HOST:
+        if on_card := record.on_gpu and shortage.pool is not Pool.HOST:
             record = _card_ran_out(record, shortage, evidence)
         else:
             record = _ran_out(record, "peak_ram_bytes", shortage, usage.host_crowded)
@@ -85,7 +85,7 @@ def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Ou
         record = _crashed(record, evidence)
     elif report.failure:
         record = _end(record, Reason.ERROR, report.failure.traceback)
-    return Outcome(record, report.value if report else None, error)
+    return Outcome(record, report.value if report else None, error, on_card)
 
 
 def is_over_cap(limits: Limits, gpu_peaks: tuple[int, ...]) -> bool:
@@ -136,7 +136,7 @@ def _ran_out(record: Record, peak: str, shortage: Shortage, crowded: bool) -> Re
     changes: dict[str, Any] = {"crowded_out": crowded}
     if shortage.request_bytes:
         changes[peak] = max(getattr(record, peak) or 0, shortage.request_bytes)
-    what = THE_CARD if peak == "peak_gpu_bytes" else "The machine"
+    what = "The card" if peak == "peak_gpu_bytes" else "The machine"
     blame = ", while another process was taking it" if crowded else ""
     message = f"{what} ran out of memory{blame}: {shortage.detail}"
     return _end(dataclasses.replace(record, **changes), Reason.OUT_OF_MEMORY, message)

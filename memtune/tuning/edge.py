@@ -62,9 +62,8 @@ class Edge:
         from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
         self._space = space
-        self.hopeless: float = _HOPELESS / 2 ** sum(
-            load >= 1 for _, _, load in trials[-_LATE_TRIALS:]
-        )
+        self._late_misses = sum(load >= 1 for _, _, load in trials[-_LATE_TRIALS:])
+        self.hopeless: float = _HOPELESS / 2**self._late_misses
         points = self._points(values for values, _, _ in trials)
         loads = np.log([load for _, _, load in trials])
         noise = np.array([_noise(record, load) for _, record, load in trials])
@@ -79,6 +78,7 @@ class Edge:
             guesses[is_bound] = means + _BOUNDED * beyond
         self._process.fit(points, guesses)
         self._chance_above = stats.norm.sf
+        self._tried, self._missed = points, loads >= 0
 
     @classmethod
     def learn(cls, oracle: Oracle) -> Self | None:
@@ -102,8 +102,14 @@ class Edge:
 
     def chances(self, proposals: Sequence[Values]) -> Array:
         """Returns each proposal's chance of being over budget."""
-        means, deviations = self._process.predict(self._points(proposals), return_std=True)
+        points = self._points(proposals)
+        means, deviations = self._process.predict(points, return_std=True)
         chances: Array = self._chance_above(-means / np.hypot(deviations, _MEASURED))
+        if self._late_misses > _LATE_TRIALS // 2:
+            # Memory may jump here, which no smooth model follows. Keeping nearer to a trial that
+            # fitted than to any that did not finds such a cliff by halving.
+            distances = np.linalg.norm(points[:, None] - self._tried, axis=2)
+            chances = np.maximum(chances, _HOPELESS * self._missed[distances.argmin(axis=1)])
         return chances
 
     def retreat(self, values: Values) -> list[Values]:

@@ -127,7 +127,11 @@ class Oracle(StoredOracle):
                 metrics.pop(self.objective.name, None)  # A placeholder; the peak comes later.
             for name in metrics:
                 self._register(trial, name)
-            return super().update_trial(trial_id, metrics, step)
+            if trial.status != TrialStatus.RUNNING:
+                return super().update_trial(trial_id, metrics, step)
+            # Its metrics are saved as it ends. If it never does, it starts over without them.
+            with patched(self, "save_trial", lambda trial: None):
+                return super().update_trial(trial_id, metrics, step)
 
     def _register(self, trial: Trial, name: str) -> None:
         if not trial.metrics.exists(name):

@@ -12,7 +12,6 @@ from typing import Any
 
 import keras_tuner
 
-from memtune.isolation import verdict
 from memtune.meters.machine import usable_cores
 from memtune.records import Reason, Record
 from memtune.tuning.admission import Admission
@@ -146,17 +145,13 @@ class Search:
             attempt.abandon()
             slot.is_second_try = True
             slot.start_at = time.monotonic() + _NEIGHBOUR_SECONDS * (not in_company)
-            self._queue(slot, own_card=True, own_host=not _is_the_cards_doing(record))
+            self._queue(slot, own_card=True, own_host=not outcome.card_ran_out)
             return
         attempt.conclude(record, outcome.error)
         slot.trial = None
         for other in self._slots:  # A pruned trial makes room for one more.
             other.ask_at = 0.0
         self._tuner.on_trial_end(attempt.trial)
-
-
-def _is_the_cards_doing(record: Record) -> bool:
-    return record.on_gpu and (record.message or "").startswith(verdict.THE_CARD)
 
 
 class _Doorman:
