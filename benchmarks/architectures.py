@@ -308,7 +308,7 @@ def run_trial(case, jit_compile=False, **options):
     return record
 
 
-def estimate(case, jit_compile=False):
+def estimate(case, jit_compile=False, data=None):
     """Returns `memtune.estimate`'s answer for that trial."""
-    x, y = case.data()
+    x, y = data or case.data()
     return memtune.estimate(lambda: case.build(jit_compile), batch_size=case.batch_size, x=x, y=y)

@@ -8,7 +8,7 @@ Usage: python benchmarks/pruned_search.py
 
 import harness
 
-WANTED, BUDGET_MIB = 10, 200
+WANTED, BUDGET_MIB = 10, 145
 
 
 def side(library, candidates=0):
@@ -36,7 +36,7 @@ def side(library, candidates=0):
         return model
 
     random = np.random.default_rng(0)
-    x, y = random.random((1280, 32, 32, 3), np.float32), random.integers(0, 10, 1280)
+    x, y = random.random((640, 32, 32, 3), np.float32), random.integers(0, 10, 640)
     if library == "huge":
         tuner = memtune.Tuner(build_huge, "val_accuracy", max_gpu_mb=4096)
         try:
@@ -50,7 +50,7 @@ def side(library, candidates=0):
     else:
         options = {"max_gpu_mb": BUDGET_MIB, "predict": library == "memtune"}
         tuner = memtune.Tuner(build, "val_accuracy", WANTED, seed=1, **options)
-    tuner.search(x, y, batch_size=128, epochs=2, validation_split=0.2, verbose=0)
+    tuner.search(x, y, batch_size=256, validation_split=0.2, verbose=0)
     reasons = [] if library == "stock" else tuner.memory_table().reason.fillna("").tolist()
     values = [trial.hyperparameters.values for trial in tuner.oracle.trials.values()]
     harness.report(values=values, reasons=reasons)
@@ -65,6 +65,7 @@ def compare():
         library: harness.run_side(__file__, library) for library in ("memtune", "predict=False")
     }
     values = runs["memtune"]["values"]
+    assert len(values) >= 3 * WANTED, "two thirds of the candidates must be over the budget"
     stock = harness.run_side(__file__, "stock", len(values))
     assert stock["values"] == values
     print(f"stock: {len(values)} candidates in {stock['wall']:.0f} s")

@@ -212,9 +212,16 @@ def test_a_full_disk_is_named_with_a_remedy_and_costs_no_finished_trial(name):
     path = PROJECT / name
 
     class Filling(memtune.Tuner):
-        def on_trial_begin(self, trial):
-            if trial.trial_id == "1":
+        def fill_the_disk(self, trial, is_next):
+            if trial.trial_id == "1" and is_next:
                 path.with_name(f".partial.{path.name}").symlink_to("/dev/full")
+
+        def on_trial_begin(self, trial):
+            self.fill_the_disk(trial, path.name != "trial.json")
+
+        def on_trial_end(self, trial):
+            self.fill_the_disk(trial, path.name == "trial.json")
+            super().on_trial_end(trial)
 
     with pytest.raises(memtune.MemtuneError, match=rf"{name}: No space left on device. Make room"):
         Filling(build_small, "loss", 2).search(*digits(), verbose=0)

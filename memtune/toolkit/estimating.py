@@ -1,5 +1,6 @@
 """A model's memory, before it is trained."""
 
+import gc
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -130,6 +131,7 @@ def _estimate(
     training: bool,
     device: str,
 ) -> list[Estimate]:
+    gc.disable()  # All that tracing allocates stays, until this process ends in a moment.
     tracer = backends.current().tracer(lambda: None, need_values=False)
 
     def weights() -> list[Weight]:

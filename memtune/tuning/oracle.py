@@ -161,11 +161,13 @@ class Oracle(StoredOracle):
             elif trial.status == TrialStatus.COMPLETED:
                 self.pruned_in_a_row = 0
             try:
-                # keras-tuner would save while the trial still counts as running, and then again.
+                # The tuner saves next, and until then the trial's own file says that it has ended.
                 with patched(self, "save", lambda: None):
                     super().end_trial(trial)
-            finally:
+            except BaseException:
                 self.save()
+                raise
+            finally:
                 if self.trials[trial.trial_id].status != TrialStatus.INVALID:
                     self.on_final(self.trials[trial.trial_id])
             self._without_weights.discard(trial.trial_id)
