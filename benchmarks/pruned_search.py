@@ -8,7 +8,7 @@ Usage: python benchmarks/pruned_search.py
 
 import harness
 
-WANTED, BUDGET_MIB = 10, 145
+WANTED, BUDGET_MIB = 10, 110
 
 
 def side(library, candidates=0):
@@ -65,7 +65,7 @@ def compare():
         library: harness.run_side(__file__, library) for library in ("memtune", "predict=False")
     }
     values = runs["memtune"]["values"]
-    assert len(values) >= 3 * WANTED, "two thirds of the candidates must be over the budget"
+    assert len(values) >= 3 * WANTED, f"only {len(values) - WANTED} were over budget"
     stock = harness.run_side(__file__, "stock", len(values))
     assert stock["values"] == values
     print(f"stock: {len(values)} candidates in {stock['wall']:.0f} s")
