@@ -33,7 +33,8 @@ class Case:
     optimizer: str = "adam"
     policy: str = "float32"
 
-    def build(self, jit_compile=False):
+    def build(self, xla=False):
+        jit_compile = xla if keras.config.backend() == "tensorflow" else "auto"
         keras.config.set_dtype_policy(self.policy)
         model = self.network()
         losses = [
@@ -294,11 +295,11 @@ def draw(seed):
     return Case(f"{family.__name__}-{seed}", *parts, optimizer=pick(*OPTIMIZERS), policy=policy)
 
 
-def run_trial(case, jit_compile=False, **options):
+def run_trial(case, xla=False, **options):
     """Trains a case for one short epoch, as a search would, and returns memtune's record of it."""
     with tempfile.TemporaryDirectory() as folder:
         tuner = memtune.Tuner(
-            lambda hp: case.build(jit_compile), "val_loss", 1, directory=folder, **options
+            lambda hp: case.build(xla), "val_loss", 1, directory=folder, **options
         )
         with contextlib.suppress(memtune.BudgetError):
             tuner.search(
@@ -308,7 +309,7 @@ def run_trial(case, jit_compile=False, **options):
     return record
 
 
-def estimate(case, jit_compile=False, data=None):
+def estimate(case, xla=False, data=None):
     """Returns `memtune.estimate`'s answer for that trial."""
     x, y = data or case.data()
-    return memtune.estimate(lambda: case.build(jit_compile), batch_size=case.batch_size, x=x, y=y)
+    return memtune.estimate(lambda: case.build(xla), batch_size=case.batch_size, x=x, y=y)

@@ -130,7 +130,7 @@ def compare(per_family=4):
         estimates.append(architectures.estimate(case, data=data))
         seconds.append(time.perf_counter() - began)
         print(f"{case.name}: {estimates[-1].peak_mb:.0f} MiB against {peak:.0f}", flush=True)
-    with_xla = [architectures.estimate(case, jit_compile=True) for case in compiled]
+    with_xla = [architectures.estimate(case, xla=True) for case in compiled]
     parameters, outputs = np.array([usual_guesses(case) for case in cases]).T
     series = {
         "memtune.estimate": np.array([one.peak_mb for one in estimates]),

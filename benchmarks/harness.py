@@ -16,7 +16,7 @@ _MARK = "RESULT "
 
 
 def describe_machine():
-    packages = ("tensorflow", "keras", "keras-tuner")
+    packages = (os.environ.get("KERAS_BACKEND", "tensorflow"), "keras", "keras-tuner")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
 

@@ -1,5 +1,7 @@
 import ctypes
+import importlib.util
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,7 +14,18 @@ import pytest
 from memtune import backends
 from memtune.isolation.launcher import shared_launcher
 from memtune.meters import cards, nvml
-from tests.support import trial_processes, wait_until
+
+INSTALLED = [name for name in backends.NAMES if importlib.util.find_spec(name)]
+os.environ.setdefault("KERAS_BACKEND", INSTALLED[0])
+
+from tests.support import trial_processes, wait_until  # noqa: E402 - it imports Keras
+
+if "tensorflow" not in INSTALLED:
+    collect_ignore = [
+        path.name
+        for path in Path(__file__).parent.glob("test_*.py")
+        if re.search(r"^(import tensorflow|from .*(tensorflow|stand_ins))", path.read_text(), re.M)
+    ]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")

@@ -1,16 +1,23 @@
-"""What only a real card can show. Run with `pytest -m gpu`."""
+"""What only a real card can show. `pytest -m gpu` runs it on every back end that is installed."""
 
+import importlib.util
 import os
+import subprocess
+import sys
 
 import keras
 import numpy as np
 import pytest
 
 import memtune
+from memtune import backends
 from memtune.meters import cards, nvml
-from tests.support import MIB, Scripted, observe, run_cases, tuner_for
+from tests.support import MIB, ROOT, Scripted, observe, run_cases, run_script, tuner_for
 
 pytestmark = pytest.mark.gpu
+
+BACKEND = keras.config.backend()
+CAN_RESERVE = BACKEND != "torch"
 
 
 @pytest.fixture(autouse=True)
@@ -21,25 +28,36 @@ def card():
     return visible[0]
 
 
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", [name for name in backends.NAMES if name != BACKEND])
+def test_another_back_end(name):
+    if not importlib.util.find_spec(name):
+        pytest.skip(f"{name} is not installed")
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-k", "not test_another_back_end"]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "KERAS_BACKEND": name}, check=True)
+
+
 def allocate(mib):
-    return float(len([keras.ops.full((MIB // 4,), 1.0) for _ in range(mib)]))
+    tensors = [keras.ops.full((MIB // 2,), float(number)) for number in range(mib // 2)]
+    return float(sum(keras.ops.convert_to_numpy(one[0]) for one in tensors))
 
 
-def test_400_mib_more_reads_as_400_mib_more(card):
+def test_400_mib_more_reads_as_400_mib_more(card, start_method):
     table = run_cases(allocate, [10, 410], gpus=[0])
-    assert table.peak_gpu_mb[1] - table.peak_gpu_mb[0] == pytest.approx(400, rel=0.05)
+    assert table.peak_gpu_mb[1] - table.peak_gpu_mb[0] == pytest.approx(400, rel=0.03)
     assert set(table.device) == {card.name}
 
 
-@pytest.mark.parametrize("allocation", ["growth", "reserve"])
+@pytest.mark.parametrize("allocation", ["growth", "reserve"][: 1 + CAN_RESERVE])
 def test_the_limit_holds(allocation):
-    table = run_cases(allocate, [1100, 400], max_gpu_mb=1024, allocation=allocation, gpus=[0])
+    table = run_cases(allocate, [1060, 980], max_gpu_mb=1024, allocation=allocation, gpus=[0])
     assert list(table.reason) == ["over_budget", None]
 
 
+@pytest.mark.skipif(not CAN_RESERVE, reason="PyTorch reserves nothing")
 def test_growth_takes_little_and_reserve_takes_the_limit():
     growth, reserve = (
-        run_cases(allocate, [1], max_gpu_mb=2048, allocation=mode, gpus=[0], project_name=mode)
+        run_cases(allocate, [2], max_gpu_mb=2048, allocation=mode, gpus=[0], project_name=mode)
         for mode in ("growth", "reserve")
     )
     if growth.gpu_process_mb.isna().any():
@@ -47,15 +65,32 @@ def test_growth_takes_little_and_reserve_takes_the_limit():
     assert reserve.gpu_process_mb[0] - growth.gpu_process_mb[0] == pytest.approx(2048, rel=0.1)
 
 
-def test_the_card_is_as_free_after_a_search_as_before(card):
-    before = nvml.free_bytes(card)
-    tuner_for(allocate, [1000], gpus=[0]).search(verbose=0)
-    assert nvml.free_bytes(card) == pytest.approx(before, abs=64 * MIB)
+def test_more_than_the_card_has_is_out_of_memory(card):
+    def ask_for(share):
+        rows = int(share * card.total_bytes) // (4 * MIB)
+        return float(keras.ops.convert_to_numpy(keras.ops.ones((rows, MIB))[0, 0]))
+
+    assert list(run_cases(ask_for, [1.5, 0.01], gpus=[0]).reason) == ["out_of_memory", None]
+
+
+def test_neither_the_caller_nor_an_ended_trial_holds_the_card(card):
+    pid = observe(lambda: allocate(100) and os.getpid(), gpus=[0])
+    assert not {pid, os.getpid()} & nvml.holders(card).keys()
+    if observe(lambda: allocate(100) and nvml.held_bytes(card, [os.getpid()]), gpus=[0]) is None:
+        pytest.skip("the driver does not tell what a process holds")
 
 
 def test_a_trial_sees_only_the_card_that_it_was_given():
     last = cards.visible_cards()[-1]
     assert observe(lambda: os.environ["CUDA_VISIBLE_DEVICES"], gpus=[last.uuid]) == last.uuid
+
+
+def test_with_no_card_chosen_a_trial_runs_on_the_cpu():
+    tuner = tuner_for(allocate, [200], gpus=[])
+    tuner.search(verbose=0)
+    [row] = tuner.memory_table().itertuples()
+    assert (row.status, row.device) == ("completed", "cpu")
+    assert row.peak_ram_mb > 190
 
 
 def test_data_larger_than_the_budget_trains_and_an_oversized_convolution_is_pruned():
@@ -67,13 +102,16 @@ def test_data_larger_than_the_budget_trains_and_an_oversized_convolution_is_prun
         return model
 
     x, y = np.ones((4096, 128, 128, 4), np.float32), np.ones(4096, np.float32)
-    oracle = Scripted([8, 2048], objective="loss")
-    tuner = memtune.Tuner(oracle, build, max_gpu_mb=512, gpus=[0])
-    tuner.search(x, y, verbose=0)
-    assert list(tuner.memory_table().status) == ["completed", "pruned"]
+    for predict in (True, False):
+        oracle = Scripted([8, 2048], objective="loss")
+        options = {"max_gpu_mb": 512, "gpus": [0], "predict": predict, "overwrite": True}
+        tuner = memtune.Tuner(oracle, build, **options)
+        tuner.search(x, y, verbose=0)
+        table = tuner.memory_table()
+        assert list(table.status) == ["completed", "pruned"], list(table.message)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, True] if BACKEND == "tensorflow" else ["auto"])
 def test_trials_share_a_card_and_stay_above_their_lower_bounds(jit_compile):
     def build(hp):
         stack = [keras.layers.Dense(hp.values.get("case", 1), "relu") for _ in range(3)]
@@ -84,6 +122,36 @@ def test_trials_share_a_card_and_stay_above_their_lower_bounds(jit_compile):
     oracle = Scripted([1024, 2048, 16384], objective="loss")
     tuner = memtune.Tuner(oracle, build, max_gpu_mb=1024, gpus=[0], parallel=3)
     tuner.search(np.ones((8192, 8), np.float32), np.ones(8192), batch_size=4096, verbose=0)
-    assert list(tuner.memory_table().reason) == [None, None, "predicted"]
+    table = tuner.memory_table()
+    assert list(table.reason) == [None, None, "predicted"], list(table.message)
     for record in tuner.oracle.memory_records.values():
         assert record.is_pruned or record.least_bytes < record.peak_gpu_bytes
+
+
+def test_inline_peaks_are_each_trials_own_or_unknown_and_the_best_model_loads():
+    output = run_script(
+        """
+        import keras, numpy as np, memtune
+        from tests.support import Scripted
+
+        def build(hp):
+            units = hp.values.get("case", 1)
+            model = keras.Sequential([keras.Input((4096,)), keras.layers.Dense(units)])
+            model.compile("sgd", "mse")
+            return model
+
+        x, y = np.ones((64, 4096), np.float32), np.ones((64, 1), np.float32)
+        tuner = memtune.Tuner(Scripted([16384, 8], objective="loss"), build, isolation="inline")
+        tuner.search(x, y, verbose=0)
+        model = tuner.get_best_models()[0]
+        # A model that is on the card here reaches a trial's card.
+        inner = memtune.Tuner(lambda hp: model, "loss", 1, project_name="inner")
+        inner.search(x, y, verbose=0)
+        print(*tuner.memory_table().peak_gpu_mb, inner.memory_table().status[0])
+        """,
+        env={"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *sys.path]))},
+    )
+    large, small, status = output.split()[-3:]
+    assert float(large) > 256
+    assert small == "nan" if BACKEND == "jax" else float(small) < 200
+    assert status == "completed"

@@ -1,14 +1,23 @@
 """What memtune needs from a back end."""
 
 import abc
+import contextlib
+import dataclasses
+import os
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from memtune import importing
 from memtune.backends.dataflow import Step
-from memtune.backends.keras_weights import Weight
+from memtune.errors import DeviceError
+from memtune.meters.nesting import CardUse
 from memtune.meters.nvml import Card
+
+if TYPE_CHECKING:  # It imports Keras, which a script under `memtune run` must be the first to do.
+    from memtune.backends.keras_weights import Weight
 
 T = TypeVar("T")
 
@@ -24,12 +33,28 @@ class Gpus:
         indices: Each card's place among those that ``CUDA_VISIBLE_DEVICES`` leaves visible.
         limit_bytes: The allocator's cap on each card; empty for no cap.
         reserve: Whether the cap is taken whole at the start, rather than as needed.
+        are_hidden: Whether the machine has cards, of which the run may use none.
     """
 
     cards: tuple[Card, ...] = ()
     indices: tuple[int, ...] = ()
     limit_bytes: tuple[int, ...] = ()
     reserve: bool = False
+    are_hidden: bool = False
+
+    def shares(self) -> list[float]:
+        """Returns each cap as a share of its card.
+
+        Raises:
+            DeviceError: If the driver does not tell a card's size.
+        """
+        sizes = [card.total_bytes for card in self.cards if card.total_bytes]
+        if len(sizes) < len(self.cards):
+            raise DeviceError(
+                "This back end takes its limit as a share of the card, and the driver does not "
+                "tell the card's size. Leave max_gpu_mb out."
+            )
+        return [min(1.0, cap / size) for cap, size in zip(self.limit_bytes, sizes, strict=True)]
 
 
 class Handle(Protocol):
@@ -60,7 +85,7 @@ class Tracer(abc.ABC):
         """Makes the large variables that Keras creates take their memory only on first use."""
 
     @abc.abstractmethod
-    def alive(self) -> list[Weight]:
+    def alive(self) -> "list[Weight]":
         """Returns the variables that it has seen created on the model's device, and that exist."""
 
     @abc.abstractmethod
@@ -91,9 +116,20 @@ class Tracer(abc.ABC):
 
 
 class Backend(abc.ABC):
-    """One of Keras's back ends. Instances hold no state, and travel to trials."""
+    """One of Keras's back ends. Instances hold no state, and travel to trials.
+
+    Attributes:
+        cuda_advice: How to give it the libraries that it needs for a card.
+        can_reserve: Whether it can take its whole cap at the start.
+        array_copies: How many copies of a whole input array `fit` is likely to make.
+    """
 
     name: str
+    title: str
+    cuda_advice: str
+    can_reserve = True
+    can_reset_peaks = True
+    array_copies = 0
 
     # Safe anywhere: these never start the back end.
 
@@ -102,8 +138,16 @@ class Backend(abc.ABC):
         """Does, in a process of memtune's own, the work that every trial would repeat."""
 
     @abc.abstractmethod
+    def has_started(self) -> bool:
+        """Tells whether it is too late for `limit`."""
+
     def has_touched_driver(self) -> bool:
         """Tells whether this process has gone too far for a fork of it to use the back end."""
+        return self.has_started()
+
+    @abc.abstractmethod
+    def before_start(self, act: Callable[[], None]) -> None:
+        """Calls `act` at the last moment at which `limit` still works."""
 
     @abc.abstractmethod
     def visible_gpus(self) -> list[int] | None:
@@ -118,38 +162,82 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def reduce(self, value: object, carrier: Carrier) -> Reduction | None:
-        """Says how one of the back end's objects travels to a trial; `None` for other objects."""
-
-    # In the process that runs a trial.
+    def gpu_use(self) -> list[CardUse]:
+        """Reads the allocator of each card that the back end has started on."""
 
     @abc.abstractmethod
+    def reset_gpu_peaks(self) -> None:
+        """Lowers each peak to what is in use now, if `can_reset_peaks`."""
+
+    @abc.abstractmethod
+    def drop_caches(self) -> None:
+        """Frees what the back end keeps for later, beyond what Keras's `clear_session` does."""
+
+    # In the process that is to compute.
+
     def start(self, gpus: Gpus, settings: dict[str, Any], seed: int) -> None:
         """Starts the back end in a fresh process, on those cards and under their caps.
 
         Raises:
             DeviceError: If it cannot use the cards.
         """
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in gpus.cards)
+        self._take_over(settings, seed)
+        self.take_cards(dataclasses.replace(gpus, indices=tuple(range(len(gpus.cards)))))
+        self.check_usable(self._run_first_operation(), gpus)
 
-    @abc.abstractmethod
     def start_in_caller(self, gpus: Gpus) -> None:
         """Starts the back end on those cards with no cap, since a cap could never be lifted.
 
         Raises:
             DeviceError: If it cannot use the cards, or has already started on others.
         """
+        if not self.has_started():
+            self.take_cards(dataclasses.replace(gpus, limit_bytes=()))
+        in_use = self._run_first_operation()
+        if in_use > len(gpus.cards):
+            raise DeviceError(
+                f'With isolation="inline", gpus= cannot take effect: {self.title} has already '
+                "started in this process, on other cards. Create the tuner before the first tensor "
+                'or model, or use isolation="process".'
+            )
+        self.check_usable(in_use, gpus)
+
+    def take_cards(self, gpus: Gpus) -> None:
+        """Calls `limit`, and keeps TensorFlow off the cards if it only reads data here."""
+        if self.name != "tensorflow" and (gpus.cards or gpus.are_hidden):
+            importing.after_import("tensorflow", hide_cards_from_tensorflow)
+        self.limit(gpus)
+
+    def check_usable(self, usable: int, gpus: Gpus) -> None:
+        """Makes it an error, and not a result, that work for a card would land on the CPU."""
+        if usable < len(gpus.cards):
+            names = ", ".join(card.name for card in gpus.cards)
+            raise DeviceError(
+                f"{self.title} can use {usable} of the {len(gpus.cards)} visible GPUs ({names}). "
+                f"Usually its CUDA libraries are missing: {self.cuda_advice}. To use the CPU "
+                'instead, pass gpus=[] or set CUDA_VISIBLE_DEVICES="".'
+            )
 
     @abc.abstractmethod
-    def gpu_peaks(self) -> list[int]:
-        """Returns the most that the allocator has had in use on each card, in bytes."""
+    def limit(self, gpus: Gpus) -> None:
+        """Holds this process to those cards and their caps, before the back end has started.
+
+        Raises:
+            DeviceError: If it is already clear that it cannot use the cards.
+        """
 
     @abc.abstractmethod
-    def reset_gpu_peaks(self) -> None:
-        """Lowers each peak to what is in use now."""
+    def _take_over(self, settings: dict[str, Any], seed: int) -> None:
+        """Applies the caller's `settings`."""
 
     @abc.abstractmethod
+    def _run_first_operation(self) -> int:
+        """Starts the back end, and returns the number of cards that it computes on."""
+
     def arrays_on_host(self) -> AbstractContextManager[None]:
         """Makes `fit` and `evaluate` keep whole input arrays off the card."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
@@ -159,3 +247,9 @@ class Backend(abc.ABC):
             before_allocating: Called before large variables take memory. It may raise.
             need_values: False if the model will never train, so that its weights may be junk.
         """
+
+
+def hide_cards_from_tensorflow() -> None:
+    """For a process that has imported TensorFlow, and computes with another back end."""
+    with contextlib.suppress(RuntimeError):  # It has started already.
+        sys.modules["tensorflow"].config.set_visible_devices([], "GPU")

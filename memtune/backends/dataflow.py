@@ -1,7 +1,9 @@
 """A traced step in terms that no back end owns: operations, and the memory that they pass on."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 
 class Untraceable(Exception):
@@ -27,6 +29,20 @@ class Buffer:
     is_certain: bool = True
     pieces: int = 1
 
+    @classmethod
+    def of_kernel(
+        cls, size: int, kind: str, layer: str, shape: tuple[int, ...], is_gradient: bool
+    ) -> Self:
+        """Returns a kernel's output, named after the kernel and its layer."""
+        name = f"{layer}/{kind}" if layer else kind
+        return cls(
+            size,
+            f"gradient of {name}" if layer and is_gradient else name,
+            layer,
+            shape,
+            is_gradient,
+        )
+
 
 @dataclass(eq=False, slots=True)
 class Operation:
@@ -48,6 +64,15 @@ class Operation:
     scratch: int = 0
 
 
+class Runtime(enum.Enum):
+    """What runs a step. Each has its own habits with memory."""
+
+    TENSORFLOW = enum.auto()
+    TENSORFLOW_POOLED = enum.auto()  # Host memory that a tensor gives back stays with the process.
+    JAX = enum.auto()
+    TORCH = enum.auto()
+
+
 @dataclass(frozen=True)
 class Step:
     """One step of training or inference.
@@ -56,7 +81,6 @@ class Step:
         operations: Each comes after those that it depends on.
         traced: How many operations the back end holds for it, needed or not.
         batch_bytes: The size of its inputs, which no operation writes.
-        is_pooled: Whether host memory that a tensor gives back stays with the process.
         ask_compiler: Only if a compiler will rewrite the operations. It compiles the step, and
             returns the bytes that it takes beyond variables and inputs, or `None` if not told.
     """
@@ -65,5 +89,5 @@ class Step:
     traced: int
     batch_bytes: int
     is_training: bool
-    is_pooled: bool
+    runtime: Runtime
     ask_compiler: Callable[[], int | None] | None = None

@@ -30,7 +30,7 @@ _CONTAINERS = (collections.OrderedDict, dict, list, set)
 
 
 def reduce(value: Any, carrier: Carrier) -> Reduction | None:
-    """See `Backend.reduce`."""
+    """See `backends.transfer.reduce`."""
     kind = type(value)
     if isinstance(value, KerasSaveable | keras.Operation | keras.Variable) and _pickles_by_default(
         value

@@ -1,11 +1,18 @@
 """Keras variables as far as memory goes, whatever the back end and with or without values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import keras
 from keras.src.utils.dtype_utils import dtype_size
+
+
+class Copies(NamedTuple):
+    """How many passing copies of a variable some work takes."""
+
+    certain: int = 0
+    likely: int = 0
 
 
 class Weight(NamedTuple):
@@ -13,23 +20,22 @@ class Weight(NamedTuple):
 
     Attributes:
         key: The variable's `id`.
-        is_drawn: Whether it starts from random numbers, which take copies of it to make.
+        creation: What it takes to make its first values.
     """
 
     key: int
     path: str
     shape: tuple[int, ...]
     size: int
-    is_drawn: bool
+    creation: Copies
 
     @classmethod
-    def of(cls, variable: Any, initializer: object = None) -> Self:
+    def of(cls, variable: Any, creation: Copies = Copies()) -> Self:  # noqa: B008 - immutable
         """Describes a variable."""
         shape = tuple(variable.shape)
         stored_as = variable._dtype  # noqa: SLF001 - inside a layer, `dtype` is what it computes in
         item_bytes = 1 if stored_as == "string" else max(1, dtype_size(stored_as) // 8)
-        is_drawn = type(initializer).__module__.endswith("initializers.random_initializers")
-        return cls(id(variable), variable.path, shape, math.prod(shape) * item_bytes, is_drawn)
+        return cls(id(variable), variable.path, shape, math.prod(shape) * item_bytes, creation)
 
 
 def outer_layers(model: Any) -> Iterator[Any]:
@@ -38,8 +44,18 @@ def outer_layers(model: Any) -> Iterator[Any]:
         yield from outer_layers(layer) if isinstance(layer, keras.Model) else [layer]
 
 
-def optimizer_state(model: Any) -> list[Any]:
+def _optimizer_state(model: Any) -> list[Any]:
     """Returns the variables of all of a model's optimizers: a GAN keeps several."""
     held = keras.tree.flatten([one for name, one in vars(model).items() if name[0] != "_"])
     optimizers = (one for one in held if isinstance(one, keras.Optimizer))
     return list({id(one): one for each in optimizers for one in each.variables}.values())
+
+
+def state_of(
+    model: Any, created: Iterable[Weight], training: bool
+) -> tuple[list[Weight], list[Weight]]:
+    """Returns a model's weights and its optimizers' state, as `created` knows them."""
+    known = {one.key: one for one in created}
+    groups = model.weights, _optimizer_state(model) if training else []
+    weights, slots = ([known.get(id(one)) or Weight.of(one) for one in group] for group in groups)
+    return weights, slots

@@ -39,14 +39,16 @@ class Symptom:
 
 _ALLOCATOR = re.compile(
     r"OOM when allocating|trying to allocate|Failed to allocate request for"
-    r"|failed to allocate memory|Out of memory|Dst tensor is not initialized"
+    r"|failed to allocate memory|Out of memory|CUDA out of memory|Dst tensor is not initialized"
 )
 _CARD = re.compile(
     r"CUBLAS_STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_ALLOC_FAILED"
-    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|Status: out of memory"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+    r"|(?:Status|CUDA error): out of memory"
 )
 _HOST = re.compile(
     r"std::bad_alloc|MemoryError|LLVM ERROR: out of memory"
+    r"|DefaultCPUAllocator: (?:can't|not enough)"
     r"|by allocator (?:cpu|mklcpu|\w+_host_bfc)\b"
 )
 _NO_ALGORITHM = re.compile(r"No algorithm worked!")
@@ -56,6 +58,8 @@ _AUTOTUNING = re.compile(
     r"|All algorithms tried for"
 )
 _GPU_LIBRARY = re.compile(r"(?i)blas|dnn|cuda|stream|launch")
+# PyTorch has no class of its own for these.
+_FROM_TORCH = re.compile(r"DefaultCPUAllocator: |CUDA error: |cuDNN error: ")
 _FATAL_LINE = re.compile(
     r"^(?:F\d{4} |\S+ \S+: F |terminate called|\s+what\(\):|LLVM ERROR).*", re.MULTILINE
 )
@@ -111,6 +115,10 @@ def _diagnose_one(symptom: Symptom, log: str) -> Shortage | None:
     kinds, text = symptom.kinds, symptom.text
     if "MemoryError" in kinds:
         return Shortage(Pool.HOST, text.strip() or "MemoryError", _request_bytes(text))
+    if "OutOfMemoryError" in kinds:
+        return _find(Pool.ALLOCATOR, _ALLOCATOR, text)
+    if "RuntimeError" in kinds and _FROM_TORCH.search(text):
+        return _find(Pool.HOST, _HOST, text) or _find(Pool.CARD, _CARD, text)
     is_rewrapped = "RuntimeError" in kinds and "Exception encountered" in text
     if not (kinds & _BACKEND_ERRORS or is_rewrapped or text.startswith("RESOURCE_EXHAUSTED")):
         return None
@@ -158,7 +166,7 @@ def _find(pool: Pool, pattern: re.Pattern[str], text: str) -> Shortage | None:
 
 
 _TENSOR = re.compile(r"tensor with shape ?\[([\d,]*)\] and type (\w+)")
-_AMOUNT = re.compile(r"allocate (?:request for )?([\d.]+) ?(bytes|B|[KMGT]iB)")
+_AMOUNT = re.compile(r"allocat(?:e|ing) (?:request for )?([\d.]+) ?(bytes|B|[KMGT]iB)")
 _UNITS = {"bytes": 1, "B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _ITEM_BYTES = {"half": 2, "bfloat16": 2, "float": 4, "int32": 4, "double": 8, "int64": 8}
 

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 import pandas as pd
 
+from memtune import backends
+
 _DEFAULT_BATCH_SIZE = 32
 
 
@@ -18,8 +20,8 @@ class Inputs:
     """The data of one `fit`.
 
     Attributes:
-        training_bytes: One copy of the whole arrays, which Keras turns into tensors.
-        validation_bytes: The same, for those that it turns into tensors after the first epoch.
+        training_bytes: One copy of the whole arrays that Keras copies.
+        validation_bytes: The same, for those that it copies after the first epoch.
         rows: The size of the first batch, unless the data comes in batches of its own.
         batches: How many there are in an epoch, if that is known.
         saves_weights: Whether a checkpoint is certain to be written.
@@ -30,6 +32,11 @@ class Inputs:
     rows: int | None = None
     batches: int | None = None
     saves_weights: bool = False
+
+    @property
+    def copies(self) -> int:
+        """How many of those copies there are likely to be at once."""
+        return backends.current().array_copies or 1
 
     @classmethod
     def of_fit(
@@ -77,6 +84,9 @@ def _bytes_as_tensor(value: object) -> int:
 
 
 def _item_bytes(kind: Any) -> int:
-    if kind.kind == "f":  # Keras casts every float.
+    is_cast = kind.kind == "f" and str(kind) != keras.config.floatx()
+    if not is_cast and not backends.current().array_copies:
+        return 0
+    if kind.kind == "f":
         return int(keras.config.floatx()[-2:]) // 8
     return getattr(kind, "itemsize", 1) if kind.kind in "biu" else 1

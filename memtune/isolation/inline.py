@@ -23,6 +23,7 @@ from memtune.isolation.run import Run
 from memtune.isolation.verdict import Evidence, Outcome, Report
 from memtune.isolation.watchdog import Watchdog
 from memtune.meters import heap, host
+from memtune.meters.nesting import GpuPeaks
 from memtune.patching import patched
 
 _PAUSES = ("on_train_begin", "on_train_batch_end", "on_test_batch_end", "on_predict_batch_end")
@@ -59,16 +60,15 @@ class InlineRunner:
     def run(self, task: Task, limits: Limits) -> Outcome:
         """Runs a task. An exception in it is an outcome and not an error."""
         self._backend.start_in_caller(limits.gpus)
-        _clean()
+        clean(self._backend)
         host.reset_high_water()
-        if limits.gpus.cards:
-            self._backend.reset_gpu_peaks()
+        peaks = GpuPeaks(self._backend)
 
-        def gpu_peaks() -> tuple[int, ...]:
-            return tuple(self._backend.gpu_peaks()) if limits.gpus.cards else ()
+        def is_over_cap() -> bool:
+            return verdict.is_over_cap(limits, peaks.at_least())
 
         def stop_if_over() -> None:
-            if watchdog.breach or verdict.is_over_cap(limits, gpu_peaks()):
+            if watchdog.breach or is_over_cap():
                 raise _Stop
 
         value, error, failure = None, None, None
@@ -87,13 +87,16 @@ class InlineRunner:
             traceback.clear_frames(raised.__traceback__)  # They hold the model.
         finally:
             usage = watchdog.finish()
-        evidence = Evidence(Report(value, failure, gpu_peaks()), usage)
-        _clean()
+        gpu_peaks = peaks.at_least() if is_over_cap() else peaks.exactly()
+        evidence = Evidence(Report(value, failure, gpu_peaks if limits.gpus.cards else ()), usage)
+        clean(self._backend)
         return verdict.judge(limits, evidence, error)
 
 
-def _clean() -> None:
+def clean(backend: Backend) -> None:
+    """Frees all that a process can without ending, and keeps Keras's settings."""
     keras_state.clear_session()
+    backend.drop_caches()
     heap.trim()
 
 

@@ -41,7 +41,8 @@ def start(
     options = ["-P", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
     return subprocess.Popen(
         [sys.executable, *options, "-c", _BOOT, json.dumps([module, path, handles])],
-        env={**os.environ, "KERAS_BACKEND": backend_name},
+        # On PyTorch, importing Keras looks for a card. Through CUDA, no fork could then use one.
+        env={**os.environ, "KERAS_BACKEND": backend_name, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,

@@ -17,7 +17,7 @@ from memtune.isolation.lifeline import Lifeline
 
 # Libraries read these as they load, so a template is of use only while they stay as they were.
 _READ_ON_IMPORT = (
-    *("TF_", "KERAS_", "XLA_", "JAX_", "AUTOGRAPH_", "ONEDNN_", "DNNL_"),
+    *("TF_", "KERAS_", "XLA_", "JAX_", "TORCH_", "AUTOGRAPH_", "ONEDNN_", "DNNL_"),
     *("OMP_", "MKL_", "OPENBLAS_", "MALLOC_", "LD_", "PYTHON"),
 )
 

@@ -10,6 +10,7 @@ from memtune.backends.base import Backend, Gpus
 from memtune.budget import MIB, Size, parse_size
 from memtune.errors import ArgumentError, DeviceError
 from memtune.meters import cards as visibility
+from memtune.meters import nvml
 from memtune.meters.machine import Machine
 from memtune.meters.nvml import Card
 from memtune.records import CPU, Reason, Record
@@ -36,7 +37,9 @@ class Limits:
         gpus = self.gpus
         parts = gpus.cards, gpus.indices, gpus.limit_bytes
         cards, indices, caps = (tuple(part[place] for place in places if part) for part in parts)
-        return dataclasses.replace(self, gpus=Gpus(cards, indices, caps, gpus.reserve))  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self, gpus=Gpus(cards, indices, caps, gpus.reserve, gpus.are_hidden)
+        )  # type: ignore[arg-type]
 
     def for_device(self, device: str | None) -> Self | None:
         """Returns the limits that hold for a record of that device; `None` if it is not here."""
@@ -106,9 +109,14 @@ class Request:
         """Finds the cards, and turns shares into bytes. The back end is not started.
 
         Raises:
-            ArgumentError: If `gpus` names a card that is not visible.
+            ArgumentError: If `gpus` names a card that is not visible, or nothing can be reserved.
             DeviceError: If a budget is a share of a card whose size the driver does not tell.
         """
+        if self.reserve and not backend.can_reserve:
+            raise ArgumentError(
+                f'allocation="reserve" is not possible on {backend.title}, whose limit sets '
+                'nothing aside. Use allocation="growth": max_gpu_mb still holds.'
+            )
         visible = [] if self.gpus == () else visibility.visible_cards()
         indices = self._choose(visible, backend.visible_gpus())
         cards = tuple(visible[index] for index in indices)
@@ -117,7 +125,8 @@ class Request:
         budgets = [(size.bytes_of(total), name) for name, size in host_sizes.items() if size]
         ram_bytes, ram_argument = min(budgets) if budgets else (None, "max_ram_mb")
         caps = tuple(_cap(self.max_gpu, card) for card in cards) if self.max_gpu else ()
-        gpus = Gpus(cards, indices, caps, self.reserve and bool(cards))
+        are_hidden = not cards and bool(nvml.list_cards())
+        gpus = Gpus(cards, indices, caps, self.reserve and bool(cards), are_hidden)
         return Limits(gpus, ram_bytes, ram_argument, self.seconds)
 
     def _choose(self, visible: list[Card], left_visible: list[int] | None) -> tuple[int, ...]:

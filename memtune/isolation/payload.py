@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib
 import io
 import linecache
 import marshal
@@ -16,8 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from memtune.backends import feeds, keras_objects
-from memtune.backends.base import Backend, Handle
+from memtune.backends import feeds, keras_objects, transfer
+from memtune.backends.base import Handle
 from memtune.backends.keras_state import KerasState
 from memtune.errors import MemtuneError, TransferError
 from memtune.isolation import own_code, shared, trail
@@ -79,9 +80,8 @@ class Packer:
         arrays: The large arrays of the last task, which are not part of its payload.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self) -> None:
         self.arrays = SharedArrays()
-        self._backend = backend
         self._detours = _Detours()
         self._worked_out: dict[int, _WorkedOut] = {}
 
@@ -110,13 +110,7 @@ class Packer:
         keras_state = KerasState.capture()
         while True:
             self.arrays.begin_round()
-            pickler = _Pickler(
-                self._backend,
-                self.arrays,
-                task.substitutes,
-                self._detours,
-                self._worked_out,
-            )
+            pickler = _Pickler(self.arrays, task.substitutes, self._detours, self._worked_out)
             try:
                 payload = pickler.pack(keras_state, task)
             except Exception as error:
@@ -153,7 +147,6 @@ class _Pickler(cloudpickle.Pickler):
 
     def __init__(
         self,
-        backend: Backend,
         arrays: SharedArrays,
         substitutes: Mapping[int, object],
         detours: _Detours,
@@ -161,7 +154,6 @@ class _Pickler(cloudpickle.Pickler):
     ) -> None:
         self._buffer = io.BytesIO()
         super().__init__(self._buffer, pickle.HIGHEST_PROTOCOL)
-        self._backend = backend
         self._arrays = arrays
         self._substitutes = substitutes
         self._detours = detours
@@ -209,7 +201,7 @@ class _Pickler(cloudpickle.Pickler):
         if shared.is_large_array(value):
             return self._arrays.reduce(value)
         if isinstance(value, types.ModuleType):
-            return own_code.reduce_module(value) if self._by_value(value) else NotImplemented
+            return self._reduce_module(value)
         if isinstance(value, types.CodeType):
             # cloudpickle drops the file's name, by which tracebacks and AutoGraph find the source.
             return marshal.loads, (marshal.dumps(value),)
@@ -223,8 +215,15 @@ class _Pickler(cloudpickle.Pickler):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if id(value) in self._detours.layers:
             return keras_objects.reduce_by_saving(value, self)
-        reduction = keras_objects.reduce(value, self) or self._backend.reduce(value, self)
+        reduction = keras_objects.reduce(value, self) or transfer.reduce(value, self)
         return reduction or NotImplemented
+
+    def _reduce_module(self, module: types.ModuleType) -> Any:
+        if self._by_value(module):
+            return own_code.reduce_module(module)
+        if type(module) is not types.ModuleType and sys.modules.get(module.__name__) is module:
+            return importlib.import_module, (module.__name__,)  # cloudpickle takes no subclass.
+        return NotImplemented
 
     def _by_value(self, module: types.ModuleType | None) -> bool:
         """Tells whether a module travels by value, and notes it if trials will import it."""

@@ -48,13 +48,16 @@ class PlainPickler(pickle.Pickler):
         if module.partition(".")[0] in _PLAIN_PACKAGES or module.startswith(_OWN_MODULES):
             return NotImplemented
         if not is_named and is_tensor(value):
-            return np.asarray, (value.numpy(),)
+            on_host = value.detach().cpu() if hasattr(value, "detach") else value
+            return np.asarray, (np.asarray(on_host),)
         raise pickle.PicklingError(f"{type(value).__name__} is not plain data")
 
 
 def is_tensor(value: object) -> bool:
     """Tells any back end's tensor. A variable is none: an array could not take its place."""
-    return hasattr(value, "numpy") and hasattr(value, "shape") and not hasattr(value, "assign")
+    is_variable = hasattr(value, "assign") or type(value).__name__ == "Parameter"
+    has_values = hasattr(value, "numpy") or hasattr(value, "block_until_ready")
+    return has_values and hasattr(value, "shape") and not is_variable
 
 
 def dumps(value: object, pickler: type[PlainPickler] = PlainPickler) -> bytes:

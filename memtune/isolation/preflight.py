@@ -99,19 +99,18 @@ def _blame(own: int, neighbours: dict[int, int]) -> str:
     return f"If another process holds the rest (see nvidia-smi), {move}; if this one, {keep_off}."
 
 
-def check_data(limits: Limits, copied_bytes: int) -> None:
+def check_data(limits: Limits, copied_bytes: int, likely_copies: int) -> None:
     """Checks that the host budget has room for the copies that Keras makes of the input arrays.
 
-    One copy is certain. TensorFlow usually makes a second as it starts to iterate.
-
     Raises:
-        BudgetError: If there is no room for the first.
+        BudgetError: If there is no room for one.
     """
-    if limits.ram_bytes is None or 2 * copied_bytes <= limits.ram_bytes:
+    if limits.ram_bytes is None or likely_copies * copied_bytes <= limits.ram_bytes:
         return
+    again = "usually twice, " * (likely_copies > 1)
     facts = (
         f"Keras copies {format_size(copied_bytes)} of input arrays into each trial's host memory, "
-        f"usually twice, and {limits.ram_argument} allows {format_size(limits.ram_bytes)}. Raise "
+        f"{again}and {limits.ram_argument} allows {format_size(limits.ram_bytes)}. Raise "
         f"{limits.ram_argument}, or pass a keras.utils.PyDataset that reads batches from them."
     )
     if copied_bytes > limits.ram_bytes:

@@ -43,7 +43,7 @@ class ProcessRunner:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._packer = Packer(backend)
+        self._packer = Packer()
         self._inbox = Inbox()
         self._runs: list[_ProcessRun] = []
         self._news = threading.Event()

@@ -26,6 +26,7 @@ from memtune.isolation.plain import Failure
 from memtune.isolation.surroundings import Surroundings
 from memtune.isolation.verdict import Report
 from memtune.meters import heap, host
+from memtune.meters.nesting import GpuPeaks
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
         threadpoolctl.threadpool_limits(setup.limits.threads)
     shared.attach(arrays, setup.shared_bytes)
     host.reset_high_water()
+    peaks = GpuPeaks(backend)
     output.mark_start()
     Proxy(0).call("start")
 
@@ -107,8 +109,7 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
         plain.dumps(value)
     except BaseException as error:
         value, failure = None, Failure.of(error)
-    peaks = backend.gpu_peaks() if setup.limits.gpus.cards else []
-    return Report(value, failure, tuple(peaks))
+    return Report(value, failure, peaks.at_least() if setup.limits.gpus.cards else ())
 
 
 def import_all(modules: Iterable[str]) -> None:

@@ -68,10 +68,10 @@ def max_batch_size(
     copied = Inputs.of_fit((x, y), {}).training_bytes
     inputs = Inputs(copied, saves_weights=training)
     estimates = estimate_sizes(build, _PROBES, example, inputs, limits, training, limits.device)
-    failures = []
+    ballast, failures = copied * inputs.copies, []
 
     def share_taken(rows: int) -> float | None:
-        arguments = {"example": example, "rows": rows, "ballast": copied, "training": training}
+        arguments = {"example": example, "rows": rows, "ballast": ballast, "training": training}
         task = Task(_run_steps, {"build": build, "room": room, **arguments})
         outcome = elsewhere.run(task, limits)
         record = outcome.record
@@ -146,7 +146,7 @@ def _run_steps(
         model = model_from(build, training)
         row = example.one_row(model, training)
         batch = keras.tree.map_structure(lambda one: _repeat(one, rows), row)
-        copies_of_the_data = np.ones(2 * ballast, np.uint8)
+        copies_of_the_data = np.ones(ballast, np.uint8)
         batches = (batch for _ in range(_STEPS))
         if training:
             model.fit(batches, steps_per_epoch=_STEPS, shuffle=False, verbose=0)

@@ -11,7 +11,7 @@ import keras
 from memtune import backends
 from memtune.arguments import parse_choice, parse_count, parse_flag
 from memtune.backends.dataflow import Untraceable
-from memtune.backends.keras_weights import Weight, optimizer_state
+from memtune.backends.keras_weights import Weight, state_of
 from memtune.errors import ArgumentError
 from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs
@@ -135,9 +135,7 @@ def _estimate(
     tracer = backends.current().tracer(lambda: None, need_values=False)
 
     def weights() -> list[Weight]:
-        created = {one.key: one for one in tracer.alive()}
-        slots = optimizer_state(model) if training else []
-        return [created.get(id(one)) or Weight.of(one) for one in (*model.weights, *slots)]
+        return [one for group in state_of(model, tracer.alive(), training) for one in group]
 
     def for_size(rows: int) -> Estimate:
         try:

@@ -120,7 +120,8 @@ class Conductor:
             self.limits = preflight.keep_usable_cards(self.limits)
         if upstream.trains_as_stock(tuner):
             inputs = Inputs.of_fit(args, kwargs)
-            preflight.check_data(self.limits, inputs.training_bytes + inputs.validation_bytes)
+            copied_bytes = inputs.training_bytes + inputs.validation_bytes
+            preflight.check_data(self.limits, copied_bytes, inputs.copies)
         self.runner.check(self._task(jobs.run_trial, tuner, Desk(tuner), args=args, kwargs=kwargs))
 
     def start(

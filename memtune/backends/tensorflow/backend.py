@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
-from memtune.backends.base import Backend, Carrier, Gpus, Reduction, Tracer
-from memtune.backends.tensorflow import transfer, upstream
-from memtune.backends.tensorflow.tracer import StepTracer
+from memtune.backends.base import Backend, Gpus, Tracer
+from memtune.backends.tensorflow import upstream
 from memtune.budget import MIB
-from memtune.errors import DeviceError
+from memtune.meters.nesting import CardUse
 from memtune.patching import patched
 
 # tf.data loads these on first use, which would be once in every trial.
@@ -24,13 +22,23 @@ class TensorFlow(Backend):
     """See `Backend`."""
 
     name = "tensorflow"
+    title = "TensorFlow"
+    cuda_advice = 'pip install "tensorflow[and-cuda]"'
+    array_copies = 2  # One is certain. It usually makes a second as it starts to iterate.
 
     def warm_up(self) -> None:
         upstream.keep_autograph_in_memory()
         upstream.check_types_quickly()
+        self.tracer(lambda: None, need_values=True)
         for name in _LAZY_MODULES:
             with contextlib.suppress(ImportError):
                 importlib.import_module(f"tensorflow.python.data.ops.{name}")
+
+    def has_started(self) -> bool:
+        return upstream.has_started()
+
+    def before_start(self, act: Callable[[], None]) -> None:
+        upstream.before_start(act)
 
     def has_touched_driver(self) -> bool:
         return upstream.has_listed_devices()
@@ -64,23 +72,7 @@ class TensorFlow(Backend):
         cpu = tf.config.list_physical_devices("CPU")[0]
         return len(tf.config.get_logical_device_configuration(cpu) or [cpu])
 
-    def reduce(self, value: object, carrier: Carrier) -> Reduction | None:
-        return transfer.reduce(value, carrier)
-
-    def start(self, gpus: Gpus, settings: dict[str, Any], seed: int) -> None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in gpus.cards)
-        # `set_memory_growth` and a limit exclude each other, but this variable goes with either.
-        os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "false" if gpus.reserve else "true"
-        if gpus.limit_bytes:
-            # The other allocators take a limit as a hint, or ignore it.
-            os.environ.pop("TF_GPU_ALLOCATOR", None)
-        self._apply(settings, seed)
-        for device, limit in zip(self._usable(gpus), gpus.limit_bytes, strict=False):
-            cap = tf.config.LogicalDeviceConfiguration(memory_limit=max(1, limit // MIB))
-            tf.config.set_logical_device_configuration(device, [cap])
-        self._run_first_operation()
-
-    def _apply(self, settings: dict[str, Any], seed: int) -> None:
+    def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         tf.config.experimental.enable_tensor_float_32_execution(settings["tensor_float_32"])
         tf.config.run_functions_eagerly(settings["eager_functions"])
         upstream.apply_private_settings(settings)
@@ -92,45 +84,43 @@ class TensorFlow(Backend):
                 [tf.config.LogicalDeviceConfiguration()] * settings["logical_cpus"],
             )
 
-    def start_in_caller(self, gpus: Gpus) -> None:
-        physical = self._usable(gpus)
-        try:
-            tf.config.set_visible_devices([physical[index] for index in gpus.indices], "GPU")
-        except (RuntimeError, IndexError) as error:
-            raise DeviceError(
-                'With isolation="inline", gpus= cannot take effect: TensorFlow has already started '
-                "in this process, on other cards. Create the tuner before the first tensor or "
-                'model, or use isolation="process".'
-            ) from error
-        self._run_first_operation()
+    def limit(self, gpus: Gpus) -> None:
+        # `set_memory_growth` and a limit exclude each other, but this variable goes with either.
+        os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "false" if gpus.reserve else "true"
+        if gpus.limit_bytes:
+            # The other allocators take a limit as a hint, or ignore it.
+            os.environ.pop("TF_GPU_ALLOCATOR", None)
+        physical = tf.config.list_physical_devices("GPU")
+        chosen = [physical[index] for index in gpus.indices if index < len(physical)]
+        self.check_usable(len(chosen), gpus)
+        tf.config.set_visible_devices(chosen, "GPU")
+        for device, limit in zip(chosen, gpus.limit_bytes, strict=False):
+            cap = tf.config.LogicalDeviceConfiguration(memory_limit=max(1, limit // MIB))
+            tf.config.set_logical_device_configuration(device, [cap])
 
-    def _usable(self, gpus: Gpus) -> list[Any]:
-        physical: list[Any] = tf.config.list_physical_devices("GPU")
-        if len(physical) < len(gpus.cards):
-            names = ", ".join(card.name for card in gpus.cards)
-            raise DeviceError(
-                f"TensorFlow can use {len(physical)} of the {len(gpus.cards)} visible GPUs "
-                f"({names}). Usually its CUDA libraries are missing: "
-                'pip install "tensorflow[and-cuda]". To search on the CPU instead, pass gpus=[] '
-                'or set CUDA_VISIBLE_DEVICES="".'
-            )
-        return physical
-
-    def _run_first_operation(self) -> None:
+    def _run_first_operation(self) -> int:
         (tf.zeros([1]) + 1).numpy()
+        return len(tf.config.get_visible_devices("GPU"))
 
-    def gpu_peaks(self) -> list[int]:
-        return [
-            tf.config.experimental.get_memory_info(gpu.name)["peak"]
-            for gpu in tf.config.list_logical_devices("GPU")
-        ]
+    def _cards(self) -> list[str]:
+        cards = tf.config.list_logical_devices("GPU") if self.has_started() else []
+        return [card.name for card in cards]
+
+    def gpu_use(self) -> list[CardUse]:
+        statistics = map(tf.config.experimental.get_memory_info, self._cards())
+        return [CardUse(one["current"], one["peak"]) for one in statistics]
 
     def reset_gpu_peaks(self) -> None:
-        for gpu in tf.config.list_logical_devices("GPU"):
-            tf.config.experimental.reset_memory_stats(gpu.name)
+        for card in self._cards():
+            tf.config.experimental.reset_memory_stats(card)
+
+    def drop_caches(self) -> None:
+        """TensorFlow's allocators keep what they have had."""
 
     @contextlib.contextmanager
     def arrays_on_host(self) -> Iterator[None]:
+        from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+
         make_dataset = ArrayDataAdapter.get_tf_dataset
 
         def make_dataset_on_host(adapter: Any) -> Any:
@@ -142,4 +132,6 @@ class TensorFlow(Backend):
             yield
 
     def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
+        from memtune.backends.tensorflow.tracer import StepTracer
+
         return StepTracer(before_allocating, need_values)

@@ -32,7 +32,7 @@ class _Graph:
 
 
 def reduce(dataset: Any, carrier: Carrier) -> Reduction:
-    """See `Backend.reduce`."""
+    """See `backends.transfer.reduce`."""
     spec = dataset.element_spec
     # Such as the `class_names` of a folder of images.
     attributes = {name: one for name, one in vars(dataset).items() if not name.startswith("_")}

@@ -14,7 +14,7 @@ _SAMPLES = 4096
 
 
 def reduce_variable(variable: Any, carrier: Carrier) -> Reduction:
-    """See `Backend.reduce`. It is read again only if a sample of it has changed."""
+    """See `backends.transfer.reduce`. It is read again only if a sample of it has changed."""
     flat = tf.reshape(variable, [-1])
     sample = upstream.view_of(flat[:: flat.shape[0] // _SAMPLES | 1]).tobytes()
     make = functools.partial(
@@ -30,7 +30,7 @@ def reduce_variable(variable: Any, carrier: Carrier) -> Reduction:
 
 
 def reduce_table(table: Any, carrier: Carrier) -> Reduction:
-    """See `Backend.reduce`."""
+    """See `backends.transfer.reduce`."""
     size = int(table.size())
     keys, values = carrier.once(table, table.export, size) if size else _nothing_for(table)
     is_static = isinstance(table, tf.lookup.StaticHashTable)

@@ -17,7 +17,7 @@ _borrowers: list[Any] = []
 
 
 def reduce(tensor: Any, carrier: Carrier) -> Reduction:
-    """See `Backend.reduce`."""
+    """See `backends.transfer.reduce`."""
     if tensor.dtype in (tf.resource, tf.variant):
         raise TransferError("it refers to something that lives in this process's TensorFlow")
     return host_tensor, (carrier.once(tensor, lambda: upstream.view_of(tensor)), tensor.dtype)

@@ -8,15 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from memtune.backends.base import Tracer
-from memtune.backends.dataflow import Step, Untraceable
+from memtune.backends.dataflow import Runtime, Step, Untraceable
 from memtune.backends.keras_weights import outer_layers
 from memtune.backends.tensorflow import graphs, upstream
-from memtune.backends.tensorflow.weights import DeferredWeights
+from memtune.backends.tensorflow.weights import Handles
 from memtune.patching import patched
 
 
-class StepTracer(DeferredWeights, Tracer):
+class StepTracer(Handles):
     """See `Tracer`."""
 
     def trace(self, model: keras.Model, batch: Any, training: bool) -> Step:
@@ -112,9 +111,8 @@ class StepTracer(DeferredWeights, Tracer):
             return None
 
         compiler = ask_compiler if model.jit_compile else None
-        return Step(
-            operations, traced, batch_bytes, training, upstream.pools_host_memory(), compiler
-        )
+        runtime = Runtime.TENSORFLOW_POOLED if upstream.pools_host_memory() else Runtime.TENSORFLOW
+        return Step(operations, traced, batch_bytes, training, runtime, compiler)
 
 
 def _check_traceable(model: keras.Model) -> None:

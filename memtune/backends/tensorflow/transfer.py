@@ -10,7 +10,7 @@ from memtune.errors import TransferError
 
 
 def reduce(value: Any, carrier: Carrier) -> Reduction | None:
-    """See `Backend.reduce`."""
+    """See `backends.transfer.reduce`."""
     if upstream.is_eager_tensor(value):
         return tensors.reduce(value, carrier)
     if upstream.is_plain_variable(value):

@@ -34,6 +34,24 @@ def has_listed_devices() -> bool:
     return current is not None and current._physical_devices is not None
 
 
+def has_started() -> bool:
+    """Tells whether TensorFlow has made its devices, which is when it reads their limits."""
+    current = context.context_safe()
+    return current is not None and bool(current._initialized)
+
+
+def before_start(act: Callable[[], None]) -> None:
+    """Calls `act` just before TensorFlow makes its devices."""
+    start = context.Context.ensure_initialized
+
+    def act_and_start(current: Any) -> None:
+        context.Context.ensure_initialized = start
+        act()
+        start(current)
+
+    context.Context.ensure_initialized = act_and_start
+
+
 def private_settings() -> dict[str, Any]:
     """Reads the settings that have no public getter, or one that looks for devices."""
     current = context.context()

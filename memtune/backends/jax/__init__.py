@@ -1,0 +1,1 @@
+"""The JAX back end. Nothing outside this package imports JAX."""

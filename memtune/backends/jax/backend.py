@@ -1,0 +1,94 @@
+"""Starting JAX under a limit, and reading its allocator."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from memtune.backends.base import Backend, Gpus, Tracer
+from memtune.backends.jax import upstream
+from memtune.meters.nesting import CardUse
+
+_FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# These say where the caller computes. A trial is told that by its limits.
+_OF_THE_CALLER = ("jax_cuda_visible_devices", "jax_default_device")
+
+
+class Jax(Backend):
+    """See `Backend`."""
+
+    name = "jax"
+    title = "JAX"
+    cuda_advice = 'pip install "jax[cuda13]", or "jax[cuda12]" for an older driver'
+    can_reset_peaks = False
+
+    def has_started(self) -> bool:
+        return upstream.has_started()
+
+    def before_start(self, act: Callable[[], None]) -> None:
+        upstream.before_start(act)
+
+    def visible_gpus(self) -> list[int] | None:
+        platforms = jax.config.values["jax_platforms"]
+        if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
+            return []
+        chosen = jax.config.values.get("jax_cuda_visible_devices", "all")
+        return None if chosen == "all" else [int(one) for one in chosen.split(",") if one]
+
+    def settings(self, threads: int | None) -> dict[str, Any]:
+        options = {
+            name: value
+            for name, value in jax.config.values.items()
+            if isinstance(value, bool | int | float | str | None) and name not in _OF_THE_CALLER
+        }
+        return {"options": options, "threads": threads}
+
+    def _take_over(self, settings: dict[str, Any], seed: int) -> None:
+        present = jax.config.values
+        for name, value in settings["options"].items():
+            if present.get(name, value) != value:
+                jax.config.update(name, value)
+        if settings["threads"]:
+            os.environ.setdefault("PJRT_NPROC", str(settings["threads"]))
+
+    def limit(self, gpus: Gpus) -> None:
+        if not gpus.cards:
+            if gpus.are_hidden:
+                jax.config.update("jax_platforms", "cpu")
+            return
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus.indices)))
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true" if gpus.reserve else "false"
+        if gpus.limit_bytes:
+            # The other allocators take a limit as a hint, or ignore it. Two fractions are an error.
+            for name in ("XLA_PYTHON_CLIENT_ALLOCATOR", _OLD_FRACTION):
+                os.environ.pop(name, None)
+            os.environ[_FRACTION] = repr(min(gpus.shares()))  # There is one for all the cards.
+        elif _OLD_FRACTION not in os.environ:
+            os.environ.setdefault(_FRACTION, "1.0")  # Or growth would end at three quarters.
+
+    def _run_first_operation(self) -> int:
+        [device] = (jax.numpy.zeros(1) + 1).block_until_ready().devices()
+        return len(_cards()) if device.platform == "gpu" else 0
+
+    def gpu_use(self) -> list[CardUse]:
+        statistics = [card.memory_stats() for card in _cards()] if self.has_started() else []
+        return [CardUse(one["bytes_in_use"], one["peak_bytes_in_use"]) for one in statistics if one]
+
+    def reset_gpu_peaks(self) -> None:
+        """JAX cannot."""
+
+    def drop_caches(self) -> None:
+        jax.clear_caches()
+
+    def warm_up(self) -> None:
+        self.tracer(lambda: None, need_values=True)
+
+    def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
+        from memtune.backends.jax.tracer import StepTracer
+
+        return StepTracer(before_allocating, need_values)
+
+
+def _cards() -> list[Any]:
+    return [device for device in jax.local_devices() if device.platform == "gpu"]

@@ -1,0 +1,106 @@
+"""Starting PyTorch under a limit, and reading its allocator."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from memtune.backends.base import Backend, Gpus, Tracer
+from memtune.backends.torch import upstream
+from memtune.meters.nesting import CardUse
+
+_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
+
+# PyTorch cannot hide a card once the driver has started, so a choice of cards is kept here.
+_chosen: list[int] | None = None
+_threads_at_first = torch.get_num_threads()
+
+
+class Torch(Backend):
+    """See `Backend`."""
+
+    name = "torch"
+    title = "PyTorch"
+    cuda_advice = "install a build of PyTorch for the CUDA that this driver has"
+    can_reserve = False
+
+    def has_started(self) -> bool:
+        return bool(torch.cuda.is_initialized())
+
+    def before_start(self, act: Callable[[], None]) -> None:
+        upstream.as_cuda_starts(act)
+
+    def visible_gpus(self) -> list[int] | None:
+        kind, _, index = os.environ.get("KERAS_TORCH_DEVICE", "cuda").partition(":")
+        if _chosen is not None:
+            return _chosen
+        return [] if kind != "cuda" else [int(index)] if index else None
+
+    def settings(self, threads: int | None) -> dict[str, Any]:
+        is_chosen = torch.get_num_threads() != _threads_at_first or "OMP_NUM_THREADS" in os.environ
+        return {
+            "threads": threads if threads and not is_chosen else torch.get_num_threads(),
+            "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+            "precision": torch.get_float32_matmul_precision(),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+            "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN_FLAGS},
+        }
+
+    def _take_over(self, settings: dict[str, Any], seed: int) -> None:
+        torch.set_num_threads(settings["threads"])
+        torch.set_default_dtype(getattr(torch, settings["dtype"]))
+        torch.set_float32_matmul_precision(settings["precision"])
+        if settings["deterministic"]:
+            torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
+        for name, value in settings["cudnn"].items():
+            setattr(torch.backends.cudnn, name, value)
+        torch.manual_seed(seed)
+
+    def limit(self, gpus: Gpus) -> None:
+        global _chosen
+        if not gpus.cards:
+            if upstream.default_device().startswith("cuda"):
+                upstream.set_default_device("cpu")
+                _chosen = []
+            return
+        self.check_usable(torch.cuda.device_count() if torch.cuda.is_available() else 0, gpus)
+        _chosen = list(gpus.indices)
+        upstream.set_default_device("cuda")
+        torch.cuda.set_device(gpus.indices[0])
+        for index, cap in zip(gpus.indices, gpus.limit_bytes, strict=False):
+            whole = torch.cuda.get_device_properties(index).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / whole), index)
+
+    def _run_first_operation(self) -> int:
+        result = torch.zeros(1, device=upstream.default_device()) + 1
+        result.item()
+        return len(self._cards()) if result.is_cuda else 0
+
+    def _cards(self) -> list[int]:
+        if not self.has_started():
+            return []
+        return list(range(torch.cuda.device_count())) if _chosen is None else _chosen
+
+    def gpu_use(self) -> list[CardUse]:
+        statistics = (torch.cuda.memory_stats_as_nested_dict(card) for card in self._cards())
+        allocated = (one["allocated_bytes"]["all"] for one in statistics)
+        return [CardUse(one["current"], one["peak"]) for one in allocated]
+
+    def reset_gpu_peaks(self) -> None:
+        for card in self._cards():
+            torch.cuda.reset_peak_memory_stats(card)
+
+    def drop_caches(self) -> None:
+        if self.has_started():
+            upstream.drop_workspaces()
+            torch.cuda.empty_cache()
+
+    def warm_up(self) -> None:
+        self.tracer(lambda: None, need_values=True)
+
+    def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
+        from memtune.backends.torch.tracer import StepTracer
+
+        return StepTracer(before_allocating, need_values)

@@ -1,0 +1,117 @@
+"""Following each tensor of a step that runs without storage, from its kernel to its end.
+
+PyTorch runs one kernel after another, and frees a tensor when its last reference goes. So a run
+without storage takes and frees just what a real one would, but for the kernels' own scratch.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from memtune.backends.dataflow import Buffer, Operation, Untraceable
+from memtune.backends.torch import upstream
+
+_MOST_OPERATIONS = 100_000  # A long sequence is unrolled, and each operation takes its time here.
+_LAYER = "memtune layer"
+
+
+class Recorder(upstream.TorchDispatchMode):
+    """Stands above a fake mode, and writes down what passes.
+
+    Attributes:
+        layer: The layer that is being called.
+        is_sure: False while what happens here may not happen in a real run.
+    """
+
+    def __init__(self, fake_mode: Any) -> None:
+        super().__init__()
+        self.operations = [Operation("start", [], [])]
+        self.layer = ""
+        self.is_sure = True
+        self._fake_mode = fake_mode
+        self._alive: dict[int, tuple[weakref.ref[Any], Buffer]] = {}
+        self._is_backward = False
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if len(self.operations) > _MOST_OPERATIONS:
+            raise Untraceable(f"its step has over {_MOST_OPERATIONS:,} operations")
+        if func is not torch.ops.aten.lift_fresh.default:
+            # Left to itself, the fake mode does some arithmetic on real tensors for real.
+            args, kwargs = upstream.tree_map_only(torch.Tensor, self._as_fake, (args, kwargs))
+        try:
+            result = func(*args, **kwargs or {})
+        except upstream.DEPENDS_ON_VALUES:
+            if func is not upstream.READ_NUMBER:
+                raise Untraceable(f"the result of {func} depends on the data") from None
+            return self._guess(args[0])
+        if fresh := self._fresh_storages(result, (args, kwargs)):
+            self._note(func.__name__.partition(".")[0], fresh)
+        return result
+
+    def _as_fake(self, tensor: Any) -> Any:
+        return tensor if upstream.is_fake(tensor) else self._fake_mode.from_tensor(tensor)
+
+    def _guess(self, tensor: Any) -> float:
+        if tensor.is_floating_point():
+            return 1.0
+        self.is_sure = False  # It may choose a branch or a shape.
+        return True if tensor.dtype == torch.bool else 1
+
+    def _fresh_storages(self, result: Any, inputs: Any) -> list[Any]:
+        def tensors(tree: Any) -> dict[int, Any]:
+            leaves = [one for one in upstream.tree_leaves(tree) if isinstance(one, torch.Tensor)]
+            return {id(one.untyped_storage()): one for one in leaves}
+
+        outputs = tensors(result)
+        known = tensors(inputs) if outputs else {}
+        return [one for key, one in outputs.items() if key not in known and key not in self._alive]
+
+    def _note(self, kind: str, tensors: Sequence[Any]) -> None:
+        node = upstream.autograd_node()
+        self._is_backward |= node is not None
+        layer = node.metadata.get(_LAYER, "") if node else self.layer
+        writes = []
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            shape = tuple(tensor.shape)
+            buffer = Buffer.of_kernel(storage.nbytes(), kind, layer, shape, self._is_backward)
+            # Memory that is never written to is never resident.
+            buffer.is_certain = self.is_sure and "empty" not in kind
+            self._follow(storage, buffer)
+            writes.append(buffer)
+        # Autograd adds up real gradients in place, and those of a fake mode into a new tensor.
+        in_place = node is not None and kind == "add"
+        last = self.operations[-1:]
+        self.operations.append(Operation(kind, [], writes, last, in_place, not in_place))
+
+    def _follow(self, storage: Any, buffer: Buffer) -> None:
+        key = id(storage)
+        self._alive[key] = weakref.ref(storage, lambda _: self._end(key)), buffer
+
+    def _end(self, key: int) -> None:
+        """A buffer lives until the last operation that reads it, so that is what this says."""
+        _, buffer = self._alive.pop(key)
+        buffer.is_certain &= self.is_sure
+        last = self.operations[-1]
+        if buffer in last.writes:
+            last = Operation("end", [], [], [last], keeps_inputs=True)
+            self.operations.append(last)
+        last.reads = [*last.reads, buffer]
+
+    def claim_gradients(self, outputs: Any) -> None:
+        """Puts the present layer's name on the nodes that its call has added to the graph."""
+        nodes = [getattr(one, "grad_fn", None) for one in upstream.tree_leaves(outputs)]
+        while nodes:
+            if (node := nodes.pop()) is not None and _LAYER not in node.metadata:
+                node.metadata[_LAYER] = self.layer
+                nodes += [earlier for earlier, _ in node.next_functions]
+
+    def finish(self) -> list[Operation]:
+        """Ends what is still alive, and returns the step."""
+        for key in list(self._alive):
+            self._end(key)
+        return self.operations

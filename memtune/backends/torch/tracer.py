@@ -1,0 +1,155 @@
+"""Running a model's step on tensors that have no storage."""
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import torch
+
+from memtune.backends.dataflow import Runtime, Step, Untraceable
+from memtune.backends.deferral import Deferred, build_for
+from memtune.backends.keras_weights import outer_layers
+from memtune.backends.torch import upstream
+from memtune.backends.torch.recorder import Recorder
+from memtune.backends.torch.weights import Parameters, torch_dtype
+from memtune.patching import patched
+
+
+class StepTracer(Parameters):
+    """See `Tracer`."""
+
+    def trace(self, model: keras.Model, batch: Any, training: bool) -> Step:
+        _check_traceable(model)
+        build_for(model, batch, training)
+        return self._describe(model, batch, training)
+
+    @contextlib.contextmanager
+    def watching(
+        self,
+        model: keras.Model,
+        rows: int | None,
+        on_step: Callable[[Callable[[], Step]], None],
+    ) -> Iterator[None]:
+        _check_traceable(model)
+        make = model.make_train_function
+
+        def make_and_pause(*args: Any, **kwargs: Any) -> None:
+            make(*args, **kwargs)
+            hooks.enter_context(patched(model, "train_function", first_call))
+
+        def first_call(batches: list[Any]) -> Any:
+            hooks.close()
+            on_step(lambda: self._describe(model, batches[0], training=True))
+            self.allocate()
+            return model.train_function(batches)
+
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(patched(model, "make_train_function", make_and_pause))
+            yield
+
+    def _describe(self, model: keras.Model, batch: Any, training: bool) -> Step:
+        fake_mode = upstream.fake_mode()
+        recorder = Recorder(fake_mode)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_left_as_found(model))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))  # The real step warns.
+            stack.enter_context(upstream.without_generators())
+            stack.enter_context(patched(self, "fakes", {}))
+            stack.enter_context(_collecting_nothing())
+            stack.enter_context(fake_mode)
+            data = keras.tree.map_structure(_without_storage, batch)
+            weights = [one._value for one in model.trainable_weights]
+            for variable in self.waiting():
+                variable.hollow()
+
+            def zero_grad(set_to_none: bool = True) -> None:
+                for weight in weights:
+                    weight.grad = None
+
+            stack.enter_context(patched(model, "zero_grad", zero_grad))
+            stack.enter_context(_naming_layers(model, recorder))
+            with recorder, torch.set_grad_enabled(training):
+                with patched(recorder, "is_sure", False):  # From the second step on.
+                    for weight in weights if training else ():
+                        weight.grad = torch.zeros_like(weight)
+                result = (model.train_step if training else model.predict_step)(data)
+            with patched(recorder, "is_sure", False):  # A real run collects at other times.
+                gc.collect(0)
+            operations = recorder.finish()
+            del result
+        tensors = [one for one in keras.tree.flatten(data) if isinstance(one, torch.Tensor)]
+        batch_bytes = sum(one.nbytes for one in tensors)
+        return Step(operations, len(operations), batch_bytes, training, Runtime.TORCH)
+
+
+def _check_traceable(model: keras.Model) -> None:
+    if model.compiled and model.jit_compile:
+        raise Untraceable("torch.compile rewrites its step")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise Untraceable("it runs in a process group")
+
+
+def _without_storage(tensor: Any) -> Any:
+    if not isinstance(tensor, keras.KerasTensor | torch.Tensor):
+        return tensor
+    dtype = tensor.dtype if isinstance(tensor, torch.Tensor) else torch_dtype(tensor.dtype)
+    return torch.empty(tuple(tensor.shape), dtype=dtype, device=upstream.default_device())
+
+
+@contextlib.contextmanager
+def _collecting_nothing() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _naming_layers(model: Any, recorder: Recorder) -> contextlib.AbstractContextManager[None]:
+    call = keras.Layer.__call__
+    names = {id(layer): layer.name for layer in outer_layers(model)}
+
+    def call_by_name(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with patched(recorder, "layer", names.get(id(layer), recorder.layer)):
+            outputs = call(layer, *args, **kwargs)
+            recorder.claim_gradients(outputs)
+            return outputs
+
+    return patched(keras.Layer, "__call__", call_by_name)
+
+
+@contextlib.contextmanager
+def _left_as_found(model: Any) -> Iterator[None]:
+    """Undoes what a step keeps on its layers, since that would have no storage either."""
+    owners = [*model._flatten_layers(), *getattr(model, "metrics", ())]
+    wrappers = [one for one in owners if isinstance(one, keras.layers.TorchModuleWrapper)]
+    owners += [module for one in wrappers for module in one.module.modules()]
+    owners += [one for one in vars(model).values() if isinstance(one, keras.Optimizer | keras.Loss)]
+    held = [vars(owner) for owner in owners]
+    held += [one for each in held for one in each.values() if isinstance(one, list | dict)]
+    copies = [(one, dict(one) if isinstance(one, dict) else list(one)) for one in held]
+    real = [one._value for one in model.weights if not isinstance(one, Deferred)]
+    gradients = [(weight, weight.grad) for weight in real]
+    try:
+        yield
+    finally:
+        for container, contents in copies:
+            _put_back(container, contents)
+        for weight, gradient in gradients:
+            weight.grad = gradient
+
+
+def _put_back(container: Any, contents: Any) -> None:
+    if isinstance(container, list):
+        list.__setitem__(container, slice(None), contents)
+        return
+    for key in container.keys() - contents.keys():
+        del container[key]
+    for key, value in contents.items():
+        if key not in container or container[key] is not value:
+            container[key] = value

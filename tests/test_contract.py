@@ -1,0 +1,318 @@
+"""What holds on every back end. `KERAS_BACKEND` chooses the one that this runs on."""
+
+import importlib.util
+import sys
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import memtune
+from memtune import backends
+from tests.support import (
+    MIB,
+    Scripted,
+    build_small,
+    classifier,
+    digits,
+    observe,
+    run_cases,
+    run_script,
+    touch,
+)
+
+BACKEND = keras.config.backend()
+
+
+def needs(library):
+    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
+
+
+def only_on(name):
+    return pytest.mark.skipif(name != BACKEND, reason=f"Keras is using {BACKEND}")
+
+
+def wide(units, depth=2, **arguments):
+    stack = (layers.Dense(units, "relu", name=f"wide_{level}") for level in range(depth))
+    return classifier(*stack, optimizer="adam", **arguments)
+
+
+def search(build, cases, *data, fit=None, **options):
+    oracle = Scripted(cases, objective="loss")
+    tuner = memtune.Tuner(oracle, lambda hp: build(hp.values.get("case", cases[0])), **options)
+    tuner.search(*data, verbose=0, **fit or {})
+    return tuner
+
+
+@pytest.mark.parametrize("isolation", ["process", "inline"])
+def test_a_search_ends_in_a_model_that_scores_as_its_trial_did(isolation):
+    x, y = digits()
+    tuner = memtune.Tuner(build_small, "val_loss", 2, max_gpu_mb=1024, isolation=isolation)
+    tuner.search(x, y, epochs=2, validation_data=(x, y), verbose=0)
+    table = tuner.memory_table()
+    assert list(table.status) == ["completed"] * 2
+    assert table.predicted_ram_mb.notna().all()
+    loss, _ = tuner.get_best_models()[0].evaluate(x, y, verbose=0)
+    assert loss == pytest.approx(table.score.min(), rel=1e-4)
+
+
+def test_hyperband_goes_on_from_earlier_weights_side_by_side():
+    tuner = memtune.Hyperband(build_small, "loss", max_epochs=2, factor=2, parallel=2)
+    tuner.search(*digits(), verbose=0)
+    table = tuner.memory_table()
+    assert set(table.status) == {"completed"}
+    assert table["hp_tuner/trial_id"].notna().any()
+
+
+def test_400_mib_more_of_tensors_reads_as_400_mib_more(start_method):
+    def hold(mib):
+        tensors = [keras.ops.full((2 * MIB,), float(n)) + 1 for n in range(mib // 8)]
+        return float(sum(keras.ops.convert_to_numpy(one[0]) for one in tensors))
+
+    table = run_cases(hold, [16, 416])
+    assert table.peak_ram_mb[1] - table.peak_ram_mb[0] == pytest.approx(400, rel=0.05)
+
+
+def test_a_trial_over_the_budget_is_stopped_and_the_search_goes_on():
+    table = run_cases(lambda mib: float(touch(mib).size), [1024, 10], max_gpu_mb=300)
+    assert list(table.reason) == ["over_budget", None]
+
+
+def test_the_back_ends_own_refusal_is_out_of_memory_and_its_other_errors_are_not():
+    def compute(case):
+        if case == "huge":
+            return float(keras.ops.convert_to_numpy(keras.ops.ones((2**23, 2**23)))[0, 0])
+        return float(keras.ops.matmul(keras.ops.ones((2, 3)), keras.ops.ones((2, case)))[0, 0])
+
+    table = run_cases(lambda case: case and compute(case), ["huge", 2, 0])
+    assert list(table.reason) == ["out_of_memory", "error", None]
+
+
+def test_20_gib_of_weights_are_turned_away_without_being_allocated():
+    tuner = search(lambda units: wide(units, 21), [16384, 4], *digits(), max_gpu_mb=4096)
+    table = tuner.memory_table()
+    assert list(table.reason) == ["predicted", None]
+    assert table.peak_ram_mb[0] < 150
+
+
+def test_a_batch_that_is_too_large_is_turned_away_and_the_layer_is_named():
+    tuner = search(wide, [1024, 4], *digits(2**16), fit={"batch_size": 2**16}, max_gpu_mb=400)
+    table = tuner.memory_table()
+    assert list(table.reason) == ["predicted", None]
+    assert "wide_" in table.message[0]
+    assert "65536 x 1024" in table.message[0]
+
+
+def convolutional():
+    stack = [layers.Conv2D(32, 3, padding="same", activation="relu") for _ in range(3)]
+    spread = [layers.Dense(64 * 64), layers.Reshape((64, 64, 1))]
+    rest = [layers.BatchNormalization(), layers.Dropout(0.1), layers.GlobalAveragePooling2D()]
+    return classifier(*spread, *stack, *rest, optimizer="adam")
+
+
+@pytest.mark.parametrize(
+    ("build", "batch_size"),
+    [(lambda: wide(2048, 4), 4096), (convolutional, 128)],
+    ids=["dense", "conv"],
+)
+def test_an_estimate_is_near_the_peak_and_its_lower_bound_below_it(build, batch_size):
+    x, y = digits(3 * batch_size)
+    estimate = memtune.estimate(build, batch_size=batch_size, x=x, y=y)
+    tuner = search(lambda case: build(), [0], x, y, fit={"batch_size": batch_size})
+    [row] = tuner.memory_table().itertuples()
+    assert estimate.peak_mb == pytest.approx(row.peak_ram_mb, rel=0.35)
+    assert row.predicted_ram_mb == pytest.approx(estimate.peak_mb, rel=0.1)
+    assert 0.3 * row.peak_ram_mb < estimate.lower_bound_mb < row.peak_ram_mb
+    inference = memtune.estimate(build, batch_size=batch_size, training=False)
+    assert inference.peak_mb < estimate.peak_mb
+
+
+def test_predicting_changes_nothing_that_is_learnt():
+    class Counting(layers.Layer):
+        """Keeps a tensor from its first call in training."""
+
+        def call(self, x, training=False):
+            if training and BACKEND == "torch" and not hasattr(self, "scale"):
+                self.scale = keras.ops.ones(()) * 2
+            return x * getattr(self, "scale", 1.0)
+
+    def build(case):
+        keras.utils.set_random_seed(1)
+        frozen = layers.Dense(256)
+        model = classifier(layers.Dense(256), layers.Dropout(0.3), Counting(), frozen)
+        frozen.trainable = False
+        model.compile("adam", "sparse_categorical_crossentropy")
+        return model
+
+    fit = {"epochs": 2, "shuffle": False}
+    scores = [
+        search(build, [0], *digits(), fit=fit, predict=predict, overwrite=True)
+        .memory_table()
+        .score[0]
+        for predict in (True, False)
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-6)
+
+
+def test_what_cannot_be_traced_is_unknown_and_trains_all_the_same():
+    def build(case=0):
+        return wide(256, **{"jit_compile" if BACKEND == "torch" else "run_eagerly": True})
+
+    assert memtune.estimate(build, batch_size=8).reason
+
+    class Choosy(layers.Layer):
+        def call(self, x):
+            if BACKEND == "torch" and not x.is_meta:
+                return x - x[x > 0.5].mean()
+            return x
+
+    build_choosy = (lambda case: classifier(Choosy())) if BACKEND == "torch" else build
+    [row] = search(build_choosy, [0], *digits()).memory_table().itertuples()
+    assert row.status == "completed"
+    assert np.isnan(row.predicted_ram_mb)
+
+
+def test_a_trained_model_and_tensors_reach_a_trial_as_they_are():
+    x, y = digits(4096)
+    model = wide(256)
+    model.fit(x, y, verbose=0)
+    tensor = keras.ops.convert_to_tensor(x)
+
+    def go_on():
+        before = model(tensor)
+        model.fit(tensor, y, verbose=0)
+        return before, int(model.optimizer.iterations)
+
+    before, iterations = observe(go_on)
+    np.testing.assert_allclose(before, model.predict(x, verbose=0), atol=1e-5)
+    assert iterations == 2 * int(model.optimizer.iterations)
+
+
+def test_mixed_precision_survives_into_trials_and_estimates():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        assert observe(lambda: layers.Dense(1).compute_dtype) == "bfloat16"
+        half = memtune.estimate(lambda: wide(512), batch_size=2**14)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    assert half.tensors[0].shape[0] == 2**14
+    assert half.peak_mb
+
+
+def test_the_largest_batch_runs_and_twice_that_does_not():
+    rows = memtune.max_batch_size(lambda: wide(512), max_gpu_mb=400)
+    assert memtune.estimate(lambda: wide(512), batch_size=2 * rows).peak_mb > 400
+
+
+@needs("torch")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pytorch_data_loader_is_an_input(workers):
+    import torch
+
+    rows = torch.utils.data.TensorDataset(*map(torch.from_numpy, digits(4096)))
+    loader = torch.utils.data.DataLoader(
+        rows, 512, shuffle=True, num_workers=workers, persistent_workers=bool(workers)
+    )
+    next(iter(loader))
+    try:
+        table = search(wide, [4, 8], loader).memory_table()
+    finally:
+        loader._iterator = None
+    assert list(table.status) == ["completed"] * 2
+
+
+@needs("tensorflow")
+def test_a_tf_data_pipeline_is_an_input():
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.from_tensor_slices(digits()).shuffle(96).batch(32)
+    assert list(search(wide, [4], dataset).memory_table().status) == ["completed"]
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras is using TensorFlow")
+def test_nothing_needs_tensorflow(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise ImportError('not installed')")
+    output = run_script(
+        """
+        import keras, numpy as np, memtune
+
+        def build(hp=None):
+            model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            return model
+
+        tuner = memtune.Tuner(build, "loss", 1)
+        tuner.search(np.ones((8, 8)), np.ones(8), verbose=0)
+        print(tuner.memory_table().status[0], memtune.estimate(build, batch_size=8).reason)
+        """,
+        env={"PYTHONPATH": str(tmp_path)},
+    )
+    assert output.endswith("completed None\n")
+
+
+def test_the_caller_never_starts_the_back_end():
+    output = run_script(
+        """
+        import keras, numpy as np, memtune
+
+        def build(hp):
+            model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse", metrics=["mae"])
+            return model
+
+        memtune.Tuner(build, "mae", 1).search(np.ones((8, 8)), np.ones(8), verbose=0)
+        print(memtune.backends.current().has_started())
+        """
+    )
+    assert output.endswith("False\n")
+
+
+@only_on("jax")
+def test_jaxs_options_reach_a_trial():
+    jax = sys.modules["jax"]
+    jax.config.update("jax_default_matmul_precision", "highest")
+    try:
+        assert observe(lambda: jax.config.jax_default_matmul_precision) == "highest"
+    finally:
+        jax.config.update("jax_default_matmul_precision", None)
+
+
+@only_on("torch")
+def test_pytorchs_options_reach_a_trial_and_each_draws_its_own_numbers(monkeypatch):
+    torch = sys.modules["torch"]
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert observe(lambda: torch.backends.cudnn.benchmark)
+    assert run_cases(lambda case: torch.rand(()).item(), [0, 1]).score.is_unique
+
+
+@only_on("torch")
+def test_pytorch_refuses_to_reserve():
+    with pytest.raises(ValueError, match=r'PyTorch.*allocation="growth"'):
+        memtune.Tuner(build_small, "loss", max_gpu_mb=100, allocation="reserve")
+
+
+@only_on("torch")
+def test_a_pytorch_loop_of_ones_own_finds_the_parameters():
+    torch = sys.modules["torch"]
+
+    class OwnLoop(memtune.Tuner):
+        def run_trial(self, trial, verbose):
+            model = classifier(layers.Dense(512), layers.Dense(512))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            before = {name: one.clone() for name, one in model.state_dict().items()}
+            model(torch.ones(4, 8))[:, 0].sum().backward()
+            optimizer.step()
+            return -sum(not one.equal(before[name]) for name, one in model.state_dict().items())
+
+    scores = []
+    for predict in (True, False):
+        tuner = OwnLoop(Scripted([0]), predict=predict, overwrite=True)
+        tuner.search(verbose=0)
+        scores.append(tuner.memory_table().score[0])
+    assert scores[0] == scores[1] <= -6
+
+
+def test_an_unknown_back_end_is_refused():
+    with pytest.raises(memtune.MemtuneError, match=r"numpy back end.*tensorflow, jax, torch"):
+        backends.named("numpy")
