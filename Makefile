@@ -1,30 +1,50 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WIDE := build/wide/bin
+OLDEST := build/oldest/bin
+# This release has a CPU build. Where pip offers only the CUDA one, add PyTorch's CPU index here.
+TORCH ?= torch==2.13.0
+# Each process takes up to about 4 GiB.
+PYTEST := pytest --numprocesses 2 --dist worksteal
+CORE := $(addprefix tests/test_,contract.py drop_in.py estimate.py prediction.py captured_objects.py)
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-back-ends test-cluster test-oldest lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/memtune demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/$(PYTEST)
+
+test-back-ends: build/wide/installed
+	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) tests/test_contract.py
+	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) tests/test_contract.py
+
+test-cluster: build/wide/installed
+	$(WIDE)/$(PYTEST) tests/test_cluster.py tests/test_contract.py -k "cluster or data_loader"
+
+test-oldest: build/oldest/installed
+	$(OLDEST)/$(PYTEST) $(CORE)
 
 lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-benchmarks: .venv/installed
-	$(BIN)/python benchmarks/small_trials.py
-	$(BIN)/python benchmarks/caller_memory.py
-	$(BIN)/python benchmarks/large_array.py
-	$(BIN)/python benchmarks/bookkeeping.py
-	$(BIN)/python benchmarks/pruned_search.py
-	$(BIN)/python benchmarks/estimates.py
-	$(BIN)/python benchmarks/edge.py
+benchmarks: .venv/installed build/wide/installed build/oldest/installed
+	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
+	            pruned_search estimates edge; do $(BIN)/python benchmarks/$$name.py || exit; done
+	KERAS_BACKEND=jax $(WIDE)/python benchmarks/trial_estimates.py
+	KERAS_BACKEND=torch $(WIDE)/python benchmarks/trial_estimates.py
+	$(WIDE)/python tests/private_network.py $(WIDE)/python benchmarks/cluster.py
+	$(OLDEST)/python benchmarks/memory_curves.py
 
-.venv/installed: pyproject.toml
+.venv/installed: PACKAGES = --editable '.[test,dev]'
+build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
+build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
+
+%/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(PACKAGES)
 	touch $@

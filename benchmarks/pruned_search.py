@@ -3,7 +3,7 @@
 Stock keras-tuner trains the same candidates, in the same order, and would be filtered afterwards.
 It is not charged for measuring them. Also here: how fast a model of 20 GiB is turned away.
 
-Usage: python benchmarks/pruned_search.py
+Usage: python benchmarks/pruned_search.py [EPOCHS]
 """
 
 import harness
@@ -11,7 +11,7 @@ import harness
 WANTED, BUDGET_MIB = 10, 110
 
 
-def side(library, candidates=0):
+def side(library, epochs=1, candidates=0):
     import keras
     import keras_tuner
     import numpy as np
@@ -50,23 +50,24 @@ def side(library, candidates=0):
     else:
         options = {"max_gpu_mb": BUDGET_MIB, "predict": library == "memtune"}
         tuner = memtune.Tuner(build, "val_accuracy", WANTED, seed=1, **options)
-    tuner.search(x, y, batch_size=256, validation_split=0.2, verbose=0)
+    tuner.search(x, y, batch_size=256, epochs=int(epochs), validation_split=0.2, verbose=0)
     reasons = [] if library == "stock" else tuner.memory_table().reason.fillna("").tolist()
     values = [trial.hyperparameters.values for trial in tuner.oracle.trials.values()]
     harness.report(values=values, reasons=reasons)
 
 
-def compare():
+def compare(epochs=5):
     huge = harness.run_side(__file__, "huge")
     print(
         f"20 GiB of weights: {huge['reason']}, in {huge['seconds']:.2f} s, {huge['peak']:.0f} MiB"
     )
     runs = {
-        library: harness.run_side(__file__, library) for library in ("memtune", "predict=False")
+        library: harness.run_side(__file__, library, epochs)
+        for library in ("memtune", "predict=False")
     }
     values = runs["memtune"]["values"]
     assert len(values) >= 3 * WANTED, f"only {len(values) - WANTED} were over budget"
-    stock = harness.run_side(__file__, "stock", len(values))
+    stock = harness.run_side(__file__, "stock", epochs, len(values))
     assert stock["values"] == values
     print(f"stock: {len(values)} candidates in {stock['wall']:.0f} s")
     for library, run in runs.items():

@@ -22,7 +22,7 @@ from memtune.tuning.link import Desk
 
 MIB = 2**20
 SMALLEST_MIB = 250
-# On a card, autotuning borrows whatever it may. A cap keeps several processes out of each other's way.
+# On a card, autotuning borrows whatever it may. A cap lets several processes share it.
 CAP_MIB = 6144
 
 
@@ -37,9 +37,9 @@ def run_one(seed, xla=False):
     case, estimates = architectures.draw(seed), [None]
     foresee = Desk.foresee
 
-    def note(desk, estimate):
+    def note(desk, estimate, refusal):
         estimates.append(estimate)
-        foresee(desk, estimate)
+        foresee(desk, estimate, refusal)
 
     with patched(Desk, "foresee", note):
         record = architectures.run_trial(case, xla, max_gpu_mb=CAP_MIB)

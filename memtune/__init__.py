@@ -12,8 +12,14 @@ from typing import TYPE_CHECKING, Any
 from memtune.errors import BudgetError, MemtuneError
 
 if TYPE_CHECKING:
+    from memtune.reporting.project import load_table
     from memtune.toolkit.batch_size import max_batch_size
+    from memtune.toolkit.callback import MemoryCallback
+    from memtune.toolkit.configuring import configure
     from memtune.toolkit.estimating import estimate
+    from memtune.toolkit.isolated import min_budget, run_isolated
+    from memtune.toolkit.releasing import release
+    from memtune.toolkit.tracking import track
     from memtune.tuning.algorithms import BayesianOptimization, GridSearch, Hyperband, RandomSearch
     from memtune.tuning.optuna_search import OptunaSearch
     from memtune.tuning.oracle import Oracle
@@ -26,25 +32,39 @@ __all__ = [
     "BudgetError",
     "GridSearch",
     "Hyperband",
+    "MemoryCallback",
     "MemtuneError",
     "OptunaSearch",
     "Oracle",
     "RandomSearch",
     "Tuner",
+    "configure",
     "estimate",
+    "load_table",
     "max_batch_size",
+    "min_budget",
+    "release",
+    "run_isolated",
+    "track",
 ]
 
 _HOMES = {
     "BayesianOptimization": "memtune.tuning.algorithms",
     "GridSearch": "memtune.tuning.algorithms",
     "Hyperband": "memtune.tuning.algorithms",
+    "MemoryCallback": "memtune.toolkit.callback",
     "OptunaSearch": "memtune.tuning.optuna_search",
     "Oracle": "memtune.tuning.oracle",
     "RandomSearch": "memtune.tuning.algorithms",
     "Tuner": "memtune.tuning.tuner",
+    "configure": "memtune.toolkit.configuring",
     "estimate": "memtune.toolkit.estimating",
+    "load_table": "memtune.reporting.project",
     "max_batch_size": "memtune.toolkit.batch_size",
+    "min_budget": "memtune.toolkit.isolated",
+    "release": "memtune.toolkit.releasing",
+    "run_isolated": "memtune.toolkit.isolated",
+    "track": "memtune.toolkit.tracking",
 }
 
 if os.environ.get("MEMTUNE_GROWTH", "").lower() not in ("0", "false", "off", "no"):

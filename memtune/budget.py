@@ -5,6 +5,7 @@ import math
 import numbers
 import re
 from dataclasses import dataclass
+from typing import overload
 
 from memtune.errors import ArgumentError
 
@@ -63,6 +64,10 @@ def _read(value: object) -> Size | None:
     return None
 
 
+@overload
+def to_mib(size_bytes: int) -> float: ...
+@overload
+def to_mib(size_bytes: int | None) -> float | None: ...
 def to_mib(size_bytes: int | None) -> float | None:
     """Converts bytes to MiB, keeping unknown unknown."""
     return None if size_bytes is None else size_bytes / MIB

@@ -13,6 +13,10 @@ class ArgumentError(MemtuneError, ValueError):
     """An argument has a value that memtune cannot use."""
 
 
+class TimeLimitError(MemtuneError, TimeoutError):
+    """A function was stopped at its time limit."""
+
+
 class DeviceError(MemtuneError):
     """A GPU is visible, but trials cannot use it as asked."""
 

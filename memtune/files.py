@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,20 @@ def remove_partial_files(folder: StrPath) -> None:
     """Deletes what a killed process was writing in a folder."""
     for leftover in Path(folder).glob(f"{_PARTIAL}*"):
         leftover.unlink(missing_ok=True)
+
+
+def read_tree(folder: Path, root: Path) -> dict[str, bytes]:
+    """Returns the whole files below a folder, by their paths from `root`."""
+    paths = (path for path in folder.rglob("*") if not path.name.startswith(_PARTIAL))
+    return {one.relative_to(root).as_posix(): one.read_bytes() for one in paths if one.is_file()}
+
+
+def write_tree(root: StrPath, contents: Mapping[str, bytes]) -> None:
+    """Writes what `read_tree` has read, each file in one step."""
+    for name, data in contents.items():
+        with replacing(Path(root, name)) as partial:
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(data)
 
 
 def write_json(path: StrPath, data: object) -> None:

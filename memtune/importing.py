@@ -11,8 +11,10 @@ from types import ModuleType
 
 from memtune.patching import patched
 
+Around = Callable[[], AbstractContextManager[object]]
 
-def around_import(name: str, around: Callable[[], AbstractContextManager[object]]) -> None:
+
+def around_import(name: str, around: Around) -> None:
     """Runs a module's first import inside `around()`; if that is over, just the context."""
     if name in sys.modules:
         with around():
@@ -32,7 +34,7 @@ def after_import(name: str, act: Callable[[], None]) -> None:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, around: Callable[[], AbstractContextManager[object]]) -> None:
+    def __init__(self, name: str, around: Around) -> None:
         self._name: str | None = name
         self._around = around
 

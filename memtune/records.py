@@ -6,8 +6,10 @@ is written first and ``trial.json`` last, so ``trial.json`` alone decides whethe
 
 import dataclasses
 import enum
+import math
 import os
-from collections.abc import Mapping
+import statistics
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +17,7 @@ from typing import Any, Self
 from memtune import lock
 from memtune.errors import ProjectError
 from memtune.files import StrPath, reading_json, write_json
+from memtune.timeline import Point
 
 FORMAT_VERSION = 1
 CPU = "cpu"
@@ -60,6 +63,7 @@ class Record:
         signal: The name of the signal that ended a crashed trial.
         crowded_out: Whether it ran out of memory because of another process.
         unfinished_runs: How often the trial was started and its search never heard of again.
+        timeline: Its host memory, and what the driver saw it hold of a card, as it ran.
     """
 
     reason: Reason | None = None
@@ -81,6 +85,7 @@ class Record:
     signal: str | None = None
     crowded_out: bool = False
     unfinished_runs: int = 0
+    timeline: tuple[Point, ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def is_pruned(self) -> bool:
@@ -122,7 +127,7 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the record as it is stored."""
-        return {"format": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return {"format": FORMAT_VERSION, **vars(self)}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -134,18 +139,24 @@ class Record:
                 raise TypeError(f"{name} is {value!r}, not a whole number")
         if values.get("reason") is not None:
             values["reason"] = Reason(values["reason"])
+        values["timeline"] = tuple(map(Point._make, values.get("timeline", ())))
         return cls(**values)
 
 
 @dataclass(frozen=True)
 class SavedTrial:
-    """One trial of a project directory."""
+    """One trial of a project directory.
+
+    Attributes:
+        scored_by: The name and direction of each metric whose value at the best step is its score.
+    """
 
     trial_id: str
     status: Status
     score: float | None
     values: Mapping[str, Any]
     record: Record
+    scored_by: tuple[tuple[str, str], ...] = ()
 
 
 def write_record(trial_dir: StrPath, record: Record) -> None:
@@ -182,10 +193,24 @@ def damaged_trial_remedy(trial_file: Path) -> str:
     return f"Restore it, or delete {trial_file.parent}{os.sep} to go on without that trial."
 
 
-def read_trials(project_dir: StrPath) -> list[SavedTrial]:
-    """Reads every trial of a finished or running project."""
+def read_trials(
+    project_dir: StrPath, on_damage: Callable[[ProjectError], None] | None = None
+) -> list[SavedTrial]:
+    """Reads every trial of a finished or running project.
+
+    Raises:
+        ProjectError: If a trial cannot be read, unless `on_damage` takes the error instead.
+    """
     unfinished = Status.RUNNING if lock.is_searching(project_dir) else Status.INTERRUPTED
-    return [_read_trial(path, unfinished) for path in trial_files(project_dir)]
+    trials = []
+    for path in trial_files(project_dir):
+        try:
+            trials.append(_read_trial(path, unfinished))
+        except ProjectError as error:
+            if on_damage is None:
+                raise
+            on_damage(error)
+    return trials
 
 
 _FINISHED = {"COMPLETED": Status.COMPLETED, "STOPPED": Status.PRUNED, "FAILED": Status.FAILED}
@@ -201,4 +226,13 @@ def _read_trial(path: Path, unfinished: Status) -> SavedTrial:
             record = dataclasses.replace(record, reason=Reason.ERROR, message=state["message"])
         score = state["score"] if status is Status.COMPLETED else None
         values = dict(state["hyperparameters"]["values"])
-        return SavedTrial(state["trial_id"], status, score, values, record)
+        scored_by = () if score is None else tuple(_metrics_equal_to(score, state))
+        return SavedTrial(state["trial_id"], status, score, values, record, scored_by)
+
+
+def _metrics_equal_to(score: float, state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, metric in state["metrics"]["metrics"].items():
+        for seen in metric["observations"]:
+            is_best = seen["step"] == state["best_step"]
+            if is_best and math.isclose(statistics.fmean(seen["value"]), score, rel_tol=1e-6):
+                yield name, metric["direction"]

@@ -1,5 +1,4 @@
 import ctypes
-import importlib.util
 import os
 import re
 import shutil
@@ -15,7 +14,7 @@ from memtune import backends
 from memtune.isolation.launcher import shared_launcher
 from memtune.meters import cards, nvml
 
-INSTALLED = [name for name in backends.NAMES if importlib.util.find_spec(name)]
+INSTALLED = backends.installed()
 os.environ.setdefault("KERAS_BACKEND", INSTALLED[0])
 
 from tests.support import trial_processes, wait_until  # noqa: E402 - it imports Keras

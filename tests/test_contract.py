@@ -1,7 +1,9 @@
 """What holds on every back end. `KERAS_BACKEND` chooses the one that this runs on."""
 
 import importlib.util
+import json
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -10,6 +12,7 @@ from keras import layers
 
 import memtune
 from memtune import backends
+from memtune.cli import main
 from tests.support import (
     MIB,
     Scripted,
@@ -316,3 +319,34 @@ def test_a_pytorch_loop_of_ones_own_finds_the_parameters():
 def test_an_unknown_back_end_is_refused():
     with pytest.raises(memtune.MemtuneError, match=r"numpy back end.*tensorflow, jax, torch"):
         backends.named("numpy")
+
+
+def test_the_standalone_tools():
+    def train():
+        with memtune.track() as usage:
+            history = wide(8).fit(*digits(), verbose=0, callbacks=[memtune.MemoryCallback()])
+            touch(400)
+        return usage.peak_ram_mb, history.history["peak_ram_mb"][0], keras.ops.ones(2) * 2
+
+    result = memtune.run_isolated(train, max_gpu_mb=1024)
+    block, epoch, tensor = result.value
+    assert 0 < epoch < 400 < block <= result.peak_ram_mb + 5
+    assert tensor.tolist() == [2, 2]
+    assert memtune.release().held_ram_mb > 0
+
+
+def test_the_self_test_passes(monkeypatch, capsys):
+    monkeypatch.setattr(backends, "installed", lambda: [BACKEND])
+    assert main(["doctor", "--self-test", "--json"]) == 0, capsys.readouterr().out
+    results = json.loads(capsys.readouterr().out)["self_test"]
+    assert [one["passed"] for one in results] == [True] * 4 + [None] * 4
+
+
+def test_a_script_chooses_its_own_back_end_under_memtune_run(monkeypatch, capfd):
+    monkeypatch.delenv("KERAS_BACKEND")
+    Path("script.py").write_text(
+        f"import os; os.environ['KERAS_BACKEND'] = {BACKEND!r}\n"
+        "import keras; print(keras.config.backend(), float(keras.ops.ones(())))"
+    )
+    assert main(["run", "--max-ram-mb", "100", "script.py"]) == 0
+    assert capfd.readouterr().out == f"{BACKEND} 1.0\n"

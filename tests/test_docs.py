@@ -1,22 +1,20 @@
 """The manual's code runs."""
 
-import re
-
-import keras_tuner
 import pytest
 
-import memtune
-from tests.support import ROOT, build_small, classifier, digits
+from tests.support import ROOT, code_of, run_script
 
-PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
+# `on_cluster.py` runs the page that needs a cluster.
+PAGES = [
+    p
+    for p in sorted(ROOT.glob("docs/*.md"))
+    if "```python" in p.read_text() and p.stem != "cluster"
+]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
 def test_a_pages_blocks_run_in_order(page):
-    x, y = digits()
-    names = {"memtune": memtune, "keras_tuner": keras_tuner, "x": x, "y": y}
-    names |= {"build_model": build_small, "build": classifier}
-    before = set(names)
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(block, names)
-    assert set(names) - before - {"__builtins__"}
+    source = code_of(page).replace("max_trials=20", "max_trials=2") + "\nprint('The end.')"
+    assert run_script(source, env={"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}).endswith(
+        "The end.\n"
+    )

@@ -1,11 +1,40 @@
-import nbclient
-import nbformat
+import re
+
+import pytest
 
 from tests.support import ROOT, run_script
 
 
+def run_example(name):
+    path = ROOT / "examples" / name
+    return run_script(f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')")
+
+
+def test_the_lstm_learns_and_is_measured():
+    output = run_example("lstm_under_growth.py")
+    assert int(re.search(r"Accuracy (\d+)% .* with <peak RAM \d+ MiB>", output)[1]) > 85
+    assert output.count("peak_ram_mb: ") == 4
+
+
+def test_the_unets_estimate_blames_its_widest_layers():
+    output = run_example("unet_estimate.py")
+    assert re.search(r" 7\.\d MiB  weights", output)
+    assert re.search(r"Largest tensors:\n +1024.0 MiB .*(join0|up0_a).*16 x 512 x 512 x 64", output)
+
+
+def test_the_embeddings_oversized_batch_is_pruned_and_its_tensor_named():
+    output = run_example("embedding_batch.py")
+    assert "1 completed, 1 pruned" in output
+    assert re.search(r"the largest tensor is .*words.* \(8192 x 512 x 256\), 4096 MiB", output)
+
+
+def test_two_scripts_run_side_by_side():
+    output = run_example("share_a_card.py")
+    assert output.count("units: accuracy") == output.count("memtune: peak RAM") == 2
+
+
 def test_the_one_line_swap():
-    output = run_script((ROOT / "examples" / "one_line_swap.py").read_text())
+    output = run_example("one_line_swap.py")
     assert "2 completed, 1 pruned" in output
     assert "Best: {'units': 256}" in output
 
@@ -38,6 +67,7 @@ def text_of(cell):
 
 
 def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
     *_, search, summary, _, table = notebook.cells
     report = "rows = fragile.memory_table(); print(*rows.reason, rows.score[2], rows.message[1])"

@@ -9,7 +9,7 @@ from memtune.backends.dataflow import Buffer, Operation
 from memtune.estimation import liveness, pool
 from memtune.estimation.calibration import Calibration
 from memtune.records import Record
-from memtune.toolkit.batch_size import find_largest
+from memtune.toolkit.bracket import find_largest
 
 MIB = 2**20
 

@@ -1,9 +1,11 @@
 """What only a real card can show. `pytest -m gpu` runs it on every back end that is installed."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
+import textwrap
 
 import keras
 import numpy as np
@@ -155,3 +157,67 @@ def test_inline_peaks_are_each_trials_own_or_unknown_and_the_best_model_loads():
     assert float(large) > 256
     assert small == "nan" if BACKEND == "jax" else float(small) < 200
     assert status == "completed"
+
+
+ON_THE_CARD = """
+    import keras, memtune
+
+    def allocate(mib):
+        tensors = [keras.ops.full((2**19,), float(number)) for number in range(mib // 2)]
+        return float(sum(keras.ops.convert_to_numpy(one[0]) for one in tensors))
+"""
+
+
+def test_configure_track_and_release_in_the_users_own_process():
+    output = run_script(
+        ON_THE_CARD
+        + """
+    memtune.configure(max_gpu_mb=1024, gpus=[0])
+    with memtune.track() as outer:
+        with memtune.track() as first:
+            allocate(400)
+        with memtune.track() as second:
+            allocate(100)
+    try:
+        allocate(1100)
+    except Exception as error:
+        print("refused")
+    released = memtune.release()
+    print(outer.peak_gpu_mb, first.peak_gpu_mb, second.peak_gpu_mb or "nan", released.used_gpu_mb)
+    """
+    )
+    refused, *figures = output.split()[-5:]
+    outer, first, second, used = map(float, figures)
+    assert refused == "refused"
+    assert outer == first == pytest.approx(400, rel=0.03)
+    assert np.isnan(second) if BACKEND == "jax" else second == pytest.approx(100, abs=6)
+    assert used < 10
+
+
+def test_two_unchanged_scripts_share_a_card_each_under_its_limit(tmp_path):
+    processes = []
+    for mib in (400, 1100):
+        script = tmp_path / f"take_{mib}.py"
+        script.write_text(
+            textwrap.dedent(ON_THE_CARD).replace(", memtune", "") + f"allocate({mib})"
+        )
+        command = [sys.executable, "-m", "memtune", "run", "--json", "--max-gpu-mb", "1GB", script]
+        processes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+    within, over = (json.loads(one.communicate()[1].splitlines()[-1]) for one in processes)
+    assert (within["exit_code"], over["exit_code"], over["reason"]) == (0, 1, "over_budget")
+    assert within["peak_gpu_mb"] == pytest.approx(400, rel=0.03)
+
+
+def test_the_smallest_budget_is_just_above_what_is_held():
+    assert 400 <= memtune.min_budget(allocate, 400) <= 450
+
+
+def test_a_back_end_that_has_lost_the_card_is_an_error_and_no_result(monkeypatch):
+    class Blind(type(backends.current())):
+        def take_cards(self, gpus):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            super().take_cards(gpus)
+
+    monkeypatch.setattr(backends, "current", Blind)
+    with pytest.raises(memtune.MemtuneError, match="can use 0 of the 1 visible GPUs"):
+        run_cases(allocate, [2], gpus=[0])

@@ -1,6 +1,8 @@
 """Keras's back ends behind one interface: limits, peaks, settings, and objects that must travel."""
 
 import importlib
+import importlib.util
+import sys
 
 from memtune.backends.base import Backend
 from memtune.errors import MemtuneError
@@ -20,6 +22,17 @@ def current() -> Backend:
     import keras
 
     return named(keras.config.backend())
+
+
+def loaded() -> Backend | None:
+    """Returns that back end, if Keras has been imported."""
+    config = getattr(sys.modules.get("keras"), "config", None)
+    return named(config.backend()) if config and config.backend() in NAMES else None
+
+
+def installed() -> list[str]:
+    """Returns the names of those that could be imported."""
+    return [name for name in NAMES if importlib.util.find_spec(name)]
 
 
 def named(name: str) -> Backend:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from memtune import importing
 from memtune.backends.dataflow import Step
 from memtune.errors import DeviceError
+from memtune.importing import Around
 from memtune.meters.nesting import CardUse
 from memtune.meters.nvml import Card
 
@@ -146,8 +147,8 @@ class Backend(abc.ABC):
         return self.has_started()
 
     @abc.abstractmethod
-    def before_start(self, act: Callable[[], None]) -> None:
-        """Calls `act` at the last moment at which `limit` still works."""
+    def around_start(self, around: Around) -> None:
+        """Has the back end start inside `around()`, on entering which `limit` still works."""
 
     @abc.abstractmethod
     def visible_gpus(self) -> list[int] | None:

@@ -32,7 +32,7 @@ class Gates:
     """Guards one run.
 
     Args:
-        report: Takes each estimate. If `room` refuses one, the run ends there.
+        report: Takes each estimate, and why `room` refuses it if it does. The run then ends.
         savers: See `Inputs.of_fit`.
         wait_for_room: Called before a model that has passed takes its memory.
     """
@@ -41,7 +41,7 @@ class Gates:
         self,
         backend: Backend,
         room: Room,
-        report: Callable[[Estimate], None],
+        report: Callable[[Estimate, str | None], None],
         savers: tuple[type, ...] = (),
         wait_for_room: Callable[[], None] = lambda: None,
     ) -> None:
@@ -106,8 +106,8 @@ class Gates:
             yield
 
     def _pass(self, estimate: Estimate) -> None:
-        self._report(estimate)
-        if self._room.refusal(estimate):
+        self._report(estimate, refusal := self._room.refusal(estimate))
+        if refusal:
             raise _TurnedAway
 
 

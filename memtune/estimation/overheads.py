@@ -36,8 +36,8 @@ class Overheads:
 _ON_HOST = {
     Runtime.TENSORFLOW_POOLED: Overheads(0, 28_000, 0.15, (0.88, 1.19), 18_000, Copies(2, 2)),
     Runtime.TENSORFLOW: Overheads(2 * MIB, 26_000, 0.08, (0.9, 1.39), 18_000, Copies(2, 2)),
-    Runtime.JAX: Overheads(80 * MIB, 60_000, 0.1, (0.8, 1.3)),
-    Runtime.TORCH: Overheads(20 * MIB, 2_000, 0.1, (0.8, 1.3)),
+    Runtime.JAX: Overheads(99 * MIB, 60_000, 0.24, (0.84, 1.51)),
+    Runtime.TORCH: Overheads(12 * MIB, 10_000, 0.0, (0.95, 1.45)),
 }
 _TENSORFLOW_WITH_XLA = Overheads(83 * MIB, 68_000, 0.16, (0.9, 1.54), 18_000, Copies(2, 2))
 # Not fitted: TensorFlow has not been measured on a card, where autotuning borrows what is free.

@@ -68,6 +68,14 @@ class Estimate:
         """Where the peak is likely to fall."""
         return self.range_bytes and (self.range_bytes[0] / MIB, self.range_bytes[1] / MIB)
 
+    def as_plain_data(self) -> dict[str, object]:
+        """Returns the figures in MiB, as JSON can hold them."""
+        names = ("device", "peak_mb", "lower_bound_mb", "range_mb", "reason", "calibrated")
+        return {
+            **{name: getattr(self, name) for name in (*names, "parameters", "breakdown", "layers")},
+            "tensors": [tensor._asdict() for tensor in self.tensors],
+        }
+
     def __repr__(self) -> str:
         sections = {
             "Of which": self.breakdown.items(),

@@ -15,6 +15,9 @@ from memtune.errors import TransferError
 from memtune.isolation import plain
 from memtune.isolation.plain import Failure
 
+RUN, INBOX, FIRST_OF_TASK = range(3)
+"""Whom a call is for: the process's own run, the caller's `Inbox`, or an object of the task."""
+
 _LENGTH = struct.Struct("!Q")
 _CHUNK_BYTES = 2**20
 
@@ -56,6 +59,12 @@ class Remote:
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method. From another process, the arguments must be plain data."""
         return getattr(self.server, method)(*args, **kwargs)
+
+
+def addressee(request: bytes) -> int:
+    """Returns the index of the object that a call is for."""
+    index: int = pickle.loads(request)[0]
+    return index
 
 
 def answer(request: bytes, servers: Sequence[object]) -> bytes:

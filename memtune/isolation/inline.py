@@ -19,7 +19,7 @@ from memtune.isolation import verdict
 from memtune.isolation.limits import Limits
 from memtune.isolation.payload import Task
 from memtune.isolation.plain import Failure
-from memtune.isolation.run import Run
+from memtune.isolation.run import Place, Run
 from memtune.isolation.verdict import Evidence, Outcome, Report
 from memtune.isolation.watchdog import Watchdog
 from memtune.meters import heap, host
@@ -79,7 +79,7 @@ class InlineRunner:
                 self._backend.arrays_on_host(),
                 _between_batches(stop_if_over),
             ):
-                value = task.function(**task.arguments)
+                value = task.call(Place(limits))
         except _Stop:
             pass
         except Exception as raised:

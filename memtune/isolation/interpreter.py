@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import IO
+from typing import IO, Any
 
 _BOOT = """\
 import json, os, sys
@@ -26,28 +26,33 @@ def start(
     stderr: int | IO[bytes],
 ) -> "subprocess.Popen[bytes]":
     """Runs `module.main(*descriptors)` in a process that Ctrl-C at the terminal does not reach."""
+    return start_attached(
+        module,
+        descriptors,
+        # On PyTorch, importing Keras looks for a card. Through CUDA, no fork could then use one.
+        env={**os.environ, "KERAS_BACKEND": backend_name, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+
+
+def start_attached(
+    module: str, descriptors: Sequence[int], **options: Any
+) -> "subprocess.Popen[bytes]":
+    """Runs `module.main(*descriptors)`, by default with this process's terminal and streams."""
     if sys.platform == "win32":
         import msvcrt
 
         handles = [msvcrt.get_osfhandle(descriptor) for descriptor in descriptors]
         for handle in handles:
             os.set_handle_inheritable(handle, True)
-        inherited, flags = [], subprocess.CREATE_NEW_PROCESS_GROUP
-        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
+        options["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
     else:
-        handles = inherited = list(descriptors)
-        flags, startup = 0, None
+        handles = options["pass_fds"] = list(descriptors)
     path = [os.path.abspath(entry) for entry in sys.path]
-    options = ["-P", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
-    return subprocess.Popen(
-        [sys.executable, *options, "-c", _BOOT, json.dumps([module, path, handles])],
-        # On PyTorch, importing Keras looks for a card. Through CUDA, no fork could then use one.
-        env={**os.environ, "KERAS_BACKEND": backend_name, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
-        stdin=subprocess.DEVNULL,
-        stdout=stdout,
-        stderr=stderr,
-        pass_fds=inherited,
-        start_new_session=True,
-        creationflags=flags,
-        startupinfo=startup,
-    )
+    flags = ["-P", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
+    command = [sys.executable, *flags, "-c", _BOOT, json.dumps([module, path, handles])]
+    return subprocess.Popen(command, **options)

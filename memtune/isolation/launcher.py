@@ -114,7 +114,7 @@ class Launcher:
     def linger(self, seconds: float) -> None:
         """Keeps the template for a while from now, whoever else holds it."""
         with self._turn:
-            earlier, self._timer = self._timer, threading.Timer(seconds, self._stop_lingering)
+            earlier, self._timer = self._timer, threading.Timer(seconds, self._time_is_up)
             self._timer.daemon = True
             self._timer.start()
             if earlier:
@@ -122,9 +122,16 @@ class Launcher:
             else:
                 self.hold()
 
-    def _stop_lingering(self) -> None:
+    def _time_is_up(self) -> None:
         with self._turn:
             if self._timer is threading.current_thread():
+                self.stop_lingering()
+
+    def stop_lingering(self) -> None:
+        """Undoes `linger` now."""
+        with self._turn:
+            if self._timer:
+                self._timer.cancel()
                 self._timer = None
                 self.release()
 
@@ -135,7 +142,7 @@ class Launcher:
             descriptors: Its standard output and error, then the arguments of `worker.main`.
             modules: What it will import, which a template can import once for all.
         """
-        if _start_method() == "fork":
+        if start_method() == "fork":
             with self._turn:
                 return self._fork(backend_name, descriptors, modules)
         stdout, stderr, *rest = descriptors
@@ -165,7 +172,7 @@ class Launcher:
         return template.close() if template else ""
 
 
-def _start_method() -> str:
+def start_method() -> str:
     """On macOS the system's own libraries do not survive a fork, and Windows has none."""
     methods = ("fork", "spawn") if sys.platform == "linux" else ("spawn",)
     chosen = os.environ.get("MEMTUNE_START_METHOD") or methods[0]

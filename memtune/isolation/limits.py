@@ -34,12 +34,13 @@ class Limits:
 
     def on_cards(self, places: Sequence[int]) -> Self:
         """Returns the limits of a run that gets only some of the cards."""
-        gpus = self.gpus
-        parts = gpus.cards, gpus.indices, gpus.limit_bytes
-        cards, indices, caps = (tuple(part[place] for place in places if part) for part in parts)
-        return dataclasses.replace(
-            self, gpus=Gpus(cards, indices, caps, gpus.reserve, gpus.are_hidden)
-        )  # type: ignore[arg-type]
+        gpus = dataclasses.replace(
+            self.gpus,
+            cards=tuple(self.gpus.cards[place] for place in places),
+            indices=tuple(self.gpus.indices[place] for place in places),
+            limit_bytes=tuple(self.gpus.limit_bytes[place] for place in places if self.gpu_bytes),
+        )
+        return dataclasses.replace(self, gpus=gpus)
 
     def for_device(self, device: str | None) -> Self | None:
         """Returns the limits that hold for a record of that device; `None` if it is not here."""
@@ -105,20 +106,23 @@ class Request:
         max_ram = parse_size("max_ram_mb", max_ram_mb)
         return cls(max_gpu, max_ram, reserve, _parse_gpus(gpus), seconds)
 
-    def resolve(self, backend: Backend) -> Limits:
+    def resolve(self, backend: Backend | None) -> Limits:
         """Finds the cards, and turns shares into bytes. The back end is not started.
+
+        Args:
+            backend: `None` if it is not known yet.
 
         Raises:
             ArgumentError: If `gpus` names a card that is not visible, or nothing can be reserved.
             DeviceError: If a budget is a share of a card whose size the driver does not tell.
         """
-        if self.reserve and not backend.can_reserve:
+        if self.reserve and backend and not backend.can_reserve:
             raise ArgumentError(
                 f'allocation="reserve" is not possible on {backend.title}, whose limit sets '
                 'nothing aside. Use allocation="growth": max_gpu_mb still holds.'
             )
         visible = [] if self.gpus == () else visibility.visible_cards()
-        indices = self._choose(visible, backend.visible_gpus())
+        indices = self._choose(visible, backend.visible_gpus() if backend else None)
         cards = tuple(visible[index] for index in indices)
         host_sizes = {"max_ram_mb": self.max_ram, "max_gpu_mb": None if cards else self.max_gpu}
         total = Machine().total_bytes

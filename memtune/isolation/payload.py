@@ -11,7 +11,7 @@ import pickle
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,9 +21,10 @@ from memtune.backends import feeds, keras_objects, transfer
 from memtune.backends.base import Handle
 from memtune.backends.keras_state import KerasState
 from memtune.errors import MemtuneError, TransferError
-from memtune.isolation import own_code, shared, trail
+from memtune.isolation import channel, own_code, shared, trail
 from memtune.isolation.channel import Proxy, Remote
 from memtune.isolation.own_code import Origin
+from memtune.isolation.run import Place
 from memtune.isolation.shared import SharedArrays
 
 T = TypeVar("T")
@@ -38,11 +39,21 @@ class Task:
     Attributes:
         arguments: By keyword. Their names are used to point at anything that cannot travel.
         substitutes: Objects, by `id`, that another process gets something else in place of.
+        wants_place: Whether the function also takes its `Place`, as `place`.
+        folder: Where it writes its files. From another machine, they are brought there.
+        reads: The parts of that folder that it needs.
     """
 
     function: Callable[..., Any]
     arguments: Mapping[str, Any]
     substitutes: Mapping[int, object] = field(default_factory=dict)
+    wants_place: bool = False
+    folder: str | None = None
+    reads: Sequence[str] = ()
+
+    def call(self, place: Place) -> Any:
+        """Makes the call."""
+        return self.function(**self.arguments, **{"place": place} if self.wants_place else {})
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,7 @@ class Payload:
 
     Attributes:
         imports: The installed modules that unpacking will import.
-        servers: What stays in the caller, at the index of its `Proxy`. Index 0 is left vacant.
+        servers: What stays in the caller, in the order of the indices of their `Proxy` objects.
     """
 
     data: bytes
@@ -76,12 +87,15 @@ class _Detours:
 class Packer:
     """Packs the tasks of one search, each as its objects are at that moment.
 
+    Args:
+        is_local: Whether they run on this machine, with its files and within reach of its feeds.
+
     Attributes:
         arrays: The large arrays of the last task, which are not part of its payload.
     """
 
-    def __init__(self) -> None:
-        self.arrays = SharedArrays()
+    def __init__(self, is_local: bool) -> None:
+        self.arrays = SharedArrays(is_local)
         self._detours = _Detours()
         self._worked_out: dict[int, _WorkedOut] = {}
 
@@ -129,10 +143,11 @@ class Packer:
             return
         what = f"{found.path}, a {type(found.value).__name__}," if found else "An object"
         if found is None or found.module is None or found.module in self._detours.modules:
+            way_out = 'pass isolation="inline"' if self.arrays.is_local else "leave cluster= out"
             raise TransferError(
                 f"{what} cannot be sent to a trial's process: {str(error).rstrip('.')}. Create it "
                 "inside the function that uses it, copy what you need of it into plain variables, "
-                'or pass isolation="inline".'
+                f"or {way_out}."
             ) from error
         self._detours.modules.add(found.module)
         warnings.warn(
@@ -159,7 +174,7 @@ class _Pickler(cloudpickle.Pickler):
         self._detours = detours
         self._earlier = worked_out
         self._imports: dict[str, None] = {}
-        self._servers: list[object] = [None]
+        self._servers: list[object] = []
         self._members: list[tuple[Origin, str, object]] = []
         self._unfilled: list[tuple[object, dict[str, Any]]] = []
         self._sources: dict[str, Any] = {}
@@ -170,7 +185,7 @@ class _Pickler(cloudpickle.Pickler):
         # In parts, since the settings must be in force while the task is unpickled, and only
         # pickling one part tells what else of the user's code and models it needs.
         self.dump(keras_state)
-        self.dump((task.function, dict(task.arguments)))
+        self.dump((task.function, dict(task.arguments), task.wants_place))
         while self._members or self._unfilled:
             part, self._members, self._unfilled = (self._members, self._unfilled), [], []
             self.dump(part)
@@ -189,6 +204,11 @@ class _Pickler(cloudpickle.Pickler):
         self._unfilled.append((empty, attributes))
 
     def leave_behind(self, server: object) -> Handle:
+        if not self._arrays.is_local:
+            raise TransferError(
+                "it must be fed from this process, and a cluster's trials are not. Arrays and a "
+                "keras.utils.PyDataset can go"
+            )
         return Remote(server)
 
     def reducer_override(self, value: Any) -> Any:
@@ -197,7 +217,7 @@ class _Pickler(cloudpickle.Pickler):
             return _identity, (self._substitutes[id(value)],)
         if isinstance(value, Remote):
             self._servers.append(value.server)
-            return Proxy, (len(self._servers) - 1,)
+            return Proxy, (channel.FIRST_OF_TASK + len(self._servers) - 1,)
         if shared.is_large_array(value):
             return self._arrays.reduce(value)
         if isinstance(value, types.ModuleType):
@@ -208,7 +228,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, type | types.FunctionType):
             return self._reduce_code(value)
         if isinstance(value, types.GeneratorType):  # It goes on from trial to trial, as in stock.
-            return feeds.items_of, (Remote(feeds.Feed(lambda: value, read_ahead=False)),)
+            return feeds.items_of, (self.leave_behind(feeds.Feed(lambda: value, read_ahead=False)),)
         if isinstance(value, _CACHED_FUNCTION) and self._by_value(
             sys.modules.get(value.__module__)
         ):
@@ -283,11 +303,11 @@ def unpack(data: bytes) -> Task:
     """Unpacks a payload in the trial's process, and takes over the caller's Keras settings."""
     unpickler = pickle.Unpickler(io.BytesIO(data))
     unpickler.load().take_over()
-    function, arguments = unpickler.load()
+    function, arguments, wants_place = unpickler.load()
     unfilled = []
     while isinstance(part := unpickler.load(), tuple):
         own_code.publish(part[0])
         unfilled += part[1]
     keras_objects.fill(unfilled)
     linecache.cache.update(part)
-    return Task(function, arguments)
+    return Task(function, arguments, wants_place=wants_place)

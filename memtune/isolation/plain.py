@@ -31,6 +31,7 @@ _PLAIN_PACKAGES = frozenset(
         "zoneinfo",
     }
 )
+_BACK_END_PACKAGES = frozenset({"keras", "tensorflow", "jax", "jaxlib", "torch"})
 _OWN_MODULES = (
     "memtune.backends.oom",
     "memtune.estimation.result",
@@ -51,6 +52,17 @@ class PlainPickler(pickle.Pickler):
             on_host = value.detach().cpu() if hasattr(value, "detach") else value
             return np.asarray, (np.asarray(on_host),)
         raise pickle.PicklingError(f"{type(value).__name__} is not plain data")
+
+
+class ValuePickler(PlainPickler):
+    """Also pickles the user's own objects, and those of any library but a back end."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) or not is_tensor(value):
+            kinds = (value if isinstance(value, type) else type(value)).__mro__
+            if not _BACK_END_PACKAGES & {str(one.__module__).partition(".")[0] for one in kinds}:
+                return NotImplemented
+        return super().reducer_override(value)
 
 
 def is_tensor(value: object) -> bool:

@@ -1,16 +1,23 @@
 """Finding out, before the first run, that a budget cannot be met."""
 
+import functools
 import os
+import sys
 import warnings
+from collections.abc import Iterator
 
-from memtune.budget import MIB, format_size
+from memtune.backends.base import Gpus
+from memtune.budget import MIB, Size, format_size
 from memtune.errors import BudgetError
-from memtune.isolation.limits import Limits
+from memtune.isolation.limits import Limits, Request
 from memtune.meters import nvml
 from memtune.meters.nvml import Card
 
 # About what a CUDA context takes: with less free, no trial can even start.
 CONTEXT_BYTES = 300 * MIB
+_ROOMY_CONTEXT_BYTES = 1024 * MIB
+# A share such as "25%" is probably meant for that many processes, and one of "2%" is not.
+_MOST_SHARERS = 5
 
 
 def is_crowded(card: Card, cap: int, room: int) -> bool:
@@ -58,13 +65,55 @@ def keep_usable_cards(limits: Limits) -> Limits:
     return limits.on_cards(usable)
 
 
-def _check_card(card: Card, cap: int, reserve: bool, in_caller: bool) -> None:
+def doubts_about_share(gpus: Gpus, size: Size | None) -> Iterator[str]:
+    """For a process that limits itself: yields why a cap leaves no room for a CUDA context.
+
+    Raises:
+        BudgetError: If a cap is more than its card has.
+    """
+    for card, cap in zip(gpus.cards, gpus.limit_bytes, strict=False):
+        _check_size(card, cap, reserve=False)
+        total, free = card.total_bytes, nvml.free_bytes(card)
+        if not (total and size):
+            continue
+        sharers = total // cap if size.is_percent else 1
+        context = f"a CUDA context takes {format_size(CONTEXT_BYTES)} or more beside the limit"
+        if sharers * (cap + CONTEXT_BYTES) > total and sharers <= _MOST_SHARERS:
+            most = int(100 * (total / sharers - _ROOMY_CONTEXT_BYTES) / total)
+            who = f"{sharers} processes" if sharers > 1 else "a process"
+            yield (
+                f"{card.name} has no room for {who} of {format_size(cap)}, since {context}. "
+                f'Try max_gpu_mb="{most}%".'
+            )
+        elif free is not None and cap + CONTEXT_BYTES > free:
+            yield (
+                f"{card.name} has {format_size(free)} free for a limit of {format_size(cap)}, and "
+                f"{context}. {_blame(0, nvml.holders(card))}"
+            )
+
+
+def say_if_held_against_host(request: Request, limits: Limits) -> None:
+    """Says, once in a process, that `max_gpu_mb` means something else here."""
+    if request.max_gpu and not limits.gpus.cards:
+        _say_once("No GPU, so max_gpu_mb is held against host memory.")
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    print(f"memtune: {text}", file=sys.stderr)
+
+
+def _check_size(card: Card, cap: int, reserve: bool) -> None:
     if card.total_bytes and cap + reserve * CONTEXT_BYTES > card.total_bytes:
         raise BudgetError(
             f"max_gpu_mb is {format_size(cap)}, but {card.name} has only "
             f"{format_size(card.total_bytes)}, of which the CUDA context takes some. Lower it, or "
             'give a share such as "90%".'
         )
+
+
+def _check_card(card: Card, cap: int, reserve: bool, in_caller: bool) -> None:
+    _check_size(card, cap, reserve)
     room, holders = nvml.free_bytes(card), nvml.holders(card)
     own = holders.pop(os.getpid(), 0)
     if room is None or (in_caller and not own):

@@ -1,6 +1,22 @@
 """A task that has been started."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from memtune.isolation.limits import Limits
 from memtune.isolation.verdict import Outcome
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a task runs.
+
+    Attributes:
+        folder: On another machine, what stands in for the task's own `folder`.
+    """
+
+    limits: Limits
+    folder: str | None = None
 
 
 class Run:
@@ -8,9 +24,11 @@ class Run:
 
     Attributes:
         outcome: Once it has ended.
+        on_arrival: Is told the limits whenever the run starts, or starts over, on another machine.
     """
 
     outcome: Outcome | None = None
+    on_arrival: Callable[[Limits], None] = staticmethod(lambda limits: None)
 
     def close(self) -> None:
         """Ends the run if it has not ended, with no outcome."""

@@ -75,11 +75,15 @@ class SharedArrays:
     """The caller's side: which arrays are in the file, and where.
 
     Attributes:
+        is_local: Whether trials run on this machine, and so can map the user's own files.
+        version: Changes whenever the file does.
         mapped_bytes: The size of the user's own memory maps that this round referred to.
         may_overwrite: If not, an array that has changed makes the whole file stale.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_local: bool = True) -> None:
+        self.is_local = is_local
+        self.version = 0
         self._opened: IO[bytes] | None = None
         self._copies: dict[object, list[_Copy]] = {}
         self.size_bytes = 0
@@ -89,18 +93,25 @@ class SharedArrays:
 
     @property
     def _file(self) -> IO[bytes]:
-        self._opened = self._opened or _nameless_file()
+        self._opened = self._opened or nameless_file()
         return self._opened
 
     def fileno(self) -> int:
         """Returns the file's descriptor, for a trial to inherit."""
         return self._file.fileno()
 
+    def contents(self) -> Array:
+        """Returns the file's bytes, without copying them."""
+        if not self.size_bytes:
+            return np.empty(0, np.uint8)
+        return np.frombuffer(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
     def close(self) -> None:
         """Lets go of every array; the memory returns once no trial maps it."""
         if self._opened:
             self._opened.close()
         self._opened = None
+        self.version += 1
         self._copies.clear()
         self._is_outdated = False
         self.size_bytes = 0
@@ -121,7 +132,12 @@ class SharedArrays:
     def reduce(self, array: Array) -> Reduction:
         """Puts an array in the file unless it is there, and says how a trial finds it."""
         root = _root(array)
-        if isinstance(root, np.memmap) and root.mode != "c" and _is_still_on_disk(root):
+        if (
+            self.is_local
+            and isinstance(root, np.memmap)
+            and root.mode != "c"
+            and _is_still_on_disk(root)
+        ):
             self.mapped_bytes += array.nbytes
             layout = _layout(array, root.offset + array.ctypes.data - root.ctypes.data)
             return _open_mapped, (os.fspath(root.filename or ""), root.mode == "r", layout)
@@ -164,9 +180,11 @@ class SharedArrays:
                 self._file.write(block.reshape(-1).view(np.uint8).data)
             self._file.flush()
             copy.checksum = checksum
+            self.version += 1
 
 
-def _nameless_file() -> IO[bytes]:
+def nameless_file() -> IO[bytes]:
+    """Returns a file that is gone once no process has it open or mapped."""
     if sys.platform == "linux" and hasattr(os, "memfd_create"):
         return open(os.memfd_create("memtune-arrays"), "w+b")
     return tempfile.TemporaryFile()

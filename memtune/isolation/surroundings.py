@@ -1,6 +1,7 @@
 """The interpreter's state that a trial takes over, and the warnings and logs that it hands back."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -43,6 +44,13 @@ class Surroundings:
                 if isinstance(one, logging.Logger) and one.level
             },
             logging.root.manager.disable,
+        )
+
+    def moved_here(self) -> Self:
+        """On another machine: returns them with this one's variables, directory and path."""
+        here = self.capture()
+        return dataclasses.replace(
+            self, environment=here.environment, directory=here.directory, path=here.path
         )
 
     def enter(self) -> None:

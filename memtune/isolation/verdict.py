@@ -53,12 +53,14 @@ class Outcome:
         value: What the task returned.
         error: What the task raised, if it raised.
         card_ran_out: Whether it was a card, and not the host, that had too little memory.
+        failure: `error` as plain data.
     """
 
     record: Record
     value: Any = None
     error: BaseException | None = None
     card_ran_out: bool = False
+    failure: Failure | None = None
 
 
 def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Outcome:
@@ -70,6 +72,7 @@ def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Ou
         peak_ram_bytes=usage.peak_ram_bytes,
         gpu_process_bytes=usage.gpu_process_bytes,
         seconds=usage.seconds,
+        timeline=usage.timeline,
     )
     on_card = False
     if usage.breach:
@@ -85,7 +88,8 @@ def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Ou
         record = _crashed(record, evidence)
     elif report.failure:
         record = _end(record, Reason.ERROR, report.failure.traceback)
-    return Outcome(record, report.value if report else None, error, on_card)
+    value, failure = (report.value, report.failure) if report else (None, None)
+    return Outcome(record, value, error, on_card, failure)
 
 
 def is_over_cap(limits: Limits, gpu_peaks: tuple[int, ...]) -> bool:

@@ -17,6 +17,7 @@ from memtune.meters import nvml
 from memtune.meters.host import HostMeter
 from memtune.meters.machine import Machine
 from memtune.records import Reason
+from memtune.timeline import Point, Timeline
 
 # The pause between samples is the time in which a trial could use up the room that it has left.
 _FASTEST_BYTES_PER_SECOND = 20 * 1024 * MIB
@@ -47,6 +48,7 @@ class Usage:
     host_crowded: bool = False
     crowded_cards: frozenset[int] = frozenset()
     killed_by_kernel: bool = False
+    timeline: tuple[Point, ...] = ()
 
 
 class Watchdog:
@@ -56,6 +58,8 @@ class Watchdog:
         pid: The process, idle and with its device started.
         borrowed_bytes: See `HostMeter`.
         on_end: Called, in the watchdog's thread, at a breach or when the process has ended.
+        read_gpu: What the timeline shows of the cards; by default what the driver sees it hold.
+        points: The most that the timeline keeps.
 
     Attributes:
         breach: Why the trial must be stopped, once it must.
@@ -68,14 +72,18 @@ class Watchdog:
         limits: Limits,
         borrowed_bytes: int = 0,
         on_end: Callable[[], None] = lambda: None,
+        read_gpu: Callable[[], int | None] | None = None,
+        points: int = 64,
     ) -> None:
         self.breach: Reason | None = None
-        self._pid = pid
-        self._limits = limits
+        self.limits = limits
+        self.timeline = Timeline(points)
         self._on_end = on_end
         self._meter = HostMeter(pid, borrowed_bytes)
         self._room = _MachineRoom()
         self._cards = _CardWatch(limits, lambda: [pid, *self.children])
+        self._read_gpu = read_gpu or (lambda: self._cards.held_bytes)
+        self._turn = threading.Lock()
         self.held_bytes = 0
         self.clock = _Clock()
         self._finished = threading.Event()
@@ -89,14 +97,33 @@ class Watchdog:
         """The process's living descendants."""
         return self._meter.children
 
+    @property
+    def peak_bytes(self) -> int:
+        """The most host memory so far."""
+        return self._meter.peak_bytes
+
+    def discount(self, holds: bool) -> None:
+        """See `HostMeter.discount`."""
+        self._meter.discount(holds)
+
+    def sample(self) -> int | None:
+        """Returns the host memory held now; `None` once the process has ended."""
+        with self._turn:
+            before, held = self.peak_bytes, self._meter.sample()
+            if held is not None:
+                self.held_bytes = held
+                highest = self.peak_bytes if self.peak_bytes > before else held
+                self.timeline.add(Point(self.clock.seconds(), highest, self._read_gpu()))
+            return held
+
     def finish(self) -> Usage:
         """Takes a last sample, and stops watching."""
         seconds = self.clock.seconds()
         self._finished.set()
         for thread in self._threads:
             thread.join()
-        self._meter.sample()
         self._cards.sample()
+        self.sample()
         return Usage(
             peak_ram_bytes=self._meter.peak_bytes,
             gpu_process_bytes=self._cards.peak_bytes,
@@ -105,24 +132,26 @@ class Watchdog:
             host_crowded=self._room.is_crowded,
             crowded_cards=frozenset(self._cards.crowded),
             killed_by_kernel=self._room.has_seen_a_kill(),
+            timeline=self.timeline.points,
         )
 
     def _is_over_budget(self) -> bool:
-        return self._meter.peak_bytes > (self._limits.ram_bytes or math.inf)
+        return self.peak_bytes > (self.limits.ram_bytes or math.inf)
+
+    def _find_breach(self, room: int) -> Reason | None:
+        if self._is_over_budget():
+            return Reason.OVER_BUDGET
+        if room <= 0:
+            return Reason.OUT_OF_MEMORY
+        return Reason.TIMEOUT if self.clock.seconds() > (self.limits.seconds or math.inf) else None
 
     def _watch_host(self) -> None:
-        while (held := self._meter.sample()) is not None:
-            self.held_bytes = held
+        while (held := self.sample()) is not None:
             room = self._room.left(held)
-            if self._is_over_budget():
-                self.breach = Reason.OVER_BUDGET
-            elif room <= 0:
-                self.breach = Reason.OUT_OF_MEMORY
-            elif self.clock.seconds() > (self._limits.seconds or math.inf):
-                self.breach = Reason.TIMEOUT
-            if self.breach:
-                break
-            headroom = min(room, (self._limits.ram_bytes or math.inf) - held)
+            if not self.breach and (breach := self._find_breach(room)):
+                self.breach = breach
+                self._on_end()
+            headroom = min(room, (self.limits.ram_bytes or math.inf) - held)
             pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, headroom / _FASTEST_BYTES_PER_SECOND))
             if self._finished.wait(pause):
                 return
@@ -183,6 +212,7 @@ class _CardWatch:
 
     def __init__(self, limits: Limits, pids: Callable[[], list[int]]) -> None:
         self.peak_bytes: int | None = None
+        self.held_bytes: int | None = None
         self.crowded: set[int] = set()
         self._gpus = limits.gpus
         self._pids = pids
@@ -190,12 +220,15 @@ class _CardWatch:
         self.sample()
 
     def sample(self) -> None:
+        holdings = []
         for index, card in enumerate(self._gpus.cards):
             free, held = nvml.free_bytes(card), nvml.held_bytes(card, self._pids())
             if held is not None:
+                holdings.append(held)
                 self.peak_bytes = max(self.peak_bytes or 0, held)
             if held is not None and free is not None:
                 room, caps = free + held, self._gpus.limit_bytes
                 has_shrunk = room < self._at_start.setdefault(index, room) - _NEIGHBOUR_BYTES
                 if preflight.is_crowded(card, caps[index], room) if caps else has_shrunk:
                     self.crowded.add(index)
+        self.held_bytes = max(holdings, default=None)

@@ -21,8 +21,8 @@ from memtune.backends.base import Backend
 from memtune.errors import TransferError
 from memtune.isolation import channel, lifeline, output, plain, shared
 from memtune.isolation.channel import Proxy
-from memtune.isolation.limits import Limits
 from memtune.isolation.plain import Failure
+from memtune.isolation.run import Place
 from memtune.isolation.surroundings import Surroundings
 from memtune.isolation.verdict import Report
 from memtune.meters import heap, host
@@ -34,7 +34,6 @@ class Setup:
     """What a trial does before it counts as started."""
 
     backend: Backend
-    limits: Limits
     settings: dict[str, Any]
     seed: int
     numpy_seed: int
@@ -59,18 +58,21 @@ def main(requests: int, replies: int, caller: int, arrays: int) -> NoReturn:
     faulthandler.enable(all_threads=False)
     _volunteer_for_the_kernel()
     channel.connect(requests, replies)
-    surroundings, setup, payload = (channel.receive(replies) for _ in range(3))
+    circumstances, setup, payload = (channel.receive(replies) for _ in range(3))
     try:
-        report = _run(pickle.loads(surroundings), setup, payload, arrays)
+        surroundings, place = pickle.loads(circumstances)
+        report = _run(surroundings, place, setup, payload, arrays)
     except BaseException as error:
         report = Report(failure=Failure.of(error), started=False)
     if channel.is_connected():  # A process that the task forked may come out here too.
-        Proxy(0).call("finish", report)
+        Proxy(channel.RUN).call("finish", report)
         _tidy_up()
     os._exit(0)
 
 
-def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays: int) -> Report:
+def _run(
+    surroundings: Surroundings, place: Place, packed_setup: bytes, payload: bytes, arrays: int
+) -> Report:
     surroundings.enter()
     setup: Setup = pickle.loads(packed_setup)
     from memtune.isolation.payload import unpack  # Imports Keras, so only now.
@@ -78,17 +80,16 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
     backend = setup.backend
     backend.warm_up()
     heap.return_large_blocks()
-    backend.start(setup.limits.gpus, setup.settings, setup.seed)
+    backend.start(place.limits.gpus, setup.settings, setup.seed)
     random.seed(setup.seed)
     np.random.seed(setup.numpy_seed)
     import_all(setup.imports)
-    if setup.limits.threads:
-        threadpoolctl.threadpool_limits(setup.limits.threads)
+    if place.limits.threads:
+        threadpoolctl.threadpool_limits(place.limits.threads)
     shared.attach(arrays, setup.shared_bytes)
-    host.reset_high_water()
     peaks = GpuPeaks(backend)
     output.mark_start()
-    Proxy(0).call("start")
+    begin_measuring()
 
     value, failure = None, None
     try:
@@ -98,18 +99,35 @@ def _run(surroundings: Surroundings, packed_setup: bytes, payload: bytes, arrays
             f"A trial's process could not load what it was sent: {error!r}. Create that object "
             'inside the function that uses it, or pass isolation="inline".'
         ) from error
-    surroundings.report_to(Proxy(0))
+    surroundings.report_to(Proxy(channel.INBOX))
     try:
         with _epilogue, backend.arrays_on_host():
             try:
-                value = task.function(**task.arguments)
+                value = task.call(place)
             finally:
                 if channel.is_connected():
-                    Proxy(0).call("stop")
+                    Proxy(channel.RUN).call("stop")
         plain.dumps(value)
     except BaseException as error:
         value, failure = None, Failure.of(error)
-    return Report(value, failure, peaks.at_least() if setup.limits.gpus.cards else ())
+    return Report(value, failure, peaks.at_least() if place.limits.gpus.cards else ())
+
+
+class _Watcher:
+    """The caller's watchdog, as a witness in this process."""
+
+    def sample(self) -> None:
+        Proxy(channel.RUN).call("sample")
+
+
+_watcher = _Watcher()
+
+
+def begin_measuring() -> None:
+    """Tells the caller that this process is idle: from here on, its memory counts."""
+    host.reset_high_water()
+    Proxy(channel.RUN).call("start")
+    host.witnesses.add(_watcher)
 
 
 def import_all(modules: Iterable[str]) -> None:

@@ -7,8 +7,10 @@ the kernel can drop them at any time.
 
 import contextlib
 import os
+import threading
 import time
-from typing import NamedTuple
+import weakref
+from typing import NamedTuple, Protocol
 
 import psutil
 
@@ -52,6 +54,16 @@ def _read_portably(pid: int) -> Reading | None:
     return Reading(held) if held else None
 
 
+class Witness(Protocol):
+    """Whoever relies on this process's high-water mark."""
+
+    def sample(self) -> object:
+        """Takes note of it."""
+
+
+witnesses: "weakref.WeakSet[Witness]" = weakref.WeakSet()
+
+
 class HostMeter:
     """Follows a process and the children that it starts from now on.
 
@@ -72,6 +84,10 @@ class HostMeter:
         self._children: dict[int, _Child] = {}
         self._seen = set(psutil.pids())
         self._next_scan = 0.0
+        self._held_before_discount: int | None = None
+        self._turn = threading.RLock()
+        if pid == os.getpid():
+            witnesses.add(self)
 
     @property
     def children(self) -> list[int]:
@@ -80,15 +96,25 @@ class HostMeter:
 
     def sample(self) -> int | None:
         """Returns the bytes held now and updates the peak; `None` once the process has ended."""
-        children = self._sample_children()
-        reading = read_process(self._pid)
-        if reading is None:
-            return None
-        own = self._owned(reading) - self._baseline
-        held = max(0, own) + children
-        self.peak_bytes = max(self.peak_bytes, held, own + self._spike(reading))
-        self._last = reading
-        return held
+        with self._turn:
+            children = self._sample_children()
+            reading = read_process(self._pid)
+            if reading is None:
+                return None
+            if self._held_before_discount is not None:
+                self._baseline = self._owned(reading) - self._held_before_discount
+                self._last = reading
+            own = self._owned(reading) - self._baseline
+            held = max(0, own) + children
+            self.peak_bytes = max(self.peak_bytes, held, own + self._spike(reading))
+            self._last = reading
+            return held
+
+    def discount(self, holds: bool) -> None:
+        """While it holds, whatever the process itself takes raises the zero, and no figure."""
+        with self._turn:
+            self.sample()
+            self._held_before_discount = self._owned(self._last) - self._baseline if holds else None
 
     def _owned(self, reading: Reading) -> int:
         return reading.anonymous + max(0, reading.shared - self._borrowed)
@@ -161,7 +187,25 @@ class _Child:
         return rollup["Anonymous"] - max(0, private)
 
 
-def reset_high_water() -> None:
-    """Lowers this process's high-water mark to its present size, where the kernel allows it."""
-    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
-        file.write("5")
+def reset_high_water() -> bool:
+    """Lowers this process's high-water mark to its present size. Tells whether the kernel let it.
+
+    The witnesses see the mark before and after, so that blocks nest without hiding a spike.
+    """
+    _call_witnesses()
+    try:
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+    except OSError:
+        return False
+    _call_witnesses()
+    return True
+
+
+def _call_witnesses() -> None:
+    for witness in list(witnesses):
+        witness.sample()
+
+
+if hasattr(os, "register_at_fork"):  # They follow the parent, and may have held their locks.
+    os.register_at_fork(after_in_child=witnesses.clear)

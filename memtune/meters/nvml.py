@@ -47,6 +47,15 @@ def list_cards() -> list[Card]:
     return cards
 
 
+def driver_version() -> str | None:
+    """Returns the version of NVIDIA's driver."""
+    try:
+        _start()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except _ERRORS:
+        return None
+
+
 def free_bytes(card: Card) -> int | None:
     """Returns the memory on a card that no process holds."""
     memory = _memory(card.uuid)

@@ -1,7 +1,5 @@
 """The memory table for reading: within 80 columns in a terminal, and as HTML in a notebook."""
 
-import collections
-import statistics
 from collections.abc import Callable, Sequence
 
 from rich import box
@@ -9,7 +7,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from memtune.budget import MIB, format_size
+from memtune.budget import MIB
 from memtune.records import Reason, Record, SavedTrial, Status
 from memtune.reporting import wording
 from memtune.text import as_text
@@ -29,14 +27,7 @@ def print_summary(trials: Sequence[SavedTrial], objective: str, best_id: str | N
 
 
 def _heading(trials: Sequence[SavedTrial]) -> Text:
-    settings = dict.fromkeys(_setting(trial.record) for trial in trials if trial.record.device)
-    return Text("Peak memory in MiB" + "".join(f"; {one}" for one in settings), style="bold")
-
-
-def _setting(record: Record) -> str:
-    budgets = (("GPU", record.gpu_budget_bytes), ("RAM", record.ram_budget_bytes))
-    named = [f"{kind} budget {format_size(size)}" for kind, size in budgets if size]
-    return f"on {as_text(record.device)}, {', '.join(named) or 'no budget'}"
+    return Text("; ".join(["Peak memory in MiB", *wording.settings(trials)]), style="bold")
 
 
 def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
@@ -88,21 +79,12 @@ def _duration(seconds: float | None) -> str:
 
 
 def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -> Text:
-    counts = collections.Counter(trial.status for trial in trials)
-    lines = [", ".join(f"{counts[status]} {status}" for status in Status if counts[status]) + "."]
-    if best_id is not None:
+    lines = [wording.counts(trials)]
+    if any(trial.trial_id == best_id for trial in trials):
         lines[0] += f" * is the best by {as_text(objective)}."
     records = [trial.record for trial in trials]
     if any(one.peak_is_lower_bound and one.reason is not Reason.PREDICTED for one in records):
         lines.append(">= means at least: the trial was stopped there.")
-    errors = [
-        abs(one.model_predicted_bytes / one.model_peak_bytes - 1)
-        for one in records
-        if one.model_predicted_bytes and one.model_peak_bytes and not one.peak_is_lower_bound
-    ]
-    if errors:
-        lines.append(
-            f"Predicted peaks (pred.) were off by {statistics.median(errors):.0%} in the median, "
-            f"and by {max(errors):.0%} at most."
-        )
+    if error := wording.prediction_error(trials, "Predicted peaks (pred.)"):
+        lines.append(error)
     return Text("\n".join(["", *lines]))

@@ -1,9 +1,11 @@
-"""Trials in words: the line shown as each one ends, and why a search found nothing that fits."""
+"""Trials in words: how one ended, what a search adds up to, and why it found nothing that fits."""
 
-from collections.abc import Mapping
+import collections
+import statistics
+from collections.abc import Mapping, Sequence
 
 from memtune.budget import format_size
-from memtune.records import Reason, Record, Status
+from memtune.records import Reason, Record, SavedTrial, Status
 from memtune.text import as_text
 
 
@@ -30,12 +32,52 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Recor
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
 
 
+def script_line(record: Record) -> str:
+    """Writes a script's peaks against their budgets, and why it was stopped if it was."""
+    parts = [_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record)]
+    if record.peak_gpu_bytes is not None:
+        parts.insert(0, _peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
+    if record.gpu_process_bytes is not None:
+        parts.append(f"{format_size(record.gpu_process_bytes)} of the card with its context")
+    return ", ".join(parts) + (f". {record.message}" if record.is_pruned else ".")
+
+
 def _peak(kind: str, peak: int | None, budget: int | None, record: Record) -> str:
     if peak is None:
         figure = "unknown"
     else:
         figure = ("at least " if record.peak_is_lower_bound else "") + format_size(peak)
     return f"peak {kind} {figure}" + (f" of {format_size(budget)}" if budget else "")
+
+
+def counts(trials: Sequence[SavedTrial]) -> str:
+    """Writes how many trials have each status."""
+    found = collections.Counter(trial.status for trial in trials)
+    return (", ".join(f"{found[one]} {one}" for one in Status if found[one]) or "No trials") + "."
+
+
+def settings(trials: Sequence[SavedTrial]) -> list[str]:
+    """Writes each device and budget that trials ran under, such as "on cpu, no budget"."""
+
+    def setting(record: Record) -> str:
+        budgets = (("GPU", record.gpu_budget_bytes), ("RAM", record.ram_budget_bytes))
+        named = [f"{kind} budget {format_size(size)}" for kind, size in budgets if size]
+        return f"on {as_text(record.device)}, {', '.join(named) or 'no budget'}"
+
+    return list(dict.fromkeys(setting(trial.record) for trial in trials if trial.record.device))
+
+
+def prediction_error(trials: Sequence[SavedTrial], subject: str = "Predictions") -> str:
+    """Says how far off the predicted peaks were; nothing if no trial can tell."""
+    errors = [
+        abs(one.model_predicted_bytes / one.model_peak_bytes - 1)
+        for one in (trial.record for trial in trials)
+        if one.model_predicted_bytes and one.model_peak_bytes and not one.peak_is_lower_bound
+    ]
+    if not errors:
+        return ""
+    median, worst = statistics.median(errors), max(errors)
+    return f"{subject} were off by {median:.0%} in the median, and by {worst:.0%} at most."
 
 
 def smallest_need(pruned: Mapping[str, Record]) -> str:

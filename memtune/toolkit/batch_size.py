@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,14 +17,13 @@ from memtune.isolation import preflight
 from memtune.isolation.limits import Request
 from memtune.isolation.payload import Task
 from memtune.meters.machine import Machine
-from memtune.toolkit import elsewhere
+from memtune.toolkit import bracket, elsewhere
 from memtune.toolkit.estimating import Build, check_build, estimate_sizes, model_from
 from memtune.toolkit.examples import Example
 
 _STEPS = 3
 # A host peak varies by about this much from run to run, and the answer must hold next time too.
 _HOST_HEADROOM = 0.07
-_PRECISION = 0.04
 _PROBES = (16, 1024)
 
 
@@ -73,7 +71,7 @@ def max_batch_size(
     def share_taken(rows: int) -> float | None:
         arguments = {"example": example, "rows": rows, "ballast": ballast, "training": training}
         task = Task(_run_steps, {"build": build, "room": room, **arguments})
-        outcome = elsewhere.run(task, limits)
+        outcome = elsewhere.probe(task, limits)
         record = outcome.record
         if record.reason is not None and not record.is_pruned:
             raise outcome.error or MemtuneError(f"A batch of {rows} did not run. {record.message}")
@@ -85,7 +83,10 @@ def max_batch_size(
         shares += [min(1.0, (record.peak_gpu_bytes or 0) / room.model_bytes)]
         return max(shares) if rows > 1 else min(1.0, max(shares))
 
-    if largest := find_largest(share_taken, *_line(estimates, room)):
+    guess, slope = _line(estimates, room)
+    if largest := bracket.find_largest(
+        share_taken, guess, slope, bracket.PRECISION if slope else 1
+    ):
         return largest
     raise BudgetError(
         f"Not even a batch of one fits. {failures[-1]} Raise the budget, or make the model smaller."
@@ -102,32 +103,6 @@ def _line(estimates: list[Estimate], room: Room) -> tuple[int, float]:
     return max(1, int(rows)), per_row / room.model_bytes
 
 
-def find_largest(share_taken: Callable[[int], float | None], guess: int, slope: float) -> int:
-    """Returns the largest size that takes a share of at most one, in few tries; 0 if none does.
-
-    Args:
-        share_taken: Tries a size. It returns `None` for one that is too large to finish.
-        slope: About how much each further unit of size adds to the share; 0 if unknown.
-    """
-    fits, too_large = 0, math.inf
-    size, stride = guess, _PRECISION if slope else 1.0
-    while too_large - fits > max(1, _PRECISION * fits):
-        share = share_taken(size)
-        if share is not None and share <= 1:
-            fits, direction = size, 1
-        else:
-            too_large, direction = size, -1
-        # The slope says how far to go. In case it keeps falling short, the least stride doubles.
-        way = abs(1 - share) / slope if share is not None and slope else 0
-        least = size * stride if direction > 0 else size * stride / (1 + stride)
-        size += direction * max(1, int(max(way, least)))
-        if way <= least:
-            stride *= 2
-        if not fits < size < too_large:
-            size = (fits + int(too_large) + 1) // 2
-    return fits
-
-
 def _repeat(row: Any, rows: int) -> Any:
     batch = np.repeat(row, rows, axis=0)
     # From a generator, Keras takes text only as a tensor.
@@ -141,7 +116,7 @@ def _run_steps(
 ) -> str | None:
     """Does what a trial would, for a few steps. Returns why not, if that cannot fit."""
     refusals: list[str | None] = [None]
-    gates = Gates(backends.current(), room, lambda one: refusals.append(room.refusal(one)))
+    gates = Gates(backends.current(), room, lambda _, refusal: refusals.append(refusal))
     with gates.guarding():
         model = model_from(build, training)
         row = example.one_row(model, training)

@@ -17,10 +17,17 @@ _WARM_SECONDS = 60.0
 
 
 def run(task: Task, limits: Limits) -> Outcome:
-    """Runs a task, and leaves this process's random generators as they were."""
+    """Runs a task. Its seeds are drawn from this process's random generators."""
+    with contextlib.closing(ProcessRunner(backends.current())) as runner:
+        try:
+            return runner.run(task, limits)
+        finally:
+            shared_launcher().linger(_WARM_SECONDS)
+
+
+def probe(task: Task, limits: Limits) -> Outcome:
+    """Runs a task that only asks a question, and so leaves those generators as they were."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        runner = stack.enter_context(contextlib.closing(ProcessRunner(backends.current())))
-        stack.callback(shared_launcher().linger, _WARM_SECONDS)
-        return runner.run(task, limits)
+        return run(task, limits)

@@ -90,7 +90,9 @@ def estimate_sizes(
 ) -> list[Estimate]:
     """Returns an estimate for each batch size, from one build in one fresh process."""
     arguments = {"example": example, "inputs": inputs, "training": training, "device": device}
-    outcome = elsewhere.run(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), limits)
+    outcome = elsewhere.probe(
+        Task(_estimate, {"build": build, "sizes": sizes, **arguments}), limits
+    )
     if outcome.record.reason is None:
         estimates: list[Estimate] = outcome.value
         return estimates

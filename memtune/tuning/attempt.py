@@ -11,7 +11,6 @@ from keras_tuner.errors import FailedTrialError, FatalError
 from memtune import files
 from memtune.errors import DeviceError, ProjectError
 from memtune.estimation.calibration import Calibration
-from memtune.estimation.result import Room
 from memtune.isolation.limits import Limits
 from memtune.isolation.run import Run
 from memtune.isolation.verdict import Outcome
@@ -25,7 +24,6 @@ class Attempt:
     """A trial that is about to run under some limits. The oracle knows from now on.
 
     Attributes:
-        room: What its models are held against before they train, if they are.
         run: Once it has started.
     """
 
@@ -36,11 +34,17 @@ class Attempt:
         limits: Limits,
         calibration: Calibration | None,
     ) -> None:
-        self.trial, self.limits = trial, limits
+        self.trial = trial
         self.desk = Desk(tuner)
-        self.room = Room.under(limits) if calibration else None
         self.run: Run | None = None
         self._tuner, self._calibration = tuner, calibration
+        self.begin(limits)
+
+    def begin(self, limits: Limits) -> None:
+        """Starts, or starts over on another machine, with nothing that has been reported so far."""
+        self.limits = limits
+        self.desk.refusal = None
+        self.desk.estimates.clear()
         self._tell(dataclasses.replace(limits.blank_record(), unfinished_runs=1))
 
     def _tell(self, record: Record) -> None:
@@ -48,17 +52,17 @@ class Attempt:
 
     def foreseen(self, record: Record) -> Record:
         """Adds to a record what has been estimated, and that it was turned away if it was."""
-        room, estimates = self.room, self.desk.estimates
-        if not (room and estimates and self._calibration):
+        estimates, refusal = self.desk.estimates, self.desk.refusal
+        if not (estimates and self._calibration):
             return record
-        largest = max(estimates, key=lambda one: (bool(room.refusal(one)), one.peak_bytes or 0))
+        largest = estimates[-1] if refusal else max(estimates, key=lambda one: one.peak_bytes or 0)
         record = dataclasses.replace(
             record,
             estimated_gpu_bytes=largest.peak_bytes if record.on_gpu else None,
             estimated_ram_bytes=largest.host_bytes,
             least_bytes=largest.least_bytes,
         )
-        if refusal := room.refusal(largest):
+        if refusal:
             record = dataclasses.replace(
                 record, reason=Reason.PREDICTED, message=refusal, peak_is_lower_bound=True
             )

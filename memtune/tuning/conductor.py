@@ -5,11 +5,12 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras_tuner
 
 from memtune import backends
+from memtune.errors import ArgumentError
 from memtune.estimation.calibration import Calibration
 from memtune.estimation.inputs import Inputs
 from memtune.isolation import preflight
@@ -23,6 +24,9 @@ from memtune.tuning import jobs, upstream
 from memtune.tuning.attempt import Attempt
 from memtune.tuning.link import Desk, OracleProxy
 from memtune.tuning.options import Options
+
+if TYPE_CHECKING:
+    from memtune.isolation.cluster.runner import ClusterRunner
 
 _MOST_EXPLORATIONS = 6
 _MOST_TRIALS_A_CARD = 8
@@ -40,13 +44,24 @@ class Conductor:
         self.options = options
         self._backend = backends.current()
         self._runner: ProcessRunner | InlineRunner | None = None
+        self._cluster: ClusterRunner | None = None
         self.calibration: Calibration | None = None
         self.look_at_machine()
+
+    @property
+    def trains_here(self) -> bool:
+        """Whether trials run on this machine. If not, `limits` says nothing of theirs."""
+        return not (upstream.is_chief() or self.options.on_cluster)
+
+    @property
+    def has_cards(self) -> bool:
+        """Whether trials get a GPU."""
+        return bool(self._cluster.claim.gpu_share if self._cluster else self.limits.gpus.cards)
 
     def look_at_machine(self) -> None:
         """Works out the limits, for the cards that are visible now."""
         request = self.options.request
-        if upstream.is_chief():  # It trains nothing, and only looks at the space.
+        if not self.trains_here:  # It only looks at the space.
             request = dataclasses.replace(request, gpus=())
         self.limits = request.resolve(self._backend)
 
@@ -55,25 +70,31 @@ class Conductor:
         self.calibration = Calibration(records) if self.options.predict else None
 
     @property
-    def runner(self) -> ProcessRunner | InlineRunner:
-        """What runs the trials; it starts on first use."""
+    def runner(self) -> "ProcessRunner | InlineRunner | ClusterRunner":
+        """What runs the trials."""
+        return self._cluster or self._local_runner
+
+    @property
+    def _local_runner(self) -> ProcessRunner | InlineRunner:
         if self._runner is None:
             kind = InlineRunner if self.options.inline else ProcessRunner
             self._runner = kind(self._backend)
         return self._runner
 
-    def count_slots(self, trials_left: int | None) -> int:
+    def count_slots(self, tuner: keras_tuner.Tuner) -> int:
         """Returns how many trials may run at once."""
         if self.options.parallel != "auto":
             return int(self.options.parallel)
-        cards = len(self.limits.gpus.cards)
+        if self._cluster:
+            return self._cluster.claim.at_once
+        cards, trials_left = len(self.limits.gpus.cards), _trials_left(tuner)
         most = _MOST_TRIALS_A_CARD * cards if cards else math.inf
         return int(max(1, min(max(usable_cores(), cards), most, trials_left or math.inf)))
 
     def close(self) -> None:
         """Ends every process and frees the shared arrays, until they are needed again."""
-        runner, self._runner = self._runner, None
-        if runner is not None:
+        runners, self._runner, self._cluster = (self._runner, self._cluster), None, None
+        for runner in filter(None, runners):
             runner.close()
 
     def _task(
@@ -95,7 +116,7 @@ class Conductor:
             desk = Desk(tuner)
             weightless = self.options.predict
             task = self._task(jobs.explore_space, tuner, desk, values=values, weightless=weightless)
-            outcome = self.runner.run(task, self.limits)
+            outcome = self._local_runner.run(task, self.limits)
             # The user never chose the smallest values, which need not make a model together.
             if outcome.error is not None and not outcome.record.is_pruned and values is None:
                 raise outcome.error
@@ -114,24 +135,55 @@ class Conductor:
     ) -> None:
         """Raises, before the first trial, whatever would be wrong with every trial."""
         is_spread = tuner.distribution_strategy is not None
-        if self.options.parallel == 1 or is_spread:
+        if self.options.on_cluster:
+            self._connect(tuner)
+        elif self.options.parallel == 1 or is_spread:
             preflight.check_cards(self.limits, all_cards=is_spread, in_caller=self.runner.in_caller)
         else:
             self.limits = preflight.keep_usable_cards(self.limits)
-        if upstream.trains_as_stock(tuner):
+        if upstream.trains_as_stock(tuner) and self.trains_here:
             inputs = Inputs.of_fit(args, kwargs)
             copied_bytes = inputs.training_bytes + inputs.validation_bytes
             preflight.check_data(self.limits, copied_bytes, inputs.copies)
         self.runner.check(self._task(jobs.run_trial, tuner, Desk(tuner), args=args, kwargs=kwargs))
 
+    def _connect(self, tuner: keras_tuner.Tuner) -> None:
+        from memtune.isolation.cluster.runner import ClusterRunner
+
+        if tuner.distribution_strategy is not None:
+            raise ArgumentError(
+                'With cluster="ray" each trial gets one card, or a share of one. Leave '
+                "distribution_strategy out."
+            )
+        self.close()
+        most = _trials_left(tuner) if self.options.parallel == "auto" else self.options.parallel
+        self._cluster = ClusterRunner(self._backend, self.options.request, most)
+
     def start(
         self, tuner: keras_tuner.Tuner, attempt: Attempt, in_company: bool, **arguments: Any
     ) -> None:
         """Starts a trial, with the `args` and `kwargs` of `search`."""
-        arguments |= {"trial": attempt.trial, "room": attempt.room, "in_company": in_company}
-        task = self._task(jobs.run_trial, tuner, attempt.desk, **arguments)
+        in_company |= self.options.on_cluster
+        arguments |= {
+            "trial": attempt.trial,
+            "predict": self.options.predict,
+            "in_company": in_company,
+        }
+        # Hyperband's later rounds go on from the weights of an earlier trial.
+        earlier = attempt.trial.hyperparameters.values.get("tuner/trial_id")
+        task = dataclasses.replace(
+            self._task(jobs.run_trial, tuner, attempt.desk, **arguments),
+            wants_place=True,
+            folder=tuner.project_dir,
+            reads=[] if earlier is None else [f"trial_{earlier}"],
+        )
         label = f"[{attempt.trial.trial_id}] " if in_company else None
         attempt.run = self.runner.start(task, attempt.limits, label)
+        attempt.run.on_arrival = attempt.begin
+
+
+def _trials_left(tuner: keras_tuner.Tuner) -> int | None:
+    return None if upstream.is_worker() else tuner.oracle.remaining_trials()
 
 
 def _smallest_values(space: keras_tuner.HyperParameters) -> dict[str, Any]:

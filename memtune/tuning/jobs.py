@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from memtune.estimation.gates import Gates
 from memtune.estimation.result import Room
 from memtune.isolation import worker
 from memtune.isolation.channel import Remote
+from memtune.isolation.run import Place
 from memtune.patching import patched
 from memtune.tuning import attributes, upstream
 from memtune.tuning.objectives import MemoryObjective
@@ -29,16 +31,19 @@ def run_trial(
     trial: Trial,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    room: Room | None,
+    predict: bool,
     in_company: bool,
     desk: Handle,
+    place: Place,
 ) -> None:
     """Runs one trial. Isolating above `run_trial` isolates users' overrides of it too.
 
     Args:
-        room: What a model is held against before it trains; `None` to estimate nothing.
         in_company: Whether other trials run meanwhile. Their attributes could not all come back.
     """
+    if place.folder is not None:
+        tuner.directory, tuner.project_name = os.path.split(place.folder)
+    room = Room.under(place.limits) if predict else None
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
     if not in_company:
         _return_attributes(tuner, desk)

@@ -19,6 +19,7 @@ class Desk:
         declared: The run's hyperparameters as last heard of, if it declared or changed any.
         parameters: The size of the largest model that it built.
         estimates: One for each model that it was about to train.
+        refusal: Why the last of those cannot fit, if it cannot.
         doorman: Tells whether the run may take the memory that it is about to.
     """
 
@@ -27,6 +28,7 @@ class Desk:
         self.declared: keras_tuner.HyperParameters | None = None
         self.parameters: int | None = None
         self.estimates: list[Estimate] = []
+        self.refusal: str | None = None
         self.doorman: Callable[[], bool] = lambda: True
 
     def declare(self, config: dict[str, Any]) -> None:
@@ -37,9 +39,10 @@ class Desk:
         """Takes note of a model's size."""
         self.parameters = max(self.parameters or 0, parameters)
 
-    def foresee(self, estimate: Estimate) -> None:
+    def foresee(self, estimate: Estimate, refusal: str | None) -> None:
         """Takes note of what a model is about to need."""
         self.estimates.append(estimate)
+        self.refusal = refusal
         if estimate.parameters:
             self.count(estimate.parameters)
 

@@ -7,24 +7,33 @@ import keras_tuner
 
 from memtune.budget import format_size
 from memtune.errors import BudgetError
-from memtune.isolation.limits import Limits, Request
+from memtune.isolation.limits import Limits
 from memtune.records import Record
 from memtune.reporting import wording
-from memtune.tuning import upstream
+from memtune.tuning.conductor import Conductor
 from memtune.tuning.objectives import MemoryObjective
+from memtune.tuning.options import Options
 from memtune.tuning.oracle import Oracle
 from memtune.tuning.upstream import TrialStatus
 
 
-def before_search(objective: keras_tuner.Objective, request: Request, limits: Limits) -> None:
-    """Says where an argument means something other than its user may think."""
+def of_device(objective: keras_tuner.Objective, options: Options, conductor: Conductor) -> None:
+    """Says where an argument means something other than its user may think, on this device."""
     peaks = objective.peaks if isinstance(objective, MemoryObjective) else []
-    if not upstream.is_chief() and not limits.gpus.cards:
-        if request.max_gpu and limits.ram_bytes:
-            budget = format_size(limits.ram_bytes)
-            _say(f"No GPU, so max_gpu_mb is held against host memory: {budget} a trial.")
+    if not conductor.has_cards:
+        budget = conductor.limits.ram_bytes
+        if options.request.max_gpu and budget:
+            amount = "" if options.on_cluster else f": {format_size(budget)} a trial"
+            _say(f"No GPU, so max_gpu_mb is held against host memory{amount}.")
         elif "peak_gpu_mb" in peaks:
             _say("No GPU, so the objective is the peak of host memory.")
+    if options.on_cluster and options.parallel == 1:
+        _say('Trials run one at a time. To fill the cluster, pass parallel="auto".')
+
+
+def of_objective(objective: keras_tuner.Objective) -> None:
+    """Says that memory alone is a poor objective."""
+    peaks = objective.peaks if isinstance(objective, MemoryObjective) else []
     if peaks:
         _say(
             "Memory alone picks the smallest model, however poor. To rank by quality, write "

@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import importlib.util
 import inspect
 import os
 import re
@@ -39,6 +40,7 @@ class Options:
     parallel: int | Literal["auto"]
     most_pruned_in_a_row: int | None
     keep_checkpoints: int | None
+    on_cluster: bool
 
     @classmethod
     def parse(
@@ -50,6 +52,7 @@ class Options:
         max_consecutive_pruned_trials: object,
         trial_timeout: object,
         keep_checkpoints: object,
+        cluster: object,
         is_grid: bool,
         **limits: Any,
     ) -> Self:
@@ -79,7 +82,25 @@ class Options:
             "max_consecutive_pruned_trials", max_consecutive_pruned_trials
         )
         kept = parse_optional_count("keep_checkpoints", keep_checkpoints)
-        return cls(request, inline, parse_flag("predict", predict), slots, most_pruned, kept)
+        if cluster is not None:
+            _check_cluster(cluster, request, inline)
+        predict = parse_flag("predict", predict)
+        return cls(request, inline, predict, slots, most_pruned, kept, cluster is not None)
+
+
+def _check_cluster(cluster: object, request: Request, inline: bool) -> None:
+    if not isinstance(cluster, str) or cluster != "ray":
+        raise ArgumentError(f'cluster takes "ray" or None; got {cluster!r}.')
+    if inline:
+        raise ArgumentError('cluster="ray" needs isolation="process": its trials run elsewhere.')
+    if request.gpus:
+        raise ArgumentError(
+            'With cluster="ray", Ray chooses the cards. Leave gpus out, or pass [] for the CPU.'
+        )
+    if not importlib.util.find_spec("ray"):
+        raise ArgumentError(
+            'cluster="ray" needs Ray: pip install "ray", or memtune\'s extra "ray".'
+        )
 
 
 def refuse_unknown(names: Iterable[str], *classes: type) -> None:

@@ -61,7 +61,7 @@ class Search:
         names = [tuner.tuner_id, *(f"{tuner.tuner_id}-{number}" for number in range(1, slots))]
         self._slots = [_Slot(name) for name in names]
         self._admission = None
-        if slots > 1:
+        if slots > 1 and conductor.trains_here:
             limits = dataclasses.replace(conductor.limits, threads=max(1, usable_cores() // slots))
             self._admission = Admission(limits, slots, tuner.distribution_strategy is not None)
 

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import keras_tuner
 import pandas as pd
@@ -13,12 +13,17 @@ from memtune import files, lock, records
 from memtune.backends import keras_state
 from memtune.errors import ProjectError
 from memtune.reporting import summary, table
+from memtune.reporting.project import Objective
+from memtune.reporting.view import View
 from memtune.tuning import notices, objectives, storage, trade_off, upstream
 from memtune.tuning.adoption import adopt
 from memtune.tuning.conductor import Conductor
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
 from memtune.tuning.search import Search
 from memtune.tuning.upstream import Trial, TunerHooks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Tuner(TunerHooks):
@@ -46,6 +51,7 @@ class Tuner(TunerHooks):
         max_consecutive_pruned_trials: How many pruned trials in a row end the search, or `None`.
         trial_timeout: Seconds after which a trial is stopped, and fails.
         parallel: How many trials may run at once, as far as memory allows, or "auto".
+        cluster: "ray" runs the trials on the connected Ray cluster.
         keep_checkpoints: Keep only this many of the best trials' weights; by default, all.
 
     Raises:
@@ -65,6 +71,7 @@ class Tuner(TunerHooks):
         max_consecutive_pruned_trials: int | Default | None = Default.BY_ALGORITHM,
         trial_timeout: float | None = None,
         parallel: int | Literal["auto"] = 1,
+        cluster: Literal["ray"] | None = None,
         keep_checkpoints: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -80,6 +87,7 @@ class Tuner(TunerHooks):
             max_consecutive_pruned_trials=max_consecutive_pruned_trials,
             trial_timeout=trial_timeout,
             parallel=parallel,
+            cluster=cluster,
             keep_checkpoints=keep_checkpoints,
             is_grid=isinstance(stock["oracle"], keras_tuner.oracles.GridSearchOracle),
         )
@@ -120,8 +128,7 @@ class Tuner(TunerHooks):
         return for_oracle, given
 
     def _tell_limits(self, oracle: Any) -> None:
-        # A chief's own machine says nothing of where its trials run.
-        oracle.memory_limits = None if upstream.is_chief() else self._conductor.limits
+        oracle.memory_limits = self._conductor.limits if self._conductor.trains_here else None
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
@@ -148,7 +155,8 @@ class Tuner(TunerHooks):
         with contextlib.closing(self._conductor), self._holding_project(options):
             if not upstream.is_chief() and (upstream.is_worker() or self.oracle.has_work_left):
                 self._conductor.check(self, fit_args, fit_kwargs)
-            notices.before_search(self.oracle.objective, options.request, self._conductor.limits)
+                notices.of_device(self.oracle.objective, options, self._conductor)
+            notices.of_objective(self.oracle.objective)
             if upstream.is_chief():
                 super().search(*fit_args, **fit_kwargs)
             else:
@@ -176,11 +184,10 @@ class Tuner(TunerHooks):
             self._last_seen = self._look_at_project()
 
     def _run_trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        slots = self._conductor.count_slots(self)
         if upstream.is_worker():  # The oracle is its chief's.
-            slots = self._conductor.count_slots(None)
             self._conductor.remember(())
         else:
-            slots = self._conductor.count_slots(self.oracle.remaining_trials())
             self._conductor.remember(self.oracle.memory_records.values())
             self.oracle.verbose = kwargs.get("verbose", self.oracle.verbose)
             self.oracle.is_brief = slots > 1
@@ -203,6 +210,16 @@ class Tuner(TunerHooks):
         """
         rows = self.memory_table().set_index("trial_id", drop=False)
         return rows.loc[trade_off.front(self.oracle)].reset_index(drop=True)
+
+    def plot_memory(self) -> "Figure":
+        """Returns a Matplotlib figure of score against memory, with the front and the budget."""
+        from memtune.reporting import charts  # Matplotlib takes a while to import.
+
+        front = trade_off.front(self.oracle)
+        device = self.oracle.memory_records[front[0]].device if front else None
+        objective = Objective(self.oracle.objective.name, self.oracle.objective.direction)
+        view = View.of(records.read_trials(self.project_dir), objective, device)
+        return charts.score_against_memory(view, front)
 
     def get_best_hyperparameters(
         self,

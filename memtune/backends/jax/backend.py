@@ -8,6 +8,7 @@ import jax
 
 from memtune.backends.base import Backend, Gpus, Tracer
 from memtune.backends.jax import upstream
+from memtune.importing import Around
 from memtune.meters.nesting import CardUse
 
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -26,8 +27,8 @@ class Jax(Backend):
     def has_started(self) -> bool:
         return upstream.has_started()
 
-    def before_start(self, act: Callable[[], None]) -> None:
-        upstream.before_start(act)
+    def around_start(self, around: Around) -> None:
+        upstream.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
         platforms = jax.config.values["jax_platforms"]

@@ -22,7 +22,7 @@ class _Abstract(Deferred):
 
     def store(self, make: Callable[[], Any] | None) -> None:
         with jax.core.eval_context():  # What needs the value may be in the middle of a trace.
-            vars(self)["_value"] = self._convert_to_tensor((make or self.hollow)())
+            self.__dict__["_value"] = self._convert_to_tensor((make or self.hollow)())
 
 
 class StepTracer(DeferredWeights):

@@ -1,9 +1,10 @@
 """All that memtune uses of JAX's private interfaces."""
 
-from collections.abc import Callable
 from typing import Any
 
 from jax._src import xla_bridge
+
+from memtune.importing import Around
 
 
 def has_started() -> bool:
@@ -11,14 +12,13 @@ def has_started() -> bool:
     return bool(xla_bridge.backends_are_initialized())
 
 
-def before_start(act: Callable[[], None]) -> None:
-    """Calls `act` just before JAX makes its clients."""
+def around_start(around: Around) -> None:
+    """Has JAX make its clients inside `around()`."""
     start = xla_bridge.backends
 
-    def act_and_start() -> Any:
-        if not has_started() and xla_bridge.backends is act_and_start:
-            xla_bridge.backends = start
-            act()
-        return start()
+    def start_inside() -> Any:
+        xla_bridge.backends = start
+        with around():
+            return start()
 
-    xla_bridge.backends = act_and_start
+    xla_bridge.backends = start_inside

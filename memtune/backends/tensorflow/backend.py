@@ -11,6 +11,7 @@ import tensorflow as tf
 from memtune.backends.base import Backend, Gpus, Tracer
 from memtune.backends.tensorflow import upstream
 from memtune.budget import MIB
+from memtune.importing import Around
 from memtune.meters.nesting import CardUse
 from memtune.patching import patched
 
@@ -29,6 +30,7 @@ class TensorFlow(Backend):
     def warm_up(self) -> None:
         upstream.keep_autograph_in_memory()
         upstream.check_types_quickly()
+        upstream.register_kernels()
         self.tracer(lambda: None, need_values=True)
         for name in _LAZY_MODULES:
             with contextlib.suppress(ImportError):
@@ -37,8 +39,8 @@ class TensorFlow(Backend):
     def has_started(self) -> bool:
         return upstream.has_started()
 
-    def before_start(self, act: Callable[[], None]) -> None:
-        upstream.before_start(act)
+    def around_start(self, around: Around) -> None:
+        upstream.around_start(around)
 
     def has_touched_driver(self) -> bool:
         return upstream.has_listed_devices()

@@ -1,5 +1,8 @@
 """All that memtune uses of TensorFlow's private interfaces."""
 
+import contextlib
+import ctypes
+import functools
 import itertools
 import linecache
 import os
@@ -7,6 +10,7 @@ import sys
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -19,11 +23,14 @@ from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     polymorphic_function,
 )
-from tensorflow.python.framework import config, op_def_library, ops
+from tensorflow.python.framework import config, kernels, op_def_library, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
 
+from memtune.importing import Around
 from memtune.patching import patched
+
+_REGISTER_XLA_KERNELS = "_ZN10tensorflow13XlaOpRegistry26RegisterCompilationKernelsEv"
 
 _generated = itertools.count()
 
@@ -40,16 +47,16 @@ def has_started() -> bool:
     return current is not None and bool(current._initialized)
 
 
-def before_start(act: Callable[[], None]) -> None:
-    """Calls `act` just before TensorFlow makes its devices."""
+def around_start(around: Around) -> None:
+    """Has TensorFlow make its devices inside `around()`."""
     start = context.Context.ensure_initialized
 
-    def act_and_start(current: Any) -> None:
+    def start_inside(current: Any) -> None:
         context.Context.ensure_initialized = start
-        act()
-        start(current)
+        with around():
+            start(current)
 
-    context.Context.ensure_initialized = act_and_start
+    context.Context.ensure_initialized = start_inside
 
 
 def private_settings() -> dict[str, Any]:
@@ -77,6 +84,19 @@ def apply_private_settings(settings: dict[str, Any]) -> None:
     if settings["auto_clustering"] is not None:
         tf.config.optimizer.set_jit(settings["auto_clustering"])
     tf.config.optimizer.set_experimental_options(settings["optimizer_options"])
+
+
+@functools.cache
+def register_kernels() -> None:
+    """Fills the tables of kernels, which the first operation of a process spends 0.1 s on.
+
+    No device is looked for. XLA's table has no Python binding, and a build that does not export
+    the function fills it later as usual.
+    """
+    with contextlib.suppress(OSError, AttributeError):
+        path = Path(tf.sysconfig.get_lib(), "libtensorflow_cc.so.2")
+        ctypes.CDLL(os.fspath(path), os.RTLD_NOLOAD)[_REGISTER_XLA_KERNELS]()
+    kernels.get_registered_kernels_for_op("AddV2")
 
 
 def keep_autograph_in_memory() -> None:
@@ -198,6 +218,7 @@ def pools_host_memory() -> bool:
     return by_choice or bool(_pywrap_util_port.IsMklEnabled())
 
 
+@functools.cache
 def check_types_quickly() -> None:
     """Saves an eighth of all tracing, in which TensorFlow words errors that it does not raise."""
     check = op_def_library._SatisfiesTypeConstraint

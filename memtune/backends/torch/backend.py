@@ -8,6 +8,7 @@ import torch
 
 from memtune.backends.base import Backend, Gpus, Tracer
 from memtune.backends.torch import upstream
+from memtune.importing import Around
 from memtune.meters.nesting import CardUse
 
 _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
@@ -28,8 +29,8 @@ class Torch(Backend):
     def has_started(self) -> bool:
         return bool(torch.cuda.is_initialized())
 
-    def before_start(self, act: Callable[[], None]) -> None:
-        upstream.as_cuda_starts(act)
+    def around_start(self, around: Around) -> None:
+        upstream.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
         kind, _, index = os.environ.get("KERAS_TORCH_DEVICE", "cuda").partition(":")

@@ -47,7 +47,7 @@ class Recorder(upstream.TorchDispatchMode):
         except upstream.DEPENDS_ON_VALUES:
             if func is not upstream.READ_NUMBER:
                 raise Untraceable(f"the result of {func} depends on the data") from None
-            return self._guess(args[0])
+            return self.guess(args[0])
         if fresh := self._fresh_storages(result, (args, kwargs)):
             self._note(func.__name__.partition(".")[0], fresh)
         return result
@@ -55,9 +55,12 @@ class Recorder(upstream.TorchDispatchMode):
     def _as_fake(self, tensor: Any) -> Any:
         return tensor if upstream.is_fake(tensor) else self._fake_mode.from_tensor(tensor)
 
-    def _guess(self, tensor: Any) -> float:
+    def guess(self, tensor: Any) -> float:
+        """Returns a number for a scalar, such as a learning rate, whose value the step reads."""
+        if tensor.numel() != 1:
+            raise Untraceable("its step reads a tensor's values")
         if tensor.is_floating_point():
-            return 1.0
+            return 0.5
         self.is_sure = False  # It may choose a branch or a shape.
         return True if tensor.dtype == torch.bool else 1
 

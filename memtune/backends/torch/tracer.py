@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
 from memtune.backends.dataflow import Runtime, Step, Untraceable
@@ -69,7 +70,11 @@ class StepTracer(Parameters):
                 for weight in weights:
                     weight.grad = None
 
+            def as_array(tensor: Any, force: bool = False) -> Any:
+                return np.full(tensor.shape, recorder.guess(tensor))
+
             stack.enter_context(patched(model, "zero_grad", zero_grad))
+            stack.enter_context(patched(torch.Tensor, "numpy", as_array))
             stack.enter_context(_naming_layers(model, recorder))
             with recorder, torch.set_grad_enabled(training):
                 with patched(recorder, "is_sure", False):  # From the second step on.

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from memtune.importing import Around
 from memtune.patching import patched
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
@@ -51,9 +51,14 @@ def without_generators() -> AbstractContextManager[None]:
     return patched(owner, "torch_seed_generator", lambda seed: None)
 
 
-def as_cuda_starts(act: Callable[[], None]) -> None:
-    """Calls `act` before PyTorch's first allocation on a card."""
-    torch.cuda._lazy_call(act)
+def around_start(around: Around) -> None:
+    """Has PyTorch make its context on a card inside `around()`."""
+
+    def start_inside() -> None:
+        with around():
+            torch.cuda.synchronize()
+
+    torch.cuda._lazy_call(start_inside)
 
 
 def drop_workspaces() -> None:

@@ -35,7 +35,7 @@ class _Unlisted(Deferred):
         with keras.device(upstream.default_device()), torch.inference_mode(False):
             value = self._empty(upstream.default_device()) if make is None else make()
             tensor = self._convert_to_tensor(value, self._dtype).detach()
-            vars(self)["_value"] = torch.nn.Parameter(tensor, self._trainable)
+            self.__dict__["_value"] = torch.nn.Parameter(tensor, self._trainable)
 
     @property
     def trainable(self) -> bool:

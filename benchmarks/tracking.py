@@ -1,0 +1,46 @@
+"""What `track` and `MemoryCallback` cost a `fit` whose steps are short, where they cost most.
+
+One process fits the same model again and again: plainly, tracked, and with the callback.
+
+Usage: python benchmarks/tracking.py [ROUNDS]
+"""
+
+import statistics
+import time
+
+import harness
+import keras
+import numpy as np
+
+import memtune
+
+
+def compare(rounds=40):
+    hidden = [keras.layers.Dense(128, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    random = np.random.default_rng(0)
+    x, y = random.random((20_000, 64), np.float32), random.integers(0, 10, 20_000)
+
+    def plain(*callbacks):
+        model.fit(x, y, verbose=0, callbacks=list(callbacks))
+
+    def tracked():
+        with memtune.track():
+            plain()
+
+    sides = {"plain": plain, "track": tracked, "callback": lambda: plain(memtune.MemoryCallback())}
+    seconds = {name: [] for name in sides}
+    for number in range(-1, rounds):  # The first round traces the step.
+        for name in list(sides)[:: 1 if number % 2 else -1]:
+            began = time.perf_counter()
+            sides[name]()
+            seconds[name] += [time.perf_counter() - began] * (number >= 0)
+    print(f"A plain fit takes {statistics.median(seconds['plain']):.2f} s.")
+    for name in ("track", "callback"):
+        low, median, high = np.percentile(np.divide(seconds[name], seconds["plain"]), [25, 50, 75])
+        print(f"{name} / plain, median of {rounds}: {median:.3f} (quartiles {low:.3f}, {high:.3f})")
+
+
+if __name__ == "__main__":
+    harness.main(compare, side=None)

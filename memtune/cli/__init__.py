@@ -1,0 +1,38 @@
+"""The ``memtune`` command. It exits with 0, with 1 if the work failed, or with 2 for bad usage."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from memtune.cli.parser import make_parser
+from memtune.errors import MemtuneError
+
+# What a shell reports after SIGINT and SIGPIPE.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit code."""
+    arguments = make_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            code: int | None = arguments.command(arguments)
+        sys.stdout.flush()
+    except MemtuneError as error:
+        print(f"memtune: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        with contextlib.suppress(OSError):  # Or Python would try to flush again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    return code or 0
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    print(f"memtune: warning: {message}", file=sys.stderr)

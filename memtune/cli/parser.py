@@ -1,0 +1,112 @@
+"""The commands' arguments."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import memtune
+from memtune.cli import commands
+
+_PROJECT = "the project's folder, or a parent of it"
+_SIZE = "MiB, or such as 4GB or 46%%"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Returns a parser whose result has the function to call as `command`."""
+    parser = argparse.ArgumentParser(prog="memtune", description="Memory tools for Keras.")
+    version: dict[str, Any] = {"action": "version", "version": f"memtune {memtune.__version__}"}
+    parser.add_argument("--version", **version)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(command: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
+        one = subparsers.add_parser(
+            command.__name__, help=summary, description=summary, allow_abbrev=False
+        )
+        one.add_argument("--version", **version)
+        one.set_defaults(command=command)
+        return one
+
+    _table(add(commands.table, "show what each trial of a project needed"))
+    _report(add(commands.report, "write a project's charts and table into one HTML file"))
+    _run(add(commands.run, "run an unchanged script under GPU growth or a budget"))
+    _estimate(add(commands.estimate, "tell a saved model's peak memory without training it"))
+    _doctor(add(commands.doctor, "show versions, GPUs and which meters work here"))
+    _demo(add(commands.demo, "search for a digit classifier under a budget, in about a minute"))
+    return parser
+
+
+def _table(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", help=_PROJECT)
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--csv", action="store_true", help="print every column as CSV")
+    forms.add_argument("--json", action="store_true", help="print every column as JSON")
+    parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help='keep the rows that meet it, such as "peak_ram_mb<500" or status=pruned; repeatable',
+    )
+    parser.add_argument("--sort", metavar="COLUMN", help="such as score or peak_gpu_mb")
+    parser.add_argument("--descending", action="store_true", help="put the largest first")
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", help=_PROJECT)
+    parser.add_argument(
+        "-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s"
+    )
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-gpu-mb", metavar="SIZE", help=f"the limit on each GPU: {_SIZE}")
+    parser.add_argument("--max-ram-mb", metavar="SIZE", help="the budget of host memory")
+    parser.add_argument(
+        "--json", action="store_true", help="give the peaks as JSON, in standard error's last line"
+    )
+    # As one, since argparse would take a "--" right after the script for its own.
+    parser.add_argument(
+        "argv",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ARGS",
+        help="a Python file, and its arguments",
+    )
+    parser.usage = (
+        "%(prog)s [-h] [--max-gpu-mb SIZE] [--max-ram-mb SIZE] [--json] SCRIPT [ARGS ...]"
+    )
+
+
+def _estimate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a .keras file, loaded in Keras's safe mode")
+    parser.add_argument("--batch-size", type=int, required=True, metavar="N")
+    parser.add_argument(
+        "--input-shape",
+        type=_shape,
+        action="append",
+        metavar="SHAPE",
+        help="one example's, such as 224,224,3, if the model does not fix it; once for each input",
+    )
+    parser.add_argument("--inference", action="store_true", help="for predict, not fit")
+    parser.add_argument("--device", choices=("cpu", "gpu"), help="default: where it would run")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = text.replace("x", ",").split(",")
+    if not all(size.strip().isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError(f"takes sizes such as 224,224,3; got {text!r}")
+    return tuple(map(int, sizes))
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--self-test",
+        action="store_true",
+        help="also prove that limits hold, peaks are right and memory returns, on each back end",
+    )
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-gpu-mb", default="200", metavar="SIZE", help="default: %(default)s")
+    parser.add_argument("--directory", metavar="DIR", help="keep the project, in DIR/digits")

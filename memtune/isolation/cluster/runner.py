@@ -1,0 +1,154 @@
+"""Running each task on a Ray cluster: the caller's side."""
+
+import dataclasses
+import itertools
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from memtune import files
+from memtune.backends.base import Backend
+from memtune.errors import MemtuneError
+from memtune.isolation import channel
+from memtune.isolation.child import WAKE_SECONDS
+from memtune.isolation.cluster import claim, node
+from memtune.isolation.cluster.claim import Claim
+from memtune.isolation.limits import Limits, Request
+from memtune.isolation.payload import Task
+from memtune.isolation.process import Dispatcher
+from memtune.isolation.run import Run
+from memtune.isolation.verdict import Outcome
+from memtune.records import Reason
+
+_MOST_RETRIES = 3
+
+
+class ClusterRunner:
+    """Runs tasks wherever Ray puts them. It has the interface of `ProcessRunner`, but for `run`.
+
+    Args:
+        request: Each node holds it against itself, so the limits that `start` takes are not used.
+        most_at_once: How many runs there will be at once, if the cluster has room.
+
+    Raises:
+        MemtuneError: If Ray is not connected, or the cluster cannot take such a run.
+    """
+
+    in_caller = False
+
+    def __init__(self, backend: Backend, request: Request, most_at_once: int | None) -> None:
+        if not ray.is_initialized():
+            raise MemtuneError(
+                'cluster="ray" runs trials on the connected Ray cluster, and there is none. Call '
+                'ray.init(address="auto") before the search.'
+            )
+        self.claim = Claim.of(request, claim.survey(), most_at_once)
+        self._request = dataclasses.replace(request, gpus=None if self.claim.gpu_share else ())
+        self._dispatcher = Dispatcher(backend, is_local=False)
+        # By default Ray ends a worker after each task that had a GPU, and its template with it.
+        options = {"max_calls": 0, "max_retries": _MOST_RETRIES, **self.claim.as_options()}
+        self._task = ray.remote(**options)(node.run)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._switchboard = ray.remote(num_cpus=0, scheduling_strategy=here)(
+            node.Switchboard
+        ).remote()
+        self._calls = self._switchboard.exchange.remote({})
+        self._arrays: tuple[int, Any] | None = None
+        self._runs: dict[int, _RemoteRun] = {}
+        self._keys = itertools.count()
+
+    def close(self) -> None:
+        """Frees the arrays, here and in the object store."""
+        self._dispatcher.packer.close()
+        self._arrays = None
+        if ray.is_initialized():
+            ray.kill(self._switchboard)
+
+    def check(self, task: Task) -> None:
+        """See `Dispatcher.check`."""
+        self._dispatcher.check(task)
+
+    def start(self, task: Task, limits: Limits, label: str | None = None) -> Run:
+        """Hands a task to Ray. `serve` then takes it to its outcome."""
+        parcel, answer = self._dispatcher.wrap(task, self.claim.cpus, may_overwrite=True)
+        arrays = self._dispatcher.packer.arrays
+        if self._arrays is None or self._arrays[0] != arrays.version:
+            self._arrays = arrays.version, ray.put(arrays.contents())
+        sent: dict[str, bytes] = {}
+        for part in task.reads if task.folder else ():
+            sent |= files.read_tree(Path(task.folder or "", part), Path(task.folder or ""))
+        key = next(self._keys)
+        job = node.Job(key, parcel, self._request, self.claim.cpus, label, [self._arrays[1]], sent)
+        result = self._task.remote(job, self._switchboard)
+        self._runs[key] = _RemoteRun(result, answer, task.folder, limits)
+        return self._runs[key]
+
+    def serve(self) -> None:
+        """Waits a moment for news of any run, and acts on all that there is.
+
+        Raises:
+            MemtuneError: If a task could not be started, for a reason other than memory.
+        """
+        self._runs = {key: run for key, run in self._runs.items() if run.result is not None}
+        awaited = [self._calls, *(run.result for run in self._runs.values())]
+        ray.wait(awaited, timeout=WAKE_SECONDS)
+        ready = set(ray.wait(awaited, num_returns=len(awaited), timeout=0)[0])
+        if self._calls in ready:
+            replies = {
+                number: self._answer(key, call) for number, key, call in ray.get(self._calls)
+            }
+            self._calls = self._switchboard.exchange.remote(replies)
+        for run in self._runs.values():
+            if run.result in ready:
+                run.end()
+
+    def _answer(self, key: int, request: bytes) -> bytes:
+        if key not in self._runs:  # It has been cancelled, and has yet to notice.
+            return pickle.dumps(None)
+        run = self._runs[key]
+        is_own = channel.addressee(request) == channel.RUN
+        return channel.answer(request, [run]) if is_own else run.answer(request)
+
+
+class _RemoteRun(Run):
+    def __init__(
+        self, result: Any, answer: Callable[[bytes], bytes], folder: str | None, limits: Limits
+    ) -> None:
+        self.result, self.answer = result, answer
+        self._folder, self._limits = folder, limits
+
+    def arrive(self, limits: Limits) -> None:
+        """The node calls this, and so does the next if that one is lost."""
+        self._limits = limits
+        self.on_arrival(limits)
+
+    def end(self) -> None:
+        reference, self.result = self.result, None
+        try:
+            result: node.Result = ray.get(reference)
+        except ray.exceptions.RayTaskError as error:
+            raise MemtuneError(f"A node could not run a trial: {error.cause!r}") from error
+        except ray.exceptions.RayError as error:
+            message = f"Ray gave up on this trial, after up to {_MOST_RETRIES + 1} tries: {error}"
+            blank = self._limits.blank_record()
+            self.outcome = Outcome(
+                dataclasses.replace(blank, reason=Reason.CRASHED, message=message)
+            )
+            return
+        if result.outcome is None:
+            assert result.refusal is not None
+            raise result.refusal.rebuild()
+        if self._folder:
+            files.write_tree(self._folder, result.files)
+        failure = result.outcome.failure  # Only this process has the exception's class loaded.
+        raised = failure.rebuild() if failure else None
+        self.outcome = dataclasses.replace(result.outcome, error=raised)
+
+    def close(self) -> None:
+        reference, self.result = self.result, None
+        if reference is not None and ray.is_initialized():
+            ray.cancel(reference)

@@ -1,0 +1,188 @@
+"""The charts. Each is a Matplotlib figure that belongs to no window.
+
+Users' text is drawn with `parse_math=False`, or a pair of dollar signs in it would be a formula.
+"""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from memtune.budget import MIB
+from memtune.records import Reason, SavedTrial, Status
+from memtune.reporting import drivers
+from memtune.reporting.view import View, likely_mb, size_mb
+from memtune.text import as_text
+
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+_BLUE, _ORANGE, _RED, _PALE, _INK = "#0072b2", "#e69f00", "#d55e00", "#9db8cc", "#333333"
+_COLOURS = {Status.COMPLETED: _BLUE, Status.PRUNED: _ORANGE, Status.FAILED: _RED}
+_WIDE, _HALF = (9.6, 4.4), (6.0, 3.8)
+_MOST_LABELS, _MOST_CURVES, _MOST_DRIVERS = 12, 60, 8
+_LOG_FROM_RATIO = 12
+
+
+def score_against_memory(view: View, front: Sequence[str]) -> Figure:
+    """Draws each completed trial, the front through `front`, the budget and what was pruned."""
+    figure, axes = _begin(_WIDE)
+    if not view.scored:
+        return _say(figure, "No completed trial has a measured peak.")
+    points = {trial.trial_id: (size_mb(trial), trial.score or 0) for trial in view.scored}
+    axes.scatter(*zip(*points.values(), strict=True), color=_PALE, label="completed")
+    if best := sorted((points[one], one) for one in front if one in points):
+        sizes, scores = zip(*(point for point, _ in best), strict=True)
+        axes.step(sizes, scores, "o-", where="post", color=_BLUE, label="best for its size")
+    above = view.objective.direction == "max"
+    for point, trial_id in best[-_MOST_LABELS:]:
+        place: dict[str, Any] = {"xytext": (-5, 5 if above else -12), "textcoords": "offset points"}
+        axes.annotate(as_text(trial_id), point, ha="right", size=8, parse_math=False, **place)
+    if pruned := [size_mb(trial) for trial in view.having(Status.PRUNED)]:
+        heights, along_the_edge = [0.03] * len(pruned), axes.get_xaxis_transform()
+        axes.plot(
+            pruned, heights, ">", color=_ORANGE, transform=along_the_edge, label="pruned: at least"
+        )
+    _mark_budget(axes.axvline, view)
+    _scale(axes, "x", [*pruned, *(size for size, _ in points.values())], view)
+    axes.margins(y=0.12)
+    axes.set_xlabel(f"Peak {view.memory_name} (MiB)")
+    better = "higher" if above else "lower"
+    axes.set_ylabel(f"{_short(view.objective.name)} ({better} is better)", parse_math=False)
+    return _with_legend(figure)
+
+
+def peaks(view: View) -> Figure:
+    """Draws each trial's peak, in the order of the search."""
+    figure, axes = _begin(_HALF)
+    places = {trial.trial_id: place for place, trial in enumerate(view.trials)}
+    pruned = view.having(Status.PRUNED)
+    groups = [
+        ("completed", view.having(Status.COMPLETED), _BLUE, ""),
+        ("stopped: at least", [t for t in pruned if not _is_turned_away(t)], _ORANGE, ""),
+        ("turned away: at least", list(filter(_is_turned_away, pruned)), _ORANGE, "////"),
+        ("failed", view.having(Status.FAILED), _RED, ""),
+    ]
+    sizes = [size_mb(trial) for _, trials, _, _ in groups for trial in trials]
+    if not sizes:
+        return _say(figure, "No trial has a measured peak.")
+    for label, trials, colour, hatch in groups:
+        if trials:
+            spots, heights = [places[t.trial_id] for t in trials], list(map(size_mb, trials))
+            fill = "white" if hatch else colour
+            axes.bar(spots, heights, color=fill, edgecolor=colour, hatch=hatch, label=label, lw=0.6)
+    _mark_budget(axes.axhline, view)
+    _scale(axes, "y", sizes, view)
+    named = view.trials[:: -(-len(view.trials) // _MOST_LABELS)]
+    labels = [as_text(trial.trial_id) for trial in named]
+    axes.set_xticks([places[trial.trial_id] for trial in named], labels, parse_math=False)
+    axes.set(xlabel="Trial", ylabel=f"Peak {view.memory_name} (MiB)")
+    return _with_legend(figure)
+
+
+def predicted_against_measured(view: View) -> Figure:
+    """Draws what each completed trial was expected to need against what it did."""
+    figure, axes = _begin(_HALF)
+    trials = [one for one in view.having(Status.COMPLETED) if one.record.model_predicted_bytes]
+    if not trials:
+        return _say(figure, "No completed trial has a prediction.")
+    measured = list(map(size_mb, trials))
+    predicted = [(one.record.model_predicted_bytes or 0) / MIB for one in trials]
+    ends = [0.8 * min(measured + predicted), 1.2 * max(measured + predicted)]
+    band = [0.8 * end for end in ends], [1.2 * end for end in ends]
+    axes.fill_between(ends, *band, color="0.92", label="within 20%")
+    axes.plot(ends, ends, color="0.6", lw=0.8)
+    axes.scatter(measured, predicted, color=_BLUE, label="completed")
+    for axis in "xy":
+        _scale(axes, axis, measured + predicted)
+    axes.set(xlabel="Measured peak (MiB)", ylabel="Predicted peak (MiB)", xlim=ends, ylim=ends)
+    return _with_legend(figure)
+
+
+def over_time(view: View) -> Figure:
+    """Draws how memory rose in each trial; of many, in an even sample."""
+    figure, axes = _begin(_HALF)
+    trials = [one for one in view.trials if one.record.timeline and one.status in _COLOURS]
+    if not trials:
+        return _say(figure, "No trial has a timeline.")
+    on_card = any(point.gpu_bytes for trial in trials for point in trial.record.timeline)
+    labelled = set()
+    for trial in trials[:: -(-len(trials) // _MOST_CURVES)]:
+        points = trial.record.timeline
+        sizes = [((one.gpu_bytes if on_card else one.ram_bytes) or 0) / MIB for one in points]
+        label = None if trial.status in labelled else trial.status.value
+        labelled.add(trial.status)
+        seconds = [point.seconds for point in points]
+        axes.plot(seconds, sizes, color=_COLOURS[trial.status], alpha=0.6, lw=1, label=label)
+    if view.memory_name == "host memory":  # On a card, the budget does not include the context.
+        _mark_budget(axes.axhline, view)
+    what = "Held of the card, context included" if on_card else "Host memory"
+    axes.set(
+        xlabel="Seconds into the trial", ylabel=f"{what} (MiB)", xlim=(0, None), ylim=(0, None)
+    )
+    return _with_legend(figure)
+
+
+def what_drives_memory(view: View) -> Figure:
+    """Draws how far each hyperparameter moves memory."""
+    figure, axes = _begin(_HALF)
+    trials = view.having(Status.COMPLETED) + view.having(Status.PRUNED)
+    found = drivers.find([one.values for one in trials], list(map(likely_mb, trials)))
+    if not (found := found[:_MOST_DRIVERS]):
+        return _say(figure, "There are too few trials to tell.")
+    places = range(len(found))
+    bars = axes.barh(places, [one.factor - 1 for one in found], 0.6, left=1, color=_BLUE)
+    axes.bar_label(bars, [f"\N{MULTIPLICATION SIGN}{one.factor:.1f}" for one in found], padding=3)
+    labels = [f"{_short(one.name)}\n{_short(one.low)} to {_short(one.high)}" for one in found]
+    axes.set_yticks(places, labels, parse_math=False, size=9)
+    axes.invert_yaxis()
+    axes.set(xlabel="Factor on memory, the others held still", xlim=(1, 1.15 * found[0].factor))
+    return figure
+
+
+def _is_turned_away(trial: SavedTrial) -> bool:
+    return trial.record.reason is Reason.PREDICTED
+
+
+def _short(value: object) -> str:
+    text = "inactive" if value is None else as_text(value)
+    return text if len(text) <= 24 else f"{text[:23]}\N{HORIZONTAL ELLIPSIS}"
+
+
+def _begin(size: tuple[float, float]) -> tuple[Figure, Axes]:
+    figure = Figure(size, layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _say(figure: Figure, text: str) -> Figure:
+    figure.axes[0].set_axis_off()
+    figure.set_figheight(1)
+    figure.text(0.5, 0.5, textwrap.fill(text), ha="center", va="center", color="0.4")
+    return figure
+
+
+def _with_legend(figure: Figure) -> Figure:
+    columns = 4 if figure.get_figwidth() > _HALF[0] else 3
+    figure.legend(loc="outside upper center", ncols=columns, frameon=False, fontsize=9)
+    return figure
+
+
+def _mark_budget(draw_line: Any, view: View) -> None:
+    if view.budget_mb:
+        draw_line(
+            view.budget_mb, color=_INK, ls="--", lw=1, label=f"budget, {view.budget_mb:.0f} MiB"
+        )
+
+
+def _scale(axes: Axes, name: str, sizes: Sequence[float], view: View | None = None) -> None:
+    """Makes an axis logarithmic if its sizes are far apart, with plain numbers on it."""
+    sizes = [*sizes, *([view.budget_mb] if view and view.budget_mb else [])]
+    if (ratio := max(sizes) / min(sizes)) > _LOG_FROM_RATIO:
+        axes.set(**{f"{name}scale": "log"})
+        axis = axes.xaxis if name == "x" else axes.yaxis
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if ratio < 1000 else (1,)))
+        axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+        axis.set_minor_formatter(ticker.NullFormatter())

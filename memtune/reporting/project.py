@@ -1,0 +1,109 @@
+"""Finding a project on disk, and reading it without keras-tuner."""
+
+import collections
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from memtune import records
+from memtune.errors import ProjectError
+from memtune.files import StrPath
+from memtune.records import SavedTrial
+from memtune.text import as_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_DEEPEST = 2  # As in "runs/", which holds the `directory`, which holds the project.
+
+
+class Objective(NamedTuple):
+    """What trials are scored by, and whether "min" or "max" is best."""
+
+    name: str
+    direction: str
+
+
+@dataclass(frozen=True)
+class Project:
+    """A project's trials, as they were when it was read."""
+
+    path: Path
+    trials: Sequence[SavedTrial]
+
+    @classmethod
+    def read(cls, directory: StrPath) -> Self:
+        """Reads the project in a directory, or the only one below it.
+
+        A trial whose file is damaged is left out with a warning, as it is while stock keras-tuner
+        is in the middle of writing it.
+
+        Raises:
+            ProjectError: If there is none, or there are several.
+        """
+        path = _find(Path(directory).expanduser())
+        trials = records.read_trials(path, lambda error: warnings.warn(str(error), stacklevel=2))
+        return cls(path, trials)
+
+    @property
+    def objective(self) -> Objective:
+        """keras-tuner does not save it, so this is the metric that the scores agree with."""
+        votes = collections.Counter(one for trial in self.trials for one in trial.scored_by)
+        best = max(votes, key=lambda one: (votes[one], one[0].startswith("val_")), default=None)
+        return Objective(*best or ("score", "min"))
+
+    @property
+    def best_id(self) -> str | None:
+        """The trial with the best score."""
+        scores = {one.trial_id: one.score for one in self.trials if one.score is not None}
+        choose = max if self.objective.direction == "max" else min
+        return choose(scores, key=scores.__getitem__) if scores else None
+
+
+def _is_project(path: Path) -> bool:
+    has_oracle = os.path.isfile(path / "oracle.json")
+    return has_oracle or next(path.glob("trial_*/trial.json"), None) is not None
+
+
+def _find(directory: Path) -> Path:
+    if not directory.is_dir():
+        what = "is not a directory" if directory.exists() else "does not exist"
+        raise ProjectError(f"{as_text(directory)} {what}. Give the tuner's directory/project_name.")
+    for depth in range(_DEEPEST + 1):
+        folders = sorted(directory.glob("*/" * depth)) if depth else [directory]
+        match [folder for folder in folders if _is_project(folder)]:
+            case [only]:
+                return only
+            case [_, *_] as several:
+                listed = "".join(f"\n  {as_text(path)}" for path in several)
+                raise ProjectError(
+                    f"{as_text(directory)} holds {len(several)} projects. Name one:{listed}"
+                )
+    raise ProjectError(
+        f"{as_text(directory)} holds no keras-tuner project. Give the tuner's "
+        "directory/project_name, which has oracle.json in it."
+    )
+
+
+def load_table(directory: StrPath) -> "pd.DataFrame":
+    """Returns the memory table of a finished, running or stock keras-tuner project.
+
+    No back end is imported.
+
+    Example:
+        ```python
+        table = memtune.load_table("searches/digits")
+        ```
+
+    Args:
+        directory: The project's folder, or a parent of it that holds no other project.
+
+    Raises:
+        MemtuneError: If there is no project, or there are several, which it lists.
+    """
+    from memtune.reporting.table import memory_table
+
+    return memory_table(Project.read(directory).trials)

@@ -1,0 +1,136 @@
+"""A project's report: one HTML file that needs nothing else."""
+
+import base64
+import importlib.resources
+import io
+import math
+import numbers
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from memtune.records import Reason
+from memtune.reporting import charts, wording
+from memtune.reporting.project import Project
+from memtune.reporting.table import memory_table
+from memtune.reporting.view import View, size_mb
+from memtune.text import as_text
+
+_PEAKS = ("peak_gpu_mb", "peak_ram_mb")
+# The status's own cell says these, or the lines at the top do.
+_SAID_ELSEWHERE = ["reason", "message", "peak_is_lower_bound"]
+_SAID_IF_SAME = ("device", "budget_mb")
+
+
+class _Cell(NamedTuple):
+    text: str
+    number: float | None = None
+    details: str | None = None
+
+
+def render(project: Project) -> str:
+    """Returns the page. The template escapes all that is put into it."""
+    view = View.of(project.trials, project.objective)
+    front = view.front()
+    table = memory_table(project.trials)
+    same = [name for name in _SAID_IF_SAME if table[name].nunique(dropna=False) < 2]
+    shown = table.drop(columns=[*_SAID_ELSEWHERE, *same]).dropna(axis="columns", how="all")
+    source = importlib.resources.files("memtune.reporting").joinpath("report.html")
+    template = jinja2.Environment(autoescape=True).from_string(source.read_text("utf-8"))
+    return template.render(
+        name=as_text(project.path.resolve().name),
+        facts=list(_facts(project, view)),
+        charts=list(_charts(view, front)),
+        columns=[
+            {"name": as_text(name), "is_number": shown[name].dtype.kind in "fiu"} for name in shown
+        ],
+        rows=list(_rows(project, shown, front)),
+    )
+
+
+def _facts(project: Project, view: View) -> Iterator[str]:
+    settings = (f"Run {setting}." for setting in wording.settings(project.trials))
+    yield " ".join([wording.counts(project.trials), *settings])
+    for trial in project.trials:
+        if trial.trial_id == project.best_id:
+            peak = f", in {size_mb(trial):.0f} MiB" if size_mb(trial) else ""
+            yield (
+                f"The best is trial {as_text(trial.trial_id)}: {as_text(project.objective.name)} "
+                f"{as_text(trial.score)}{peak}, with {wording.values(trial.values) or 'no values'}."
+            )
+    if view.device is None and project.trials:
+        yield "No trial has memory figures. They come from searching with memtune.Tuner."
+    elif view.left_out:
+        yield (
+            f"The charts are of {as_text(view.device)}. They leave out {view.left_out} trials that "
+            "ran on another device or without memtune."
+        )
+
+
+def _charts(view: View, front: Sequence[str]) -> Iterator[dict[str, str]]:
+    if view.device is None:
+        return
+    drawn = [
+        (
+            "Score against memory",
+            "The line is the best score that each amount of memory has bought.",
+            charts.score_against_memory(view, front),
+        ),
+        ("Each trial's peak", "A pruned trial needs more than its bar.", charts.peaks(view)),
+        (
+            "What drives memory",
+            "From a fit to the peaks, and to the predictions for pruned trials.",
+            charts.what_drives_memory(view),
+        ),
+        (
+            "Predicted against measured",
+            wording.prediction_error(view.trials),
+            charts.predicted_against_measured(view),
+        ),
+        ("Memory over time", "One line for each trial.", charts.over_time(view)),
+    ]
+    for title, note, figure in drawn:
+        yield {"title": title, "note": note, "picture": _as_svg(figure)}
+
+
+def _as_svg(figure: Figure) -> str:
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The table has the text in full.
+        figure.savefig(picture, format="svg", metadata={"Date": None})
+    return base64.b64encode(picture.getvalue()).decode()
+
+
+def _rows(project: Project, shown: pd.DataFrame, front: Sequence[str]) -> Iterator[dict[str, Any]]:
+    best_id = project.best_id
+    for trial, values in zip(project.trials, shown.to_dict("records"), strict=True):
+        record = trial.record
+        cells = {name: _cell(str(name), value) for name, value in values.items()}
+        cells["status"] = _Cell(wording.ending(trial.status, record.reason), None, record.message)
+        for name in cells.keys() & _PEAKS:
+            if record.reason is Reason.PREDICTED:  # It never got to have a peak.
+                cells[name] = _Cell("")
+            elif record.peak_is_lower_bound and cells[name].text:
+                cells[name] = cells[name]._replace(
+                    text=f"\N{GREATER-THAN OR EQUAL TO} {cells[name].text}"
+                )
+        styles = (
+            trial.status,
+            "front" * (trial.trial_id in front),
+            "best" * (trial.trial_id == best_id),
+        )
+        yield {"style": " ".join(filter(None, styles)), "cells": cells.values()}
+
+
+def _cell(column: str, value: Any) -> _Cell:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        return _Cell("" if value is None else as_text(value))
+    number = float(value)
+    if math.isnan(number):
+        return _Cell("")
+    is_rounded = column.endswith("_mb") and not column.startswith("hp_")
+    return _Cell(f"{number:,.0f}" if is_rounded or number.is_integer() else as_text(number), number)

@@ -1,0 +1,117 @@
+"""What this machine has, and which of memtune's meters work on it. No back end is loaded."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import psutil
+
+import memtune
+from memtune import backends
+from memtune.budget import to_mib
+from memtune.isolation import launcher
+from memtune.meters import cards, host, nvml
+from memtune.meters.machine import Machine, usable_cores
+from memtune.meters.nvml import Card
+from memtune.text import as_text
+
+_PACKAGES = ("keras", "keras-tuner", *backends.NAMES, "optuna", "ray", "nvidia-ml-py")
+
+
+def examine() -> dict[str, Any]:
+    """Returns the findings, as plain data."""
+    machine, visible = Machine(), cards.visible_cards()
+    physical = psutil.virtual_memory().total
+    reading = host.read_process(os.getpid())
+    has_marks = bool(reading and reading.high_water)
+    return {
+        "versions": {
+            "memtune": memtune.__version__,
+            "python": platform.python_version(),
+            **{name: _version(name) for name in _PACKAGES},
+            "nvidia driver": nvml.driver_version(),
+        },
+        "host": {
+            "cores": usable_cores(),
+            "total_mb": to_mib(physical),
+            "container_limit_mb": to_mib(machine.total_bytes)
+            if machine.total_bytes < physical
+            else None,
+            "free_mb": to_mib(machine.free_bytes()),
+        },
+        "gpus": [_describe(card, visible) for card in _all_cards(visible)],
+        "meters": {
+            "host memory": reading is not None,
+            "host memory without library pages": has_marks,
+            "spikes between samples": has_marks and host.reset_high_water(),
+            "trials forked from a template": launcher.start_method() == "fork",
+            "free GPU memory (NVML)": any(nvml.free_bytes(card) is not None for card in visible),
+        },
+    }
+
+
+def _version(package: str) -> str | None:
+    # Such as tensorflow-cpu.
+    for name in (package, f"{package}-cpu", f"{package}-macos"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
+
+
+def _all_cards(visible: list[Card]) -> list[Card]:
+    known = {card.uuid for card in visible}
+    return [*visible, *(card for card in nvml.list_cards() if card.uuid not in known)]
+
+
+def _describe(card: Card, visible: list[Card]) -> dict[str, Any]:
+    return {
+        "index": visible.index(card) if card in visible else None,
+        "name": card.name,
+        "uuid": card.uuid,
+        "total_mb": to_mib(card.total_bytes),
+        "free_mb": to_mib(nvml.free_bytes(card)),
+        "holders": [
+            {"pid": pid, "mb": to_mib(size), "command": _command(pid)}
+            for pid, size in sorted(nvml.holders(card).items(), key=lambda item: -item[1])
+        ],
+    }
+
+
+def _command(pid: int) -> str | None:
+    with contextlib.suppress(psutil.Error):
+        return " ".join(psutil.Process(pid).cmdline()[:3])
+    return None
+
+
+def in_words(findings: dict[str, Any]) -> str:
+    """Writes what `examine` found."""
+    machine = findings["host"]
+    limit = machine["container_limit_mb"]
+    lines = ["Versions"]
+    lines += [f"  {name:14} {one or 'not found'}" for name, one in findings["versions"].items()]
+    lines += [
+        "Host",
+        f"  {machine['cores']} cores, {_mib(machine['total_mb'])}, {_mib(machine['free_mb'])} free",
+        f"  The container allows {_mib(limit)}." if limit else "  No container limits its memory.",
+        "GPUs",
+    ]
+    for card in findings["gpus"]:
+        place = "hidden by CUDA_VISIBLE_DEVICES" if card["index"] is None else card["index"]
+        sizes = f"{_mib(card['free_mb'])} free of {_mib(card['total_mb'])}"
+        lines += [f"  {place}: {as_text(card['name'])}, {sizes}", f"     {card['uuid']}"]
+        for holder in card["holders"]:
+            command = as_text(holder["command"] or "not in this container")[:60]
+            lines.append(f"     process {holder['pid']} holds {_mib(holder['mb'])}: {command}")
+    if not findings["gpus"]:
+        lines.append("  None of NVIDIA's, so max_gpu_mb is held against host memory.")
+    lines.append("Meters")
+    lines += [
+        f"  {'yes' if works else 'no':3} {name}" for name, works in findings["meters"].items()
+    ]
+    return "\n".join(lines)
+
+
+def _mib(size: float | None) -> str:
+    return "an unknown amount" if size is None else f"{size:.0f} MiB"

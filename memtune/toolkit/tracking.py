@@ -1,0 +1,105 @@
+"""The memory that a block of the caller's own code uses."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from memtune import backends
+from memtune.backends.base import Backend
+from memtune.budget import format_size, to_mib
+from memtune.isolation.limits import Limits
+from memtune.isolation.watchdog import Watchdog
+from memtune.meters import heap, host
+from memtune.meters.nesting import CardUse, GpuPeaks
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_POINTS = 1000
+
+
+class _InUse:
+    """The allocator of whichever back end Keras has loaded, since a block may be the one to."""
+
+    def __init__(self) -> None:
+        self.backend: Backend | None = backends.loaded()
+        self.can_reset_peaks = self.backend is None or self.backend.can_reset_peaks
+
+    def gpu_use(self) -> list[CardUse]:
+        return self.backend.gpu_use() if self.backend else []
+
+    def reset_gpu_peaks(self) -> None:
+        if self.backend:
+            self.backend.reset_gpu_peaks()
+
+    def current_bytes(self) -> int | None:
+        return max((use.current for use in self.gpu_use()), default=None)
+
+
+class Usage:
+    """What a block has used: so far while it runs, and in all once it has ended."""
+
+    def __init__(self) -> None:
+        heap.trim()  # Or the block would be given freed memory that still counts as held.
+        host.reset_high_water()
+        self._allocator = _InUse()
+        self._gpu_peaks: GpuPeaks | None = GpuPeaks(self._allocator)
+        self._peak_gpu_bytes: int | None = None
+        read_gpu = self._allocator.current_bytes
+        self._watchdog = Watchdog(os.getpid(), Limits(), read_gpu=read_gpu, points=_POINTS)
+
+    def _read(self) -> None:
+        if self._gpu_peaks:
+            self._allocator.backend = backends.loaded()
+            self._peak_gpu_bytes = max(self._gpu_peaks.exactly(), default=None)
+            self._watchdog.sample()
+
+    def close(self) -> None:
+        """Ends the block."""
+        self._read()
+        self._gpu_peaks = None
+        self._watchdog.finish()
+
+    @property
+    def peak_gpu_mb(self) -> float | None:
+        """The most that the allocator had in use on the fullest card, earlier tensors included.
+
+        It is `None` without a GPU, and on JAX if the process has been higher before.
+        """
+        self._read()
+        return to_mib(self._peak_gpu_bytes)
+
+    @property
+    def peak_ram_mb(self) -> float:
+        """The most host memory that the process and its new children held, above that at entry."""
+        self._read()
+        return to_mib(self._watchdog.peak_bytes)
+
+    @property
+    def timeline(self) -> "pd.DataFrame":
+        """Samples of those two over time, in the columns `seconds`, `ram_mb` and `gpu_mb`."""
+        import pandas as pd
+
+        rows = [(at, to_mib(ram), to_mib(gpu)) for at, ram, gpu in self._watchdog.timeline.points]
+        return pd.DataFrame(rows, columns=["seconds", "ram_mb", "gpu_mb"], dtype=float)
+
+    def __repr__(self) -> str:
+        self._read()
+        gpu = "" if self._peak_gpu_bytes is None else f"GPU {format_size(self._peak_gpu_bytes)}, "
+        return f"<peak {gpu}RAM {format_size(self._watchdog.peak_bytes)}>"
+
+
+@contextlib.contextmanager
+def track() -> Iterator[Usage]:
+    """Measures a block. Blocks nest, also inside a trial, without spoiling each other's peaks.
+
+    Example:
+        ```python
+        with memtune.track() as usage:
+            model.fit(x, y)
+        usage.peak_gpu_mb, usage.peak_ram_mb, usage.timeline
+        ```
+    """
+    with contextlib.closing(Usage()) as usage:
+        yield usage

@@ -1,0 +1,123 @@
+"""`memtune run`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from memtune.cli import main
+from tests.support import ROOT, wait_until
+
+
+def start(source, *options, arguments=(), **popen):
+    Path("script.py").write_text(textwrap.dedent(source))
+    command = [sys.executable, "-m", "memtune", "run", *options, "script.py", *arguments]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, text=True, **pipes, **popen)
+
+
+def run(source, *options, text="", **more):
+    process = start(source, "--json", *options, **more)
+    output, errors = process.communicate(text)
+    figures = json.loads(errors.splitlines()[-1])
+    assert figures["exit_code"] == process.returncode
+    return figures, output, errors
+
+
+def test_a_script_cannot_tell_and_its_exit_code_is_passed_on():
+    Path("sibling.py").write_text("NAME = 'sibling'")
+    source = """
+        import multiprocessing, sys, sibling
+
+        def double(x):
+            return 2 * x
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                doubled = pool.map(double, [2])
+            print(sys.argv, sibling.NAME, input(), doubled, "keras" in sys.modules)
+            sys.exit(3)
+    """
+    arguments = ["--", "--max-ram-mb", "$(x) y", "--help"]
+    figures, output, _ = run(source, arguments=arguments, text="typed\n")
+    assert output == f"{['script.py', *arguments]} sibling typed [4] False\n"
+    assert (figures["exit_code"], figures["reason"]) == (3, None)
+
+
+def test_the_peak_leaves_out_the_back_end_but_not_what_came_before_it():
+    source = """
+        before = b"x" * 200 * 2**20
+        import keras
+        keras.ops.zeros(1)
+        after = b"x" * 200 * 2**20
+    """
+    figures, _, _ = run(source, "--max-ram-mb", "450")
+    assert figures["peak_ram_mb"] == pytest.approx(400, rel=0.05)
+    assert figures["exit_code"] == 0
+
+
+def test_a_script_over_the_budget_is_stopped_and_told_so():
+    process = start("held = [b'x' * 2**20 for _ in range(2000)]; input()", "--max-gpu-mb", "0.2GB")
+    assert process.wait() == 137
+    errors = process.communicate()[1]
+    assert "No GPU" in errors
+    assert "more than the 205 MiB that max_gpu_mb allows" in errors
+
+
+def test_a_traceback_is_the_scripts_own():
+    figures, _, errors = run("def fail():\n    1 / 0\nfail()")
+    assert (figures["exit_code"], figures["reason"]) == (1, "error")
+    assert errors.count("File ") == errors.count("script.py") == 2
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 5), (signal.SIGTERM, 143)])
+def test_signals_reach_the_script(number, code):
+    source = """
+        import pathlib, signal, sys, time
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(5))
+        pathlib.Path("ready").touch()
+        time.sleep(60)
+    """
+    process = start(source, start_new_session=True)
+    wait_until(Path("ready").exists)
+    (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+    assert "peak RAM" in process.communicate()[1]
+    assert process.returncode == code
+
+
+def test_the_limit_is_set_on_the_card_that_the_script_chooses(driver, stand_in_libraries):
+    driver.add_card("GPU-a", 1000)
+    driver.add_card("GPU-b", 2000)
+    source = """
+        import os
+        os.environ["CUDA_VISIBLE_DEVICES"] = "GPU-b"
+        import keras
+        from tests.stand_ins import card
+
+        card.show_cards()
+        keras.ops.zeros((2**24,))
+        print(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
+    """
+    library = stand_in_libraries["nvml.c"].parent
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "LD_LIBRARY_PATH": str(library)}
+    figures, output, _ = run(source, "--max-gpu-mb", "10%", env=env)
+    assert output == "200\n"
+    assert figures["peak_gpu_mb"] == pytest.approx(64, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "none was given"),
+        (["python", "train.py"], "there is no file python"),
+        (["--max-ram-mb", "lots", __file__], "--max-ram-mb takes"),
+    ],
+)
+def test_a_mistake_gets_a_message(arguments, message, capsys):
+    assert main(["run", *arguments]) == 2
+    assert message in capsys.readouterr().err
