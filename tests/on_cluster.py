@@ -159,7 +159,8 @@ def test_a_lost_node_costs_only_its_running_trial_which_runs_again(cluster, tmp_
     assert not is_alive(int(pid))
 
 
-def test_a_trial_that_was_meant_for_a_gpu_does_not_land_on_the_cpu(cluster):
+def test_a_trial_that_was_meant_for_a_gpu_does_not_land_on_the_cpu(cluster, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     cluster.add_node(**{**NODE, "num_gpus": 1})
     with pytest.raises(memtune.MemtuneError, match="no NVIDIA card is visible"):
         tuner_for(float, **ON_RAY).search(verbose=0)

@@ -170,7 +170,7 @@ def test_steady_growth_is_warned_of_once_and_none_is_not():
 
 def test_a_callback_whose_fit_raised_can_be_copied_and_leaves_no_thread():
     threads, callback = threading.active_count(), memtune.MemoryCallback()
-    failing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: math.sqrt(-1))
+    failing = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: math.sqrt(-1))
     with pytest.raises(ValueError, match=r"math domain|nonnegative"):
         fit(callback, failing)
     assert len(fit(copy.deepcopy(callback))["ram_mb"]) == 3

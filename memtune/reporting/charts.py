@@ -3,6 +3,7 @@
 Users' text is drawn with `parse_math=False`, or a pair of dollar signs in it would be a formula.
 """
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,8 @@ _BLUE, _ORANGE, _RED, _PALE, _INK = "#0072b2", "#e69f00", "#d55e00", "#9db8cc", 
 _COLOURS = {Status.COMPLETED: _BLUE, Status.PRUNED: _ORANGE, Status.FAILED: _RED}
 _WIDE, _HALF = (9.6, 4.4), (6.0, 3.8)
 _MOST_LABELS, _MOST_CURVES, _MOST_DRIVERS = 12, 60, 8
-_LOG_FROM_RATIO = 12
+_LABEL_PIXELS = 22
+_LOG_FROM_RATIO = 6
 
 
 def score_against_memory(view: View, front: Sequence[str]) -> Figure:
@@ -36,9 +38,6 @@ def score_against_memory(view: View, front: Sequence[str]) -> Figure:
         sizes, scores = zip(*(point for point, _ in best), strict=True)
         axes.step(sizes, scores, "o-", where="post", color=_BLUE, label="best for its size")
     above = view.objective.direction == "max"
-    for point, trial_id in best[-_MOST_LABELS:]:
-        place: dict[str, Any] = {"xytext": (-5, 5 if above else -12), "textcoords": "offset points"}
-        axes.annotate(as_text(trial_id), point, ha="right", size=8, parse_math=False, **place)
     if pruned := [size_mb(trial) for trial in view.having(Status.PRUNED)]:
         heights, along_the_edge = [0.03] * len(pruned), axes.get_xaxis_transform()
         axes.plot(
@@ -50,7 +49,22 @@ def score_against_memory(view: View, front: Sequence[str]) -> Figure:
     axes.set_xlabel(f"Peak {view.memory_name} (MiB)")
     better = "higher" if above else "lower"
     axes.set_ylabel(f"{_short(view.objective.name)} ({better} is better)", parse_math=False)
+    _name_points(axes, best, above)
     return _with_legend(figure)
+
+
+def _name_points(axes: Axes, named: Sequence[tuple[tuple[float, float], str]], above: bool) -> None:
+    """Labels the points from the last one back, but for those too near to one that has a label."""
+    axes.autoscale_view()
+    style: dict[str, Any] = {"ha": "right", "size": 8, "textcoords": "offset points"}
+    last = (math.inf, math.inf)
+    for point, name in reversed(named):
+        pixel = tuple(axes.transData.transform(point))
+        if math.dist(pixel, last) > _LABEL_PIXELS:
+            axes.annotate(
+                as_text(name), point, (-5, 5 if above else -12), parse_math=False, **style
+            )
+            last = pixel
 
 
 def peaks(view: View) -> Figure:

@@ -132,5 +132,7 @@ def _cell(column: str, value: Any) -> _Cell:
     number = float(value)
     if math.isnan(number):
         return _Cell("")
+    if column == "seconds":
+        return _Cell(f"{number:,.1f}", number)
     is_rounded = column.endswith("_mb") and not column.startswith("hp_")
     return _Cell(f"{number:,.0f}" if is_rounded or number.is_integer() else as_text(number), number)

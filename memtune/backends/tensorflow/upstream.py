@@ -55,6 +55,7 @@ def around_start(around: Around) -> None:
         context.Context.ensure_initialized = start
         with around():
             start(current)
+            register_kernels()
 
     context.Context.ensure_initialized = start_inside
 

@@ -52,7 +52,7 @@ class ClusterRunner:
         # By default Ray ends a worker after each task that had a GPU, and its template with it.
         options = {"max_calls": 0, "max_retries": _MOST_RETRIES, **self.claim.as_options()}
         self._task = ray.remote(**options)(node.run)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._switchboard = ray.remote(num_cpus=0, scheduling_strategy=here)(
             node.Switchboard
         ).remote()
@@ -98,9 +98,14 @@ class ClusterRunner:
         ray.wait(awaited, timeout=WAKE_SECONDS)
         ready = set(ray.wait(awaited, num_returns=len(awaited), timeout=0)[0])
         if self._calls in ready:
-            replies = {
-                number: self._answer(key, call) for number, key, call in ray.get(self._calls)
-            }
+            try:
+                calls = ray.get(self._calls)
+            except ray.exceptions.RayError as error:
+                raise MemtuneError(
+                    "The Ray actor through which trials reach this process is gone. Run the search "
+                    "again: it resumes with every finished trial."
+                ) from error
+            replies = {number: self._answer(key, call) for number, key, call in calls}
             self._calls = self._switchboard.exchange.remote(replies)
         for run in self._runs.values():
             if run.result in ready:
