@@ -54,7 +54,7 @@ def compare(count=78, xla=0, processes=1):
     if runtime is Runtime.TENSORFLOW and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0":
         runtime = Runtime.TENSORFLOW_POOLED
     if runs[0].record.on_gpu:
-        fit(runs, overheads.on_card(runtime, is_present=True), NAMES_ON_CARD)
+        fit(runs, overheads.on_card(runtime), NAMES_ON_CARD)
     else:
         fit(runs, overheads.on_host(runtime, bool(xla)), NAMES_ON_HOST)
 

@@ -12,7 +12,10 @@ from keras import layers
 
 import memtune
 from memtune import backends
+from memtune.backends.base import Gpus
 from memtune.cli import main
+from memtune.meters import cards
+from memtune.meters.nvml import Card
 from tests.support import (
     MIB,
     Scripted,
@@ -350,3 +353,40 @@ def test_a_script_chooses_its_own_back_end_under_memtune_run(monkeypatch, capfd)
     )
     assert main(["run", "--max-ram-mb", "100", "script.py"]) == 0
     assert capfd.readouterr().out == f"{BACKEND} 1.0\n"
+
+
+def test_a_card_that_the_back_end_cannot_use_is_an_error_and_no_result(monkeypatch):
+    monkeypatch.setattr(cards, "visible_cards", lambda: [Card("GPU-absent", "Absent", 8192 * MIB)])
+    with pytest.raises(memtune.MemtuneError, match=r"can use 0 of the 1 visible GPUs \(Absent\)"):
+        run_cases(float, max_gpu_mb=1024)
+
+
+@only_on("jax")
+def test_jax_is_told_its_limit_in_one_way_only():
+    output = run_script(
+        """
+        import os, jax
+        from memtune.backends import base, named
+        from memtune.meters.nvml import Card
+
+        os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION="0.9", XLA_PYTHON_CLIENT_ALLOCATOR="vmm")
+        cards = Card("GPU-a", "a", 4000), Card("GPU-b", "b", 8000)
+        named("jax").limit(base.Gpus(cards, (0, 2), (1000, 1000), reserve=True))
+        print(sorted(one for one in os.environ.items() if "CLIENT" in one[0]))
+        print(named("jax").visible_gpus())
+        """
+    )
+    told = [("XLA_CLIENT_MEM_FRACTION", "0.125"), ("XLA_PYTHON_CLIENT_PREALLOCATE", "true")]
+    assert output.endswith(f"{told}\n[0, 2]\n")
+
+
+@needs("tensorflow")
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras is using TensorFlow")
+def test_tensorflow_is_shown_no_card_where_it_only_reads_data(monkeypatch):
+    import tensorflow as tf
+
+    told, backend = [], backends.current()
+    monkeypatch.setattr(tf.config, "set_visible_devices", lambda *given: told.append(given))
+    monkeypatch.setattr(backend, "limit", lambda gpus: None)
+    backend.take_cards(Gpus((Card("GPU-a", "a", MIB),), (0,)))
+    assert told == [([], "GPU")]

@@ -144,10 +144,10 @@ def test_mixed_precision_halves_the_activations():
 
 @pytest.mark.parametrize(
     ("optimizer", "copies"),
-    [("sgd", 0), ("rmsprop", 1), ("adamw", 2), ("lamb", 2), ("ftrl", 2), ("adafactor", 1.25)],
+    [("SGD", 0), ("RMSprop", 1), ("AdamW", 2), ("Lamb", 2), ("Ftrl", 2), ("Adafactor", 1.25)],
 )
 def test_an_optimizers_state_is_counted(optimizer, copies):
-    state = parts(lambda: wide(optimizer=optimizer))["optimizer state"]
+    state = parts(lambda: wide(optimizer=getattr(keras.optimizers, optimizer)()))["optimizer state"]
     assert state == pytest.approx(copies, abs=0.01)
 
 

@@ -17,6 +17,10 @@ REFUSED = "failed to allocate 2.00GiB from device: CUDA_ERROR_OUT_OF_MEMORY: out
 SCRATCH = "Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.5GiB with freed_by_count=0"
 
 
+class OutOfMemoryError(RuntimeError):
+    """As PyTorch names and derives it."""
+
+
 def error(kind, text):
     return getattr(tf.errors, f"{kind}Error")(None, None, text)
 
@@ -62,6 +66,10 @@ def while_handling(outer, inner):
         (MemoryError("Unable to allocate 8.00 GiB for an array"), "", Pool.HOST),
         (OSError(errno.ENOMEM, "Cannot allocate memory"), "", Pool.HOST),
         (ValueError("RESOURCE_EXHAUSTED: Out of memory"), "", Pool.ALLOCATOR),
+        (OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."), "", Pool.ALLOCATOR),
+        (RuntimeError("CUDA error: out of memory"), "", Pool.CARD),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"), "", Pool.CARD),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), "", Pool.CARD),
         (
             RuntimeError(
                 f"Unable to automatically build the model. Exception encountered: {TENSOR}"
@@ -90,6 +98,7 @@ def test_a_shortage_is_recognised(raised, log, pool):
     [
         (ValueError("Out of memory is what I would like to simulate"), ""),
         (RuntimeError(TENSOR), ""),
+        (RuntimeError("CUDA error: device-side assert triggered"), REFUSED),
         (KeyError("units"), f"{REFUSED}\n{SCRATCH}"),
         (error("InvalidArgument", "Incompatible shapes: [32] vs. [8]"), f"{REFUSED}\n{SCRATCH}"),
         (error("ResourceExhausted", "/data/part-7; Too many open files"), ""),

@@ -89,7 +89,7 @@ class _Run:
         if device == CPU:
             self._overheads = overheads.on_host(step.runtime, self._is_compiled)
         else:
-            self._overheads = overheads.on_card(step.runtime, is_present=device != ABSENT_GPU)
+            self._overheads = overheads.on_card(step.runtime)
         self._saved_bytes = largest * inputs.saves_weights
         self._checkpoint_bytes = self._overheads.checkpoint.likely * self._saved_bytes
 

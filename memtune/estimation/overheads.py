@@ -40,12 +40,6 @@ _ON_HOST = {
     Runtime.TORCH: Overheads(12 * MIB, 10_000, 0.0, (0.95, 1.45)),
 }
 _TENSORFLOW_WITH_XLA = Overheads(83 * MIB, 68_000, 0.16, (0.9, 1.54), 18_000, Copies(2, 2))
-# Not fitted: TensorFlow has not been measured on a card, where autotuning borrows what is free.
-_UNMEASURED_CARD = Overheads(0, 28_000, 0.15, (0.7, 2.0), 0, Copies(2, 2), is_fitted=False)
-_ON_CARD = {
-    Runtime.JAX: Overheads(600 * MIB, 60_000, 0.0, (0.8, 1.3)),
-    Runtime.TORCH: Overheads(600 * MIB, 2_000, 0.0, (0.8, 1.3)),
-}
 
 
 def on_host(runtime: Runtime, is_compiled: bool) -> Overheads:
@@ -53,10 +47,8 @@ def on_host(runtime: Runtime, is_compiled: bool) -> Overheads:
     return _TENSORFLOW_WITH_XLA if is_compiled and runtime is not Runtime.JAX else _ON_HOST[runtime]
 
 
-def on_card(runtime: Runtime, is_present: bool) -> Overheads:
-    """Returns those of a run on a card. A step that was traced for the CPU uses other kernels."""
-    if runtime not in _ON_CARD:
-        return _UNMEASURED_CARD
-    fitted = _ON_CARD[runtime]
-    unfitted = dataclasses.replace(fitted, spread=_UNMEASURED_CARD.spread, is_fitted=False)
-    return fitted if is_present else unfitted
+def on_card(runtime: Runtime) -> Overheads:
+    """Returns a guess, since nothing has been measured on a card."""
+    return dataclasses.replace(
+        _ON_HOST[runtime], per_step_byte=0.15, spread=(0.7, 2.0), is_fitted=False
+    )
