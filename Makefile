@@ -6,6 +6,7 @@ OLDEST := build/oldest/bin
 TORCH ?= torch==2.13.0
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
+CONTRACT := tests/test_contract.py tests/test_other_back_ends.py
 CORE := $(addprefix tests/test_,contract.py drop_in.py estimate.py prediction.py captured_objects.py)
 
 .PHONY: demo test test-back-ends test-cluster test-oldest lint benchmarks
@@ -17,8 +18,8 @@ test: .venv/installed
 	$(BIN)/$(PYTEST)
 
 test-back-ends: build/wide/installed
-	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) tests/test_contract.py
-	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) tests/test_contract.py
+	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) $(CONTRACT)
+	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) $(CONTRACT)
 
 test-cluster: build/wide/installed
 	$(WIDE)/$(PYTEST) tests/test_cluster.py tests/test_contract.py -k "cluster or data_loader"

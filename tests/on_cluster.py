@@ -94,6 +94,17 @@ def test_limits_hold_on_the_node_and_errors_and_warnings_come_back():
     assert "in the user's code" in table.message[1]
 
 
+def test_a_file_that_several_trials_write_loses_nothing():
+    class Logging(memtune.Tuner):
+        def run_trial(self, trial, verbose):
+            Path(self.project_dir, "log.txt").write_text(trial.trial_id)
+            return trial.hyperparameters.Float("x", 0, 1)
+
+    with pytest.warns(UserWarning, match="Several trials wrote log"):
+        Logging(max_trials=3, **ON_RAY).search(verbose=0)
+    assert sorted(path.read_text() for path in Path().rglob("log.txt")) == [*"012"]
+
+
 def test_the_data_goes_into_the_object_store_once(monkeypatch):
     np.save("data.npy", np.arange(4 * MIB, dtype=np.float64))
     data = np.load("data.npy", mmap_mode="r")  # A node could not open the caller's file.

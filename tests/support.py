@@ -1,6 +1,7 @@
 """Small workloads, and ways to run them."""
 
 import contextlib
+import importlib.util
 import os
 import re
 import subprocess
@@ -13,11 +14,21 @@ import keras
 import keras_tuner
 import numpy as np
 import psutil
+import pytest
 
 import memtune
 
 MIB = 2**20
+BACKEND = keras.config.backend()
 ROOT = Path(__file__).parent.parent
+
+
+def needs(library):
+    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
+
+
+def only_on(name):
+    return pytest.mark.skipif(name != BACKEND, reason=f"Keras is using {BACKEND}")
 
 
 def touch(mib):

@@ -1,8 +1,6 @@
 """What holds on every back end. `KERAS_BACKEND` chooses the one that this runs on."""
 
-import importlib.util
 import json
-import sys
 from pathlib import Path
 
 import keras
@@ -12,31 +10,22 @@ from keras import layers
 
 import memtune
 from memtune import backends
-from memtune.backends.base import Gpus
 from memtune.cli import main
 from memtune.meters import cards
 from memtune.meters.nvml import Card
 from tests.support import (
+    BACKEND,
     MIB,
     Scripted,
     build_small,
     classifier,
     digits,
+    needs,
     observe,
     run_cases,
     run_script,
     touch,
 )
-
-BACKEND = keras.config.backend()
-
-
-def needs(library):
-    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
-
-
-def only_on(name):
-    return pytest.mark.skipif(name != BACKEND, reason=f"Keras is using {BACKEND}")
 
 
 def wide(units, depth=2, **arguments):
@@ -134,31 +123,33 @@ def test_an_estimate_is_near_the_peak_and_its_lower_bound_below_it(build, batch_
     assert inference.peak_mb < estimate.peak_mb
 
 
-def test_predicting_changes_nothing_that_is_learnt():
-    class Counting(layers.Layer):
-        """Keeps a tensor from its first call in training."""
+class Scaling(layers.Layer):
+    """Has side effects in training: it draws from NumPy, and on PyTorch fills a cache."""
 
-        def call(self, x, training=False):
-            if training and BACKEND == "torch" and not hasattr(self, "scale"):
-                self.scale = keras.ops.ones(()) * 2
-            return x * getattr(self, "scale", 1.0)
+    def call(self, x, training=False, cache={}):  # noqa: B006
+        if training and BACKEND == "torch":
+            x = x * cache.setdefault("scale", keras.ops.ones(()) * 2)
+        return x * np.random.uniform(1, 2) if training else x
 
+
+@pytest.mark.parametrize("extra", [layers.BatchNormalization, Scaling])
+def test_predicting_changes_nothing_that_is_learnt(extra):
     def build(case):
         keras.utils.set_random_seed(1)
-        frozen = layers.Dense(256)
-        model = classifier(layers.Dense(256), layers.Dropout(0.3), Counting(), frozen)
-        frozen.trainable = False
-        model.compile("adam", "sparse_categorical_crossentropy")
+        initializer = keras.initializers.RandomNormal(stddev=0.01)
+        frozen = layers.Dense(256, kernel_initializer=initializer)
+        stack = layers.Dense(256), layers.Dropout(0.3), extra(), frozen, layers.Dense(1, "sigmoid")
+        model = keras.Sequential([keras.Input((8,)), *stack])
+        frozen.trainable, initializer.stddev = False, 1.0
+        model.compile("nadam", "binary_crossentropy", metrics=["auc"])
         return model
 
-    fit = {"epochs": 2, "shuffle": False}
-    scores = [
-        search(build, [0], *digits(), fit=fit, predict=predict, overwrite=True)
-        .memory_table()
-        .score[0]
-        for predict in (True, False)
-    ]
-    assert scores[0] == pytest.approx(scores[1], rel=1e-6)
+    options = {"fit": {"epochs": 2, "shuffle": False}, "overwrite": True}
+    on, off = (
+        search(build, [0], *digits(), predict=p, **options).memory_table() for p in (True, False)
+    )
+    assert on.score[0] == pytest.approx(off.score[0], rel=1e-6)
+    assert on.predicted_ram_mb.notna()[0] == (BACKEND != "torch" or extra is not Scaling)
 
 
 def test_what_cannot_be_traced_is_unknown_and_trains_all_the_same():
@@ -274,51 +265,6 @@ def test_the_caller_never_starts_the_back_end():
     assert output.endswith("False\n")
 
 
-@only_on("jax")
-def test_jaxs_options_reach_a_trial():
-    jax = sys.modules["jax"]
-    jax.config.update("jax_default_matmul_precision", "highest")
-    try:
-        assert observe(lambda: jax.config.jax_default_matmul_precision) == "highest"
-    finally:
-        jax.config.update("jax_default_matmul_precision", None)
-
-
-@only_on("torch")
-def test_pytorchs_options_reach_a_trial_and_each_draws_its_own_numbers(monkeypatch):
-    torch = sys.modules["torch"]
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    assert observe(lambda: torch.backends.cudnn.benchmark)
-    assert run_cases(lambda case: torch.rand(()).item(), [0, 1]).score.is_unique
-
-
-@only_on("torch")
-def test_pytorch_refuses_to_reserve():
-    with pytest.raises(ValueError, match=r'PyTorch.*allocation="growth"'):
-        memtune.Tuner(build_small, "loss", max_gpu_mb=100, allocation="reserve")
-
-
-@only_on("torch")
-def test_a_pytorch_loop_of_ones_own_finds_the_parameters():
-    torch = sys.modules["torch"]
-
-    class OwnLoop(memtune.Tuner):
-        def run_trial(self, trial, verbose):
-            model = classifier(layers.Dense(512), layers.Dense(512))
-            optimizer = torch.optim.SGD(model.parameters(), 0.1)
-            before = {name: one.clone() for name, one in model.state_dict().items()}
-            model(torch.ones(4, 8))[:, 0].sum().backward()
-            optimizer.step()
-            return -sum(not one.equal(before[name]) for name, one in model.state_dict().items())
-
-    scores = []
-    for predict in (True, False):
-        tuner = OwnLoop(Scripted([0]), predict=predict, overwrite=True)
-        tuner.search(verbose=0)
-        scores.append(tuner.memory_table().score[0])
-    assert scores[0] == scores[1] <= -6
-
-
 def test_an_unknown_back_end_is_refused():
     with pytest.raises(memtune.MemtuneError, match=r"numpy back end.*tensorflow, jax, torch"):
         backends.named("numpy")
@@ -359,34 +305,3 @@ def test_a_card_that_the_back_end_cannot_use_is_an_error_and_no_result(monkeypat
     monkeypatch.setattr(cards, "visible_cards", lambda: [Card("GPU-absent", "Absent", 8192 * MIB)])
     with pytest.raises(memtune.MemtuneError, match=r"can use 0 of the 1 visible GPUs \(Absent\)"):
         run_cases(float, max_gpu_mb=1024)
-
-
-@only_on("jax")
-def test_jax_is_told_its_limit_in_one_way_only():
-    output = run_script(
-        """
-        import os, jax
-        from memtune.backends import base, named
-        from memtune.meters.nvml import Card
-
-        os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION="0.9", XLA_PYTHON_CLIENT_ALLOCATOR="vmm")
-        cards = Card("GPU-a", "a", 4000), Card("GPU-b", "b", 8000)
-        named("jax").limit(base.Gpus(cards, (0, 2), (1000, 1000), reserve=True))
-        print(sorted(one for one in os.environ.items() if "CLIENT" in one[0]))
-        print(named("jax").visible_gpus())
-        """
-    )
-    told = [("XLA_CLIENT_MEM_FRACTION", "0.125"), ("XLA_PYTHON_CLIENT_PREALLOCATE", "true")]
-    assert output.endswith(f"{told}\n[0, 2]\n")
-
-
-@needs("tensorflow")
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras is using TensorFlow")
-def test_tensorflow_is_shown_no_card_where_it_only_reads_data(monkeypatch):
-    import tensorflow as tf
-
-    told, backend = [], backends.current()
-    monkeypatch.setattr(tf.config, "set_visible_devices", lambda *given: told.append(given))
-    monkeypatch.setattr(backend, "limit", lambda gpus: None)
-    backend.take_cards(Gpus((Card("GPU-a", "a", MIB),), (0,)))
-    assert told == [([], "GPU")]

@@ -14,11 +14,10 @@ import pytest
 import memtune
 from memtune import backends
 from memtune.meters import cards, nvml
-from tests.support import MIB, ROOT, Scripted, observe, run_cases, run_script, tuner_for
+from tests.support import BACKEND, MIB, ROOT, Scripted, observe, run_cases, run_script, tuner_for
 
 pytestmark = pytest.mark.gpu
 
-BACKEND = keras.config.backend()
 CAN_RESERVE = BACKEND != "torch"
 
 
@@ -128,6 +127,20 @@ def test_trials_share_a_card_and_stay_above_their_lower_bounds(jit_compile):
     assert list(table.reason) == [None, None, "predicted"], list(table.message)
     for record in tuner.oracle.memory_records.values():
         assert record.is_pruned or record.least_bytes < record.peak_gpu_bytes
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_model_stays_above_its_lower_bound(kind):
+    def build(hp):
+        recurrent = getattr(keras.layers, kind)(256)
+        model = keras.Sequential([keras.Input((64, 32)), recurrent, keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        return model
+
+    tuner = memtune.Tuner(build, "loss", 1, gpus=[0])
+    tuner.search(np.ones((1024, 64, 32), np.float32), np.ones(1024), batch_size=512, verbose=0)
+    [record] = tuner.oracle.memory_records.values()
+    assert (record.least_bytes or 0) < record.peak_gpu_bytes
 
 
 def test_inline_peaks_are_each_trials_own_or_unknown_and_the_best_model_loads():

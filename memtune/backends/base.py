@@ -14,6 +14,7 @@ from memtune import importing
 from memtune.backends.dataflow import Step
 from memtune.errors import DeviceError
 from memtune.importing import Around
+from memtune.meters import cards
 from memtune.meters.nesting import CardUse
 from memtune.meters.nvml import Card
 
@@ -144,7 +145,7 @@ class Backend(abc.ABC):
 
     def has_touched_driver(self) -> bool:
         """Tells whether this process has gone too far for a fork of it to use the back end."""
-        return self.has_started()
+        return self.has_started() or cards.has_started_cuda()
 
     @abc.abstractmethod
     def around_start(self, around: Around) -> None:

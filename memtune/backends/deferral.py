@@ -9,6 +9,7 @@ This leans on how a Keras variable creates and keeps its `_value`.
 
 import abc
 import contextlib
+import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -91,7 +92,7 @@ class DeferredWeights(Tracer):
 
     def _defer(self, variable: Any, initializer: Any) -> None:
         variable.__class__ = self.deferred_class
-        variable._waiting = initializer, self
+        variable._waiting = copy.copy(initializer), self  # The user may change theirs.
         self._deferred.append(weakref.ref(variable))
 
     def waiting(self) -> list[Any]:

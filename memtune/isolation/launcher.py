@@ -96,7 +96,7 @@ class Launcher:
         self._holders = 0
         self._template: Template | None = None
         self._timer: threading.Timer | None = None
-        self._may_preload = True
+        self._may_preload = self._may_fork = True
 
     def hold(self) -> None:
         """Keeps the template, once there is one, until `release`."""
@@ -109,7 +109,7 @@ class Launcher:
             self._holders -= 1
             if self._holders <= 0:
                 self._discard()
-                self._may_preload = True
+                self._may_preload = self._may_fork = True
 
     def linger(self, seconds: float) -> None:
         """Keeps the template for a while from now, whoever else holds it."""
@@ -142,14 +142,17 @@ class Launcher:
             descriptors: Its standard output and error, then the arguments of `worker.main`.
             modules: What it will import, which a template can import once for all.
         """
-        if start_method() == "fork":
-            with self._turn:
-                return self._fork(backend_name, descriptors, modules)
+        with self._turn:
+            can_fork = start_method() == "fork" and self._may_fork
+            if can_fork and (child := self._fork(backend_name, descriptors, modules)):
+                return child
         stdout, stderr, *rest = descriptors
         process = interpreter.start("memtune.isolation.worker", rest, backend_name, stdout, stderr)
         return Child(process.pid, process.wait)
 
-    def _fork(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
+    def _fork(
+        self, backend_name: str, descriptors: Sequence[int], modules: list[str]
+    ) -> Child | None:
         if self._template and self._template.environment != _import_environment():
             self._discard()
         log = ""
@@ -158,6 +161,10 @@ class Launcher:
             try:
                 if child := self._template.fork(descriptors, modules if self._may_preload else []):
                     return child
+                if not self._may_preload:  # Importing Keras alone has started the driver.
+                    self._may_fork = False
+                    self._discard()
+                    return None
                 self._may_preload = False
             except _TemplateGone:
                 pass

@@ -11,7 +11,7 @@ import pickle
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ from memtune.backends.keras_state import KerasState
 from memtune.errors import MemtuneError, TransferError
 from memtune.isolation import channel, own_code, shared, trail
 from memtune.isolation.channel import Proxy, Remote
+from memtune.isolation.folder import Folder
 from memtune.isolation.own_code import Origin
 from memtune.isolation.run import Place
 from memtune.isolation.shared import SharedArrays
@@ -41,15 +42,13 @@ class Task:
         substitutes: Objects, by `id`, that another process gets something else in place of.
         wants_place: Whether the function also takes its `Place`, as `place`.
         folder: Where it writes its files. From another machine, they are brought there.
-        reads: The parts of that folder that it needs.
     """
 
     function: Callable[..., Any]
     arguments: Mapping[str, Any]
     substitutes: Mapping[int, object] = field(default_factory=dict)
     wants_place: bool = False
-    folder: str | None = None
-    reads: Sequence[str] = ()
+    folder: Folder | None = None
 
     def call(self, place: Place) -> Any:
         """Makes the call."""

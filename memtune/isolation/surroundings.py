@@ -46,9 +46,10 @@ class Surroundings:
             logging.root.manager.disable,
         )
 
-    def moved_here(self) -> Self:
+    def moved_here(self, backend_name: str) -> Self:
         """On another machine: returns them with this one's variables, directory and path."""
         here = self.capture()
+        here.environment["KERAS_BACKEND"] = backend_name
         return dataclasses.replace(
             self, environment=here.environment, directory=here.directory, path=here.path
         )

@@ -1,5 +1,6 @@
 """Which cards ``CUDA_VISIBLE_DEVICES`` leaves visible, found without starting CUDA here."""
 
+import glob
 import json
 import os
 import subprocess
@@ -22,6 +23,11 @@ def visible_cards() -> list[Card]:
     if setting is not None and setting.strip() in ("", "-1"):
         return []
     return _ask_cuda() or _apply(setting, nvml.list_cards())
+
+
+def has_started_cuda() -> bool:
+    """Tells whether any library has started CUDA in this process. NVML opens other devices."""
+    return any(os.path.realpath(path) == "/dev/nvidia-uvm" for path in glob.glob("/proc/self/fd/*"))
 
 
 def _ask_cuda() -> list[Card]:

@@ -5,6 +5,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras_tuner
@@ -15,6 +16,7 @@ from memtune.estimation.calibration import Calibration
 from memtune.estimation.inputs import Inputs
 from memtune.isolation import preflight
 from memtune.isolation.channel import Remote
+from memtune.isolation.folder import Folder
 from memtune.isolation.inline import InlineRunner
 from memtune.isolation.payload import Task
 from memtune.isolation.process import ProcessRunner
@@ -171,11 +173,11 @@ class Conductor:
         }
         # Hyperband's later rounds go on from the weights of an earlier trial.
         earlier = attempt.trial.hyperparameters.values.get("tuner/trial_id")
+        needed = [] if earlier is None else [f"trial_{earlier}"]
         task = dataclasses.replace(
             self._task(jobs.run_trial, tuner, attempt.desk, **arguments),
             wants_place=True,
-            folder=tuner.project_dir,
-            reads=[] if earlier is None else [f"trial_{earlier}"],
+            folder=Folder(Path(tuner.project_dir), f"trial_{attempt.trial.trial_id}", needed),
         )
         label = f"[{attempt.trial.trial_id}] " if in_company else None
         attempt.run = self.runner.start(task, attempt.limits, label)

@@ -13,7 +13,7 @@ from memtune.meters.nesting import CardUse
 
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # These say where the caller computes. A trial is told that by its limits.
-_OF_THE_CALLER = ("jax_cuda_visible_devices", "jax_default_device")
+_OF_THE_CALLER = ("jax_cuda_visible_devices", "jax_default_device", "jax_platform_name")
 
 
 class Jax(Backend):
@@ -31,7 +31,7 @@ class Jax(Backend):
         upstream.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
-        platforms = jax.config.values["jax_platforms"]
+        platforms = jax.config.values["jax_platforms"] or jax.config.values.get("jax_platform_name")
         if platforms and not {"cuda", "gpu"} & set(platforms.split(",")):
             return []
         chosen = jax.config.values.get("jax_cuda_visible_devices", "all")
@@ -58,6 +58,8 @@ class Jax(Backend):
             if gpus.are_hidden:
                 jax.config.update("jax_platforms", "cpu")
             return
+        if self.visible_gpus() == []:  # That was the choice of a caller on another machine.
+            jax.config.update("jax_platforms", None)
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus.indices)))
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true" if gpus.reserve else "false"
         if gpus.limit_bytes:

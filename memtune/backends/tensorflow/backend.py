@@ -43,7 +43,7 @@ class TensorFlow(Backend):
         upstream.around_start(around)
 
     def has_touched_driver(self) -> bool:
-        return upstream.has_listed_devices()
+        return upstream.has_listed_devices() or super().has_touched_driver()
 
     def visible_gpus(self) -> list[int] | None:
         if not upstream.has_listed_devices():

@@ -1,5 +1,6 @@
 """Starting PyTorch under a limit, and reading its allocator."""
 
+import operator
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,13 @@ from memtune.backends.torch import upstream
 from memtune.importing import Around
 from memtune.meters.nesting import CardUse
 
+_WITH_PRECISION = (
+    "backends",
+    "backends.cuda.matmul",
+    "backends.cudnn",
+    "backends.cudnn.conv",
+    "backends.cudnn.rnn",
+)
 _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 
 # PyTorch cannot hide a card once the driver has started, so a choice of cards is kept here.
@@ -43,7 +51,7 @@ class Torch(Backend):
         return {
             "threads": threads if threads and not is_chosen else torch.get_num_threads(),
             "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-            "precision": torch.get_float32_matmul_precision(),
+            "precision": _read_precision(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
             "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN_FLAGS},
@@ -52,7 +60,7 @@ class Torch(Backend):
     def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         torch.set_num_threads(settings["threads"])
         torch.set_default_dtype(getattr(torch, settings["dtype"]))
-        torch.set_float32_matmul_precision(settings["precision"])
+        _set_precision(settings["precision"])
         if settings["deterministic"]:
             torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
         for name, value in settings["cudnn"].items():
@@ -105,3 +113,20 @@ class Torch(Backend):
         from memtune.backends.torch.tracer import StepTracer
 
         return StepTracer(before_allocating, need_values)
+
+
+def _read_precision() -> tuple[str, bool] | dict[str, str]:
+    """Of PyTorch's two ways to choose it, the older cannot be read once the newer is used."""
+    try:
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    except RuntimeError:
+        return {name: operator.attrgetter(name)(torch).fp32_precision for name in _WITH_PRECISION}
+
+
+def _set_precision(precision: tuple[str, bool] | dict[str, str]) -> None:
+    if isinstance(precision, dict):
+        for name, value in precision.items():
+            operator.attrgetter(name)(torch).fp32_precision = value
+    elif precision != _read_precision():
+        torch.set_float32_matmul_precision(precision[0])
+        torch.backends.cudnn.allow_tf32 = precision[1]

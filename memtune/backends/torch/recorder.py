@@ -4,6 +4,8 @@ PyTorch runs one kernel after another, and frees a tensor when its last referenc
 without storage takes and frees just what a real one would, but for the kernels' own scratch.
 """
 
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 
 from memtune.backends.dataflow import Buffer, Operation, Untraceable
 from memtune.backends.torch import upstream
+from memtune.backends.torch.rehearsal import package_of
 
 _MOST_OPERATIONS = 100_000  # A long sequence is unrolled, and each operation takes its time here.
 _LAYER = "memtune layer"
@@ -59,10 +62,16 @@ class Recorder(upstream.TorchDispatchMode):
         """Returns a number for a scalar, such as a learning rate, whose value the step reads."""
         if tensor.numel() != 1:
             raise Untraceable("its step reads a tensor's values")
-        if tensor.is_floating_point():
-            return 0.5
-        self.is_sure = False  # It may choose a branch or a shape.
-        return True if tensor.dtype == torch.bool else 1
+        callers = (package_of(frame) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        reader = next(name for name in callers if name not in ("memtune", "numpy", "torch"))
+        # Keras reads floats only to calculate with. Other numbers may choose a branch or a shape.
+        if not (tensor.is_floating_point() and reader == "keras"):
+            self.doubt()
+        return 0.5 if tensor.is_floating_point() else True if tensor.dtype == torch.bool else 1
+
+    def doubt(self) -> None:
+        """Takes note that from here on, a real step may go another way."""
+        self.is_sure = False
 
     def _fresh_storages(self, result: Any, inputs: Any) -> list[Any]:
         def tensors(tree: Any) -> dict[int, Any]:
@@ -113,8 +122,7 @@ class Recorder(upstream.TorchDispatchMode):
                 node.metadata[_LAYER] = self.layer
                 nodes += [earlier for earlier, _ in node.next_functions]
 
-    def finish(self) -> list[Operation]:
-        """Ends what is still alive, and returns the step."""
+    def finish(self) -> None:
+        """Ends what is still alive."""
         for key in list(self._alive):
             self._end(key)
-        return self.operations

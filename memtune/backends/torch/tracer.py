@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from memtune.backends.dataflow import Runtime, Step, Untraceable
-from memtune.backends.deferral import Deferred, build_for
+from memtune.backends.deferral import build_for
 from memtune.backends.keras_weights import outer_layers
-from memtune.backends.torch import upstream
+from memtune.backends.torch import rehearsal, upstream
 from memtune.backends.torch.recorder import Recorder
 from memtune.backends.torch.weights import Parameters, torch_dtype
 from memtune.patching import patched
@@ -54,40 +54,51 @@ class StepTracer(Parameters):
     def _describe(self, model: keras.Model, batch: Any, training: bool) -> Step:
         fake_mode = upstream.fake_mode()
         recorder = Recorder(fake_mode)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_left_as_found(model))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))  # The real step warns.
-            stack.enter_context(upstream.without_generators())
-            stack.enter_context(patched(self, "fakes", {}))
-            stack.enter_context(_collecting_nothing())
-            stack.enter_context(fake_mode)
+        with (
+            rehearsal.left_as_found(model) if self.need_values else contextlib.nullcontext(),
+            warnings.catch_warnings(action="ignore"),  # The real step will warn.
+            patched(self, "fakes", {}),
+            _collecting_nothing(),
+            fake_mode,
+        ):
             data = keras.tree.map_structure(_without_storage, batch)
-            weights = [one._value for one in model.trainable_weights]
             for variable in self.waiting():
                 variable.hollow()
-
-            def zero_grad(set_to_none: bool = True) -> None:
-                for weight in weights:
-                    weight.grad = None
-
-            def as_array(tensor: Any, force: bool = False) -> Any:
-                return np.full(tensor.shape, recorder.guess(tensor))
-
-            stack.enter_context(patched(model, "zero_grad", zero_grad))
-            stack.enter_context(patched(torch.Tensor, "numpy", as_array))
-            stack.enter_context(_naming_layers(model, recorder))
-            with recorder, torch.set_grad_enabled(training):
-                with patched(recorder, "is_sure", False):  # From the second step on.
-                    for weight in weights if training else ():
-                        weight.grad = torch.zeros_like(weight)
-                result = (model.train_step if training else model.predict_step)(data)
-            with patched(recorder, "is_sure", False):  # A real run collects at other times.
-                gc.collect(0)
-            operations = recorder.finish()
-            del result
+            self._run(model, data, training, recorder)
         tensors = [one for one in keras.tree.flatten(data) if isinstance(one, torch.Tensor)]
         batch_bytes = sum(one.nbytes for one in tensors)
+        operations = recorder.operations
         return Step(operations, len(operations), batch_bytes, training, Runtime.TORCH)
+
+    def _run(self, model: keras.Model, data: Any, training: bool, recorder: Recorder) -> None:
+        weights = [one._value for one in model.trainable_weights] if training else []
+
+        def zero_grad(set_to_none: bool = True) -> None:
+            for weight in weights:
+                weight.grad = None
+
+        def as_array(tensor: Any, force: bool = False) -> Any:
+            return np.full(tensor.shape, recorder.guess(tensor))
+
+        with (
+            upstream.without_generators(),
+            patched(torch.Tensor, "numpy", as_array),
+            patched(model, "zero_grad", zero_grad),
+            # Metrics take little, and some have shapes that depend on the data.
+            patched(model, "compute_metrics", lambda *args, **kwargs: {}),
+            _naming_layers(model, recorder),
+            recorder,
+            torch.set_grad_enabled(training),
+        ):
+            with patched(recorder, "is_sure", False):  # These are there from the second step on.
+                for weight in weights:
+                    weight.grad = torch.zeros_like(weight)
+            # Where a kernel refuses, Keras falls back on another that a real step would not use.
+            with rehearsal.watching_calls(self.need_values, recorder.doubt):
+                (model.train_step if training else model.predict_step)(data)
+        with patched(recorder, "is_sure", False):  # A real run collects at other times.
+            gc.collect(0)
+        recorder.finish()
 
 
 def _check_traceable(model: keras.Model) -> None:
@@ -126,35 +137,3 @@ def _naming_layers(model: Any, recorder: Recorder) -> contextlib.AbstractContext
             return outputs
 
     return patched(keras.Layer, "__call__", call_by_name)
-
-
-@contextlib.contextmanager
-def _left_as_found(model: Any) -> Iterator[None]:
-    """Undoes what a step keeps on its layers, since that would have no storage either."""
-    owners = [*model._flatten_layers(), *getattr(model, "metrics", ())]
-    wrappers = [one for one in owners if isinstance(one, keras.layers.TorchModuleWrapper)]
-    owners += [module for one in wrappers for module in one.module.modules()]
-    owners += [one for one in vars(model).values() if isinstance(one, keras.Optimizer | keras.Loss)]
-    held = [vars(owner) for owner in owners]
-    held += [one for each in held for one in each.values() if isinstance(one, list | dict)]
-    copies = [(one, dict(one) if isinstance(one, dict) else list(one)) for one in held]
-    real = [one._value for one in model.weights if not isinstance(one, Deferred)]
-    gradients = [(weight, weight.grad) for weight in real]
-    try:
-        yield
-    finally:
-        for container, contents in copies:
-            _put_back(container, contents)
-        for weight, gradient in gradients:
-            weight.grad = gradient
-
-
-def _put_back(container: Any, contents: Any) -> None:
-    if isinstance(container, list):
-        list.__setitem__(container, slice(None), contents)
-        return
-    for key in container.keys() - contents.keys():
-        del container[key]
-    for key, value in contents.items():
-        if key not in container or container[key] is not value:
-            container[key] = value

@@ -51,14 +51,21 @@ def survey() -> list[Node]:
             continue
         if version != memtune.__version__:
             raise MemtuneError(
-                f"This is memtune {memtune.__version__}, and node {one['NodeManagerAddress']} has "
-                f"{version}. Install the same packages on every node."
+                other_version(one["NodeManagerAddress"], version, memtune.__version__)
             )
         has = (one["Resources"].get(name, 0) for name in ("CPU", "GPU", "memory"))
         nodes.append(Node(*has, *sizes))
     if not nodes:
         raise MemtuneError("The Ray cluster has no node with a CPU to give. Start a worker node.")
     return nodes
+
+
+def other_version(address: str, theirs: str, callers: str) -> str:
+    """Says that a node has another memtune than the caller."""
+    return (
+        f"The caller has memtune {callers}, and node {address} has {theirs}. Install the same "
+        "packages on every node."
+    )
 
 
 def _look() -> tuple[str, int, int | None]:

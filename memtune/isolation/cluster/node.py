@@ -14,10 +14,12 @@ from typing import IO, Any
 
 import ray
 
+import memtune
 from memtune import files
-from memtune.errors import DeviceError, MemtuneError
+from memtune.errors import DeviceError, TransferError
 from memtune.isolation import channel, shared
 from memtune.isolation.child import WAKE_SECONDS, ChildRun, Parcel
+from memtune.isolation.cluster.claim import other_version
 from memtune.isolation.launcher import shared_launcher
 from memtune.isolation.limits import Limits, Request
 from memtune.isolation.plain import Failure
@@ -37,6 +39,7 @@ class Job:
         files: What the run's folder starts with, by relative path.
     """
 
+    version: str
     key: int
     parcel: Parcel
     request: Request
@@ -92,7 +95,7 @@ def run(job: Job, switchboard: Any) -> Result:
             ask_caller(pickle.dumps((channel.RUN, "arrive", (limits,), {})))
             files.write_tree(folder, job.files)
             outcome = _run_here(job, Place(limits, folder), ask_caller)
-        except MemtuneError as error:
+        except (DeviceError, TransferError) as error:  # Trying again would not help.
             return Result(refusal=Failure.of(error))
         written = files.read_tree(Path(folder), Path(folder))
     new = {name: data for name, data in written.items() if job.files.get(name) != data}
@@ -100,6 +103,10 @@ def run(job: Job, switchboard: Any) -> Result:
 
 
 def _limits_here(job: Job) -> Limits:
+    if job.version != memtune.__version__:  # It has joined since the search began.
+        raise TransferError(
+            other_version(ray.util.get_node_ip_address(), memtune.__version__, job.version)
+        )
     limits = job.request.resolve(None)  # Ray has left visible only the card that it chose.
     if job.request.gpus is None and not limits.gpus.cards:
         raise DeviceError(
@@ -110,7 +117,8 @@ def _limits_here(job: Job) -> Limits:
 
 
 def _run_here(job: Job, place: Place, ask_caller: Callable[[bytes], bytes]) -> Outcome:
-    parcel = dataclasses.replace(job.parcel, surroundings=job.parcel.surroundings.moved_here())
+    surroundings = job.parcel.surroundings.moved_here(job.parcel.backend_name)
+    parcel = dataclasses.replace(job.parcel, surroundings=surroundings)
     news, launcher = threading.Event(), shared_launcher()
     child = ChildRun(parcel, place, ask_caller, job.label, news)
     with contextlib.ExitStack() as cleanup:

@@ -4,19 +4,19 @@ import dataclasses
 import itertools
 import pickle
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from memtune import files
+import memtune
 from memtune.backends.base import Backend
 from memtune.errors import MemtuneError
 from memtune.isolation import channel
 from memtune.isolation.child import WAKE_SECONDS
 from memtune.isolation.cluster import claim, node
 from memtune.isolation.cluster.claim import Claim
+from memtune.isolation.folder import Folder
 from memtune.isolation.limits import Limits, Request
 from memtune.isolation.payload import Task
 from memtune.isolation.process import Dispatcher
@@ -50,7 +50,12 @@ class ClusterRunner:
         self._request = dataclasses.replace(request, gpus=None if self.claim.gpu_share else ())
         self._dispatcher = Dispatcher(backend, is_local=False)
         # By default Ray ends a worker after each task that had a GPU, and its template with it.
-        options = {"max_calls": 0, "max_retries": _MOST_RETRIES, **self.claim.as_options()}
+        options = {
+            "max_calls": 0,
+            "max_retries": _MOST_RETRIES,
+            "retry_exceptions": True,
+            **self.claim.as_options(),
+        }
         self._task = ray.remote(**options)(node.run)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._switchboard = ray.remote(num_cpus=0, scheduling_strategy=here)(
@@ -78,11 +83,18 @@ class ClusterRunner:
         arrays = self._dispatcher.packer.arrays
         if self._arrays is None or self._arrays[0] != arrays.version:
             self._arrays = arrays.version, ray.put(arrays.contents())
-        sent: dict[str, bytes] = {}
-        for part in task.reads if task.folder else ():
-            sent |= files.read_tree(Path(task.folder or "", part), Path(task.folder or ""))
+        sent = task.folder.read() if task.folder else {}
         key = next(self._keys)
-        job = node.Job(key, parcel, self._request, self.claim.cpus, label, [self._arrays[1]], sent)
+        job = node.Job(
+            memtune.__version__,
+            key,
+            parcel,
+            self._request,
+            self.claim.cpus,
+            label,
+            [self._arrays[1]],
+            sent,
+        )
         result = self._task.remote(job, self._switchboard)
         self._runs[key] = _RemoteRun(result, answer, task.folder, limits)
         return self._runs[key]
@@ -121,7 +133,7 @@ class ClusterRunner:
 
 class _RemoteRun(Run):
     def __init__(
-        self, result: Any, answer: Callable[[bytes], bytes], folder: str | None, limits: Limits
+        self, result: Any, answer: Callable[[bytes], bytes], folder: Folder | None, limits: Limits
     ) -> None:
         self.result, self.answer = result, answer
         self._folder, self._limits = folder, limits
@@ -135,20 +147,21 @@ class _RemoteRun(Run):
         reference, self.result = self.result, None
         try:
             result: node.Result = ray.get(reference)
-        except ray.exceptions.RayTaskError as error:
-            raise MemtuneError(f"A node could not run a trial: {error.cause!r}") from error
         except ray.exceptions.RayError as error:
-            message = f"Ray gave up on this trial, after up to {_MOST_RETRIES + 1} tries: {error}"
-            blank = self._limits.blank_record()
-            self.outcome = Outcome(
-                dataclasses.replace(blank, reason=Reason.CRASHED, message=message)
+            # Ray's own monitor may kill a worker before the machine is as full as memtune allows.
+            is_killed = isinstance(error, ray.exceptions.OutOfMemoryError)
+            record = dataclasses.replace(
+                self._limits.blank_record(),
+                reason=Reason.OUT_OF_MEMORY if is_killed else Reason.CRASHED,
+                message=f"Ray gave up on this trial: {error}",
             )
+            self.outcome = Outcome(record)
             return
         if result.outcome is None:
             assert result.refusal is not None
             raise result.refusal.rebuild()
         if self._folder:
-            files.write_tree(self._folder, result.files)
+            self._folder.take_back(result.files)
         failure = result.outcome.failure  # Only this process has the exception's class loaded.
         raised = failure.rebuild() if failure else None
         self.outcome = dataclasses.replace(result.outcome, error=raised)

@@ -1,0 +1,124 @@
+"""What only JAX or only PyTorch does. `KERAS_BACKEND` chooses the one that this runs on."""
+
+import sys
+
+import keras
+import pytest
+from keras import layers
+
+import memtune
+from memtune import backends
+from memtune.backends.base import Gpus
+from memtune.meters.nvml import Card
+from tests.support import (
+    BACKEND,
+    MIB,
+    Scripted,
+    build_small,
+    classifier,
+    needs,
+    observe,
+    only_on,
+    run_cases,
+    run_script,
+)
+
+
+@only_on("jax")
+def test_jaxs_options_reach_a_trial():
+    jax = sys.modules["jax"]
+    jax.config.update("jax_default_matmul_precision", "highest")
+    try:
+        assert observe(lambda: jax.config.jax_default_matmul_precision) == "highest"
+    finally:
+        jax.config.update("jax_default_matmul_precision", None)
+
+
+@only_on("torch")
+def test_pytorchs_options_reach_a_trial_and_each_draws_its_own_numbers(monkeypatch):
+    torch = sys.modules["torch"]
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert observe(lambda: torch.backends.cudnn.benchmark)
+    assert run_cases(lambda case: torch.rand(()).item(), [0, 1]).score.is_unique
+
+
+@only_on("torch")
+def test_pytorch_refuses_to_reserve():
+    with pytest.raises(ValueError, match=r'PyTorch.*allocation="growth"'):
+        memtune.Tuner(build_small, "loss", max_gpu_mb=100, allocation="reserve")
+
+
+@only_on("torch")
+def test_a_pytorch_loop_of_ones_own_finds_the_parameters():
+    torch = sys.modules["torch"]
+
+    class OwnLoop(memtune.Tuner):
+        def run_trial(self, trial, verbose):
+            model = classifier(layers.Dense(512), layers.Dense(512))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            before = {name: one.clone() for name, one in model.state_dict().items()}
+            model(torch.ones(4, 8))[:, 0].sum().backward()
+            optimizer.step()
+            return -sum(not one.equal(before[name]) for name, one in model.state_dict().items())
+
+    scores = []
+    for predict in (True, False):
+        tuner = OwnLoop(Scripted([0]), predict=predict, overwrite=True)
+        tuner.search(verbose=0)
+        scores.append(tuner.memory_table().score[0])
+    assert scores[0] == scores[1] <= -6
+
+
+@only_on("jax")
+def test_jax_is_told_its_limit_in_one_way_only():
+    output = run_script(
+        """
+        import os, jax
+        from memtune.backends import base, named
+        from memtune.meters.nvml import Card
+
+        os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION="0.9", XLA_PYTHON_CLIENT_ALLOCATOR="vmm")
+        cards = Card("GPU-a", "a", 4000), Card("GPU-b", "b", 8000)
+        named("jax").limit(base.Gpus(cards, (0, 2), (1000, 1000), reserve=True))
+        print(sorted(one for one in os.environ.items() if "CLIENT" in one[0]))
+        print(named("jax").visible_gpus())
+        """
+    )
+    told = [("XLA_CLIENT_MEM_FRACTION", "0.125"), ("XLA_PYTHON_CLIENT_PREALLOCATE", "true")]
+    assert output.endswith(f"{told}\n[0, 2]\n")
+
+
+@needs("tensorflow")
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras is using TensorFlow")
+def test_tensorflow_is_shown_no_card_where_it_only_reads_data(monkeypatch):
+    import tensorflow as tf
+
+    told, backend = [], backends.current()
+    monkeypatch.setattr(tf.config, "set_visible_devices", lambda *given: told.append(given))
+    monkeypatch.setattr(backend, "limit", lambda gpus: None)
+    backend.take_cards(Gpus((Card("GPU-a", "a", MIB),), (0,)))
+    assert told == [([], "GPU")]
+
+
+@only_on("torch")
+def test_a_branch_on_a_tensors_value_is_not_certain():
+    class Rarely(layers.Layer):
+        def call(self, x, training=False):
+            is_due = training and float(x.max()) < 0.6
+            return x + keras.ops.sum(keras.ops.ones(2**30)) if is_due else x
+
+    estimate = memtune.estimate(lambda: classifier(Rarely()), batch_size=8)
+    assert estimate.lower_bound_mb < 10 < 4096 < estimate.peak_mb
+
+
+@only_on("torch")
+def test_pytorchs_newer_way_to_choose_precision_reaches_a_trial():
+    def choose_and_ask():
+        torch = sys.modules["torch"]
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        settings = backends.current().settings(None)
+        torch.backends.cuda.matmul.fp32_precision = "none"
+        backends.current().start(Gpus(), settings, 0)
+        return torch.backends.cuda.matmul.fp32_precision
+
+    assert observe(choose_and_ask) == "tf32"
