@@ -15,7 +15,7 @@ class Averager(keras_tuner.HyperModel):
             [
                 keras.Input((LENGTH,), dtype="int32"),
                 keras.layers.Embedding(WORDS, 256, name="words"),
-                keras.layers.GlobalMaxPooling1D(),
+                keras.layers.Flatten(),
                 keras.layers.Dense(1, activation="sigmoid"),
             ]
         )

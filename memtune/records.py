@@ -223,7 +223,9 @@ def _read_trial(path: Path, unfinished: Status) -> SavedTrial:
         if status is unfinished:
             record = dataclasses.replace(record, reason=None)
         elif status is Status.FAILED and record.reason is None:
-            record = dataclasses.replace(record, reason=Reason.ERROR, message=state["message"])
+            is_nan = state["score"] is not None and math.isnan(state["score"])
+            message = state["message"] or ("Its objective was NaN." if is_nan else None)
+            record = dataclasses.replace(record, reason=Reason.ERROR, message=message)
         score = state["score"] if status is Status.COMPLETED else None
         values = dict(state["hyperparameters"]["values"])
         scored_by = () if score is None else tuple(_metrics_equal_to(score, state))

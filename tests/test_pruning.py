@@ -62,6 +62,10 @@ def test_a_search_that_bugs_stopped_goes_on_once_they_are_fixed():
     assert list(run_cases(by_name, cases).status) == ["failed"] * 3 + ["completed"] * 2
 
 
+def test_a_nan_is_named_as_the_cause():
+    assert run_cases(lambda case: float("nan")).message[0] == "Its objective was NaN."
+
+
 def test_a_failed_trial_is_retried_and_a_nan_fails_it():
     def flaky(case):
         first_run = not Path(case).exists()

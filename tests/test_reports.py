@@ -102,12 +102,20 @@ def test_rows_are_filtered_and_sorted(tuner, capsys):
         capsys, tuner.project_dir, *options
     )
     assert "None of the 12" in table(capsys, tuner.project_dir, "--where", "score>1")
+    for condition, count in [
+        ("peak_ram_mb<9999", 8),
+        ("trial_id=1", 1),
+        ("peak_is_lower_bound=true", 4),
+    ]:
+        rows = table(capsys, tuner.project_dir, "--json", "--where", condition)
+        assert len(json.loads(rows)) == count
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--sort", "peak_ram"], "Did you mean 'peak_ram_mb'"),
+        (["--where", "status=complete"], "status is one of completed, pruned"),
         (["--where", "score"], "--where takes"),
         (["--where", "score<high"], "'high' is not one"),
     ],
@@ -180,7 +188,7 @@ def test_the_main_chart_draws_the_tuners_front_and_budget(tuner):
     assert lines["best for its size"] == list(tuner.pareto_front().peak_ram_mb)
     assert lines["budget, 300 MiB"] == [300, 300]
     assert len(lines["pruned: at least"]) == 3
-    figure.savefig("chart.png")
+    assert figure._repr_png_().startswith(b"\x89PNG")
 
 
 def test_before_any_trial_the_chart_says_so():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from memtune.cli import main
-from tests.support import ROOT, wait_until
+from tests.support import ROOT, is_alive, wait_until
 
 
 def start(source, *options, arguments=(), **popen):
@@ -75,7 +75,9 @@ def test_a_traceback_is_the_scripts_own():
     assert errors.count("File ") == errors.count("script.py") == 2
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 5), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 5), (signal.SIGTERM, 143), (signal.SIGUSR1, 138)]
+)
 def test_signals_reach_the_script(number, code):
     source = """
         import pathlib, signal, sys, time
@@ -90,7 +92,18 @@ def test_signals_reach_the_script(number, code):
     assert process.returncode == code
 
 
-def test_the_limit_is_set_on_the_card_that_the_script_chooses(driver, stand_in_libraries):
+def test_a_script_does_not_outlive_the_command():
+    process = start("import os, time; print(os.getpid(), flush=True); time.sleep(60)")
+    pid = int(process.stdout.readline())
+    process.kill()
+    wait_until(lambda: not is_alive(pid), 5)
+    process.communicate()
+
+
+@pytest.mark.parametrize(("own", "limit"), [(100, 100), (900, 200)])
+def test_the_limit_is_set_on_the_card_that_the_script_chooses(
+    driver, stand_in_libraries, own, limit
+):
     driver.add_card("GPU-a", 1000)
     driver.add_card("GPU-b", 2000)
     source = """
@@ -100,13 +113,19 @@ def test_the_limit_is_set_on_the_card_that_the_script_chooses(driver, stand_in_l
         from tests.stand_ins import card
 
         card.show_cards()
+        os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = os.environ["OWN_LIMIT"]  # As tf.config would.
         keras.ops.zeros((2**24,))
         print(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
     """
     library = stand_in_libraries["nvml.c"].parent
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "LD_LIBRARY_PATH": str(library)}
+    env = {
+        **os.environ,
+        "OWN_LIMIT": str(own),
+        "PYTHONPATH": str(ROOT),
+        "LD_LIBRARY_PATH": str(library),
+    }
     figures, output, _ = run(source, "--max-gpu-mb", "10%", env=env)
-    assert output == "200\n"
+    assert output == f"{limit}\n"
     assert figures["peak_gpu_mb"] == pytest.approx(64, abs=1)
 
 

@@ -73,6 +73,20 @@ def test_a_blocks_child_processes_count_and_an_exception_ends_it():
     assert threading.active_count() <= threads
 
 
+def test_older_children_count_by_what_they_gain_and_a_template_does_not():
+    output = run_script(
+        """
+        import keras, memtune, pickle
+
+        for _ in range(2):
+            with memtune.track() as usage:
+                memtune.run_isolated(lambda: [b"x" * 300 * 2**20, __import__("time").sleep(1.3)][1])
+            print(pickle.loads(pickle.dumps(usage)).peak_ram_mb)
+        """
+    )
+    assert list(map(float, output.split()[-2:])) == pytest.approx([360, 360], abs=70)
+
+
 def test_tracking_a_data_pipeline_loads_no_back_end():
     source = "import memtune, sys\nwith memtune.track(): pass\nprint('keras' in sys.modules)"
     assert run_script(source) == "False\n"
@@ -129,11 +143,11 @@ def test_a_timeline_stays_small_and_keeps_the_peak(samples):
 
 
 class Hoarder(keras.callbacks.Callback):
-    def __init__(self, keeps, spike_at=None):
-        self.kept, self.keeps, self.spike_at = [], keeps, spike_at
+    def __init__(self, keeps, spike_at=None, every=1):
+        self.kept, self.keeps, self.spike_at, self.every = [], keeps, spike_at, every
 
     def on_epoch_begin(self, epoch, logs=None):
-        self.kept.append(touch(self.keeps))
+        self.kept.append(touch(self.keeps * (epoch % self.every == 0)))
         touch(300 * (epoch == self.spike_at))
 
 
@@ -163,6 +177,8 @@ def test_steady_growth_is_warned_of_once_and_none_is_not():
     with pytest.warns(UserWarning, match=r"ram_mb has grown .* by 2\d MiB") as caught:
         fit(Hoarder(25), memtune.MemoryCallback(), epochs=8)
     assert sum("has grown" in str(one.message) for one in caught) == 1
+    with pytest.warns(UserWarning, match="ram_mb has grown"):
+        fit(Hoarder(25, every=3), memtune.MemoryCallback(), epochs=14)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*has grown")
         fit(memtune.MemoryCallback(), epochs=8)

@@ -19,6 +19,7 @@ from memtune.isolation.run import Place, Run
 from memtune.isolation.surroundings import Surroundings
 from memtune.isolation.verdict import Evidence, Report
 from memtune.isolation.watchdog import Usage, Watchdog
+from memtune.meters.host import HostMeter
 
 WAKE_SECONDS = 0.2
 """The longest to wait for news. On Windows, Ctrl-C does not interrupt a wait."""
@@ -224,9 +225,8 @@ class ChildRun(Run):
     def start(self) -> None:
         """The trial is idle, with its device started: from here on, memory is its own."""
         if self._usage is None:
-            self._watchdog = Watchdog(
-                self._pid, self._limits, self._parcel.borrowed_bytes, self._end_now
-            )
+            meter = HostMeter(self._pid, self._parcel.borrowed_bytes)
+            self._watchdog = Watchdog(meter, self._limits, self._end_now)
 
     def sample(self) -> None:
         """The trial resets its high-water mark."""

@@ -10,13 +10,14 @@ import functools
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
+from types import TracebackType
 from typing import Any
 
 from memtune import backends, importing
 from memtune.backends.base import Backend, hide_cards_from_tensorflow
-from memtune.isolation import channel, worker
+from memtune.isolation import channel, lifeline, worker
 from memtune.isolation.channel import Proxy
 from memtune.isolation.limits import Request
 from memtune.isolation.plain import Failure
@@ -30,22 +31,29 @@ def main(requests: int, replies: int) -> None:
     for descriptor in (requests, replies):
         os.set_inheritable(descriptor, False)
     channel.connect(requests, replies)
-    argv, request = pickle.loads(channel.receive(replies))
+    lifeline.follow_parent()
+    argv, sys.path[:], request, has_host_budget = pickle.loads(channel.receive(replies))
     guest = _Guest(request)
     for name in (*backends.NAMES, "keras"):
         importing.around_import(name, functools.partial(guest.importing, name))
-    heap.return_large_blocks()
+    if has_host_budget:  # It steadies the peak, at some cost in time.
+        heap.return_large_blocks()
     worker.begin_measuring()
     atexit.register(guest.finish)
     try:
         _execute(argv)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         guest.failure = Failure.of(error)
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals is globals():
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(1)
+        sys.excepthook = functools.partial(_show_without_own_frames, sys.excepthook)
+        raise
+
+
+def _show_without_own_frames(
+    show: Callable[..., Any], kind: type, error: BaseException, frames: TracebackType | None
+) -> None:
+    while frames and frames.tb_frame.f_code.co_filename in ("<string>", __file__):
+        frames = frames.tb_next
+    show(kind, error.with_traceback(frames), frames)
 
 
 def _execute(argv: list[str]) -> None:
@@ -63,7 +71,7 @@ def _execute(argv: list[str]) -> None:
 
 def _tell(method: str, *args: Any) -> None:
     if channel.is_connected():  # Not so in a process that the script has forked.
-        with contextlib.suppress(EOFError, OSError):  # The script outlives its watcher.
+        with contextlib.suppress(EOFError, OSError):  # Off Linux, it may outlive its watcher.
             Proxy(channel.RUN).call(method, *args)
 
 

@@ -72,7 +72,7 @@ class InlineRunner:
                 raise _Stop
 
         value, error, failure = None, None, None
-        watchdog = Watchdog(os.getpid(), limits)
+        watchdog = Watchdog(host.HostMeter(os.getpid()), limits)
         try:
             with (
                 keras_state.preserved(),

@@ -14,6 +14,7 @@ from memtune.arguments import parse_choice
 from memtune.errors import MemtuneError
 from memtune.isolation import channel, interpreter
 from memtune.isolation.lifeline import Lifeline
+from memtune.meters.host import TEMPLATE_MODULE
 
 # Libraries read these as they load, so a template is of use only while they stay as they were.
 _READ_ON_IMPORT = (
@@ -46,7 +47,7 @@ class Template:
         with far_end, open(self._lifeline.far_end, "rb") as line:
             descriptors = [far_end.fileno(), line.fileno()]
             self._process = interpreter.start(
-                "memtune.isolation.template", descriptors, backend_name, self._log, self._log
+                TEMPLATE_MODULE, descriptors, backend_name, self._log, self._log
             )
 
     def fork(self, descriptors: Sequence[int], modules: list[str]) -> Child | None:

@@ -7,6 +7,7 @@ native code holds the GIL; so a thread is used only where there is nothing bette
 """
 
 import contextlib
+import ctypes
 import os
 import select
 import signal
@@ -15,6 +16,8 @@ import threading
 from collections.abc import Iterable
 
 import psutil
+
+_PR_SET_PDEATHSIG = 1
 
 _held: set[int] = set()
 
@@ -63,6 +66,12 @@ def hang_on(descriptor: int) -> None:
             kill(os.getpid())
     else:
         threading.Thread(target=_watch, args=(descriptor,), daemon=True).start()
+
+
+def follow_parent() -> None:
+    """For a process that shares its parent's group: has Linux kill it when the parent ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _watch(descriptor: int) -> None:

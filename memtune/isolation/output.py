@@ -7,6 +7,7 @@ import re
 import sys
 
 _START = "\0memtune: trial started\0\n"
+_MODULE_LIST = "Extension modules: "
 _TAIL_CHARACTERS = 64 * 1024
 
 # The hundreds of lines with which TensorFlow's allocator describes itself when it is full.
@@ -60,8 +61,13 @@ class Relay:
                 self._started = bool(mark)
             text = _ALLOCATOR_DUMP.sub("", text)
         if text:
-            self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
+            self._remember(stream, text)
             self._pass_on(stream, text)
+
+    def _remember(self, stream: str, text: str) -> None:
+        if stream == "stderr" and _MODULE_LIST in self.log:  # A crash's last, longest line.
+            text = text.partition(_MODULE_LIST)[0] if _MODULE_LIST in text else ""
+        self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
 
     def _pass_on(self, stream: str, text: str) -> None:
         if self._label is None:
@@ -83,7 +89,7 @@ class Relay:
     def last_lines(self, count: int = 20) -> str:
         """Returns the end of the output, without colours and redrawn progress bars."""
         text = self._tail if self._started else self._start_up
-        lines = _final_lines(re.sub(r"Extension modules: .*", "", text))
+        lines = _final_lines(text.partition(_MODULE_LIST)[0])
         return "\n".join(line[:300] for line in lines[-count:])
 
 

@@ -5,17 +5,22 @@ Unlike a trial, the script keeps the terminal, its input and Ctrl-C, and imports
 """
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 
 from memtune.isolation import channel, interpreter, lifeline, verdict
 from memtune.isolation.limits import Limits, Request
 from memtune.isolation.verdict import Evidence, Report
 from memtune.isolation.watchdog import Usage, Watchdog
-from memtune.records import Record
+from memtune.meters.host import HostMeter
+from memtune.records import Reason, Record
+
+_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def run(argv: Sequence[str], request: Request, limits: Limits) -> tuple[int, Record]:
@@ -29,14 +34,23 @@ def run(argv: Sequence[str], request: Request, limits: Limits) -> tuple[int, Rec
         cleanup.callback(os.close, requests)
         cleanup.callback(os.close, replies)
         with contextlib.suppress(EOFError, OSError):
-            channel.send(replies, pickle.dumps((list(argv), request)))
+            channel.send(
+                replies, pickle.dumps((list(argv), _path(), request, limits.ram_bytes is not None))
+            )
             while host.report is None:
                 channel.send(replies, channel.answer(channel.receive(requests), [host]))
         code = process.wait()
     usage = host.watchdog.finish() if host.watchdog else Usage()
+    if usage.breach is Reason.OUT_OF_MEMORY:
+        usage = dataclasses.replace(usage, breach=None)
     # A script may end by `os._exit`, and whatever its code, that is no crash.
     report = host.report or (Report() if code >= 0 else None)
     return code, verdict.judge(host.limits, Evidence(report, usage, code), None).record
+
+
+def _path() -> list[str]:
+    """Returns `sys.path` without the folder that Python put first for this command."""
+    return sys.path[not sys.flags.safe_path :]
 
 
 class _Host:
@@ -49,10 +63,13 @@ class _Host:
         self._process = process
 
     def start(self) -> None:
-        self.watchdog = Watchdog(self._process.pid, self.limits, on_end=self._stop_if_over)
+        self.watchdog = Watchdog(
+            HostMeter(self._process.pid), self.limits, on_end=self._stop_if_over
+        )
 
     def _stop_if_over(self) -> None:
-        if self.watchdog and self.watchdog.breach:
+        # If the machine runs low, that may be a neighbour's doing, and a script gets no second try.
+        if self.watchdog and self.watchdog.is_over_budget():
             lifeline.kill(self._process.pid, self.watchdog.children)
 
     def set_limits(self, packed: bytes) -> None:
@@ -76,10 +93,9 @@ class _Host:
 @contextlib.contextmanager
 def _passing_signals_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
     """The terminal sends Ctrl-C to both processes, and the script decides what comes of it."""
-    handlers = {
-        signal.SIGINT: lambda number, frame: None,
-        signal.SIGTERM: lambda number, frame: process.terminate(),
-    }
+    passed_on = (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name))
+    handlers = dict.fromkeys(passed_on, lambda number, frame: process.send_signal(number))
+    handlers[signal.SIGINT] = lambda number, frame: None
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield

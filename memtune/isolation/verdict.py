@@ -1,6 +1,7 @@
 """From what a run reported and what was seen of it, to one record of how it ended."""
 
 import dataclasses
+import math
 import signal
 from dataclasses import dataclass
 from typing import Any
@@ -112,7 +113,7 @@ def _end(record: Record, reason: Reason, message: str) -> Record:
 
 
 def _stopped(record: Record, breach: Reason, limits: Limits, evidence: Evidence) -> Record:
-    held = f"{format_size(record.peak_ram_bytes or 0)} of host memory"
+    held = f"{math.ceil((record.peak_ram_bytes or 0) / MIB)} MiB of host memory"
     if breach is Reason.OVER_BUDGET:
         budget = format_size(limits.ram_bytes or 0)
         over = f"more than the {budget} that {limits.ram_argument} allows"
@@ -163,7 +164,7 @@ def _crashed(record: Record, evidence: Evidence) -> Record:
         how = "ended without a result"
     else:
         how = f"exited with code {evidence.exit_code} and no result"
-    message = _with_output(f"The trial's process {how}.", evidence)
+    message = _with_output(f"The process {how}.", evidence)
     return _end(dataclasses.replace(record, signal=name), Reason.CRASHED, message)
 
 

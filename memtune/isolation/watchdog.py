@@ -55,9 +55,8 @@ class Watchdog:
     """Watches a process from now until `finish`.
 
     Args:
-        pid: The process, idle and with its device started.
-        borrowed_bytes: See `HostMeter`.
-        on_end: Called, in the watchdog's thread, at a breach or when the process has ended.
+        meter: That of the process, which is idle and has its device started.
+        on_end: Called, in the watchdog's thread, during a breach or when the process has ended.
         read_gpu: What the timeline shows of the cards; by default what the driver sees it hold.
         points: The most that the timeline keeps.
 
@@ -68,9 +67,8 @@ class Watchdog:
 
     def __init__(
         self,
-        pid: int,
+        meter: HostMeter,
         limits: Limits,
-        borrowed_bytes: int = 0,
         on_end: Callable[[], None] = lambda: None,
         read_gpu: Callable[[], int | None] | None = None,
         points: int = 64,
@@ -79,9 +77,9 @@ class Watchdog:
         self.limits = limits
         self.timeline = Timeline(points)
         self._on_end = on_end
-        self._meter = HostMeter(pid, borrowed_bytes)
+        self._meter = meter
         self._room = _MachineRoom()
-        self._cards = _CardWatch(limits, lambda: [pid, *self.children])
+        self._cards = _CardWatch(limits, lambda: [meter.pid, *self.children])
         self._read_gpu = read_gpu or (lambda: self._cards.held_bytes)
         self._turn = threading.Lock()
         self.held_bytes = 0
@@ -128,18 +126,19 @@ class Watchdog:
             peak_ram_bytes=self._meter.peak_bytes,
             gpu_process_bytes=self._cards.peak_bytes,
             seconds=seconds,
-            breach=self.breach or (Reason.OVER_BUDGET if self._is_over_budget() else None),
+            breach=self.breach or (Reason.OVER_BUDGET if self.is_over_budget() else None),
             host_crowded=self._room.is_crowded,
             crowded_cards=frozenset(self._cards.crowded),
             killed_by_kernel=self._room.has_seen_a_kill(),
             timeline=self.timeline.points,
         )
 
-    def _is_over_budget(self) -> bool:
+    def is_over_budget(self) -> bool:
+        """Tells whether the peak of host memory has been above its budget."""
         return self.peak_bytes > (self.limits.ram_bytes or math.inf)
 
     def _find_breach(self, room: int) -> Reason | None:
-        if self._is_over_budget():
+        if self.is_over_budget():
             return Reason.OVER_BUDGET
         if room <= 0:
             return Reason.OUT_OF_MEMORY
@@ -148,8 +147,10 @@ class Watchdog:
     def _watch_host(self) -> None:
         while (held := self.sample()) is not None:
             room = self._room.left(held)
-            if not self.breach and (breach := self._find_breach(room)):
-                self.breach = breach
+            breach = self._find_breach(room)
+            if breach and self.breach is not Reason.OVER_BUDGET:
+                # A process that has been left running may yet go over its budget.
+                self.breach = breach if breach is Reason.OVER_BUDGET else self.breach or breach
                 self._on_end()
             headroom = min(room, (self.limits.ram_bytes or math.inf) - held)
             pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, headroom / _FASTEST_BYTES_PER_SECOND))

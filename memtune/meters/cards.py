@@ -1,6 +1,6 @@
 """Which cards ``CUDA_VISIBLE_DEVICES`` leaves visible, found without starting CUDA here."""
 
-import glob
+import ctypes
 import json
 import os
 import subprocess
@@ -26,8 +26,12 @@ def visible_cards() -> list[Card]:
 
 
 def has_started_cuda() -> bool:
-    """Tells whether any library has started CUDA in this process. NVML opens other devices."""
-    return any(os.path.realpath(path) == "/dev/nvidia-uvm" for path in glob.glob("/proc/self/fd/*"))
+    """Tells whether any library has started the CUDA driver in this process, without doing so."""
+    try:
+        driver = ctypes.CDLL(cuda_probe.LIBRARY, os.RTLD_NOLOAD)
+    except (OSError, AttributeError):
+        return False
+    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))  # Else "not initialized".
 
 
 def _ask_cuda() -> list[Card]:

@@ -6,6 +6,7 @@ the kernel can drop them at any time.
 """
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -15,6 +16,8 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from memtune.meters.procfs import read_fields
+
+TEMPLATE_MODULE = "memtune.isolation.template"
 
 _SCAN_SECONDS = 0.01
 # Until it calls exec, a child of vfork has its parent's memory, which a roll-up would count twice.
@@ -70,14 +73,15 @@ class HostMeter:
     Args:
         pid: The process. What it holds now is the zero of every figure.
         borrowed_bytes: Shared memory that the process maps but does not own, such as its inputs.
+        older_children: Whether those that it has already count too, by what they gain.
 
     Attributes:
         peak_bytes: The most that any sample found, or that the kernel saw between two samples.
     """
 
-    def __init__(self, pid: int, borrowed_bytes: int = 0) -> None:
+    def __init__(self, pid: int, borrowed_bytes: int = 0, older_children: bool = False) -> None:
         self.peak_bytes = 0
-        self._pid = pid
+        self.pid = pid
         self._borrowed = borrowed_bytes
         self._last = read_process(pid) or Reading(0)
         self._baseline = self._owned(self._last)
@@ -86,6 +90,9 @@ class HostMeter:
         self._next_scan = 0.0
         self._held_before_discount: int | None = None
         self._turn = threading.RLock()
+        for child in psutil.Process(pid).children(recursive=True) if older_children else ():
+            if reading := read_process(child.pid):
+                self._children[child.pid] = _Child(child.pid, reading, first_rollup=math.inf)
         if pid == os.getpid():
             witnesses.add(self)
 
@@ -98,7 +105,7 @@ class HostMeter:
         """Returns the bytes held now and updates the peak; `None` once the process has ended."""
         with self._turn:
             children = self._sample_children()
-            reading = read_process(self._pid)
+            reading = read_process(self.pid)
             if reading is None:
                 return None
             if self._held_before_discount is not None:
@@ -147,33 +154,35 @@ class HostMeter:
         alive = set(psutil.pids())
         for pid in sorted(alive - self._seen):
             if self._is_descendant(pid) and (reading := read_process(pid)):
-                self._children[pid] = _Child(pid, reading, now)
+                self._children[pid] = _Child(pid, reading, now + _FIRST_ROLLUP_SECONDS)
         self._seen = alive
 
     def _is_descendant(self, pid: int) -> bool:
         with contextlib.suppress(psutil.Error, OSError):
             parent = psutil.Process(pid).ppid()
-            if parent == self._pid or parent in self._children:
+            if parent == self.pid or parent in self._children:
                 return True
             # An orphan has lost its parent, but not its process group.
-            return hasattr(os, "getpgid") and os.getpgid(pid) == self._pid
+            return hasattr(os, "getpgid") and os.getpgid(pid) == self.pid
         return False
 
 
 class _Child:
     """A descendant, less the pages that it still shares with the process that forked it."""
 
-    def __init__(self, pid: int, first: Reading, now: float) -> None:
+    def __init__(self, pid: int, first: Reading, first_rollup: float) -> None:
         self._pid = pid
         self._inherited = first.anonymous
-        self._next_rollup = now + _FIRST_ROLLUP_SECONDS
+        self._next_rollup = first_rollup
+        self._is_template = _is_template(pid)
 
     def held(self, reading: Reading, now: float) -> int:
         if now >= self._next_rollup:
             self._next_rollup = now + _ROLLUP_SECONDS
             self._inherited = self._read_inherited(reading)
+            self._is_template = _is_template(self._pid)
         self._inherited = min(self._inherited, reading.anonymous)
-        return reading.anonymous - self._inherited
+        return 0 if self._is_template else reading.anonymous - self._inherited
 
     def _read_inherited(self, reading: Reading) -> int:
         rollup = read_fields(f"/proc/{self._pid}/smaps_rollup")
@@ -185,6 +194,16 @@ class _Child:
         private_shmem = max(0, 2 * rollup["Pss_Shmem"] - reading.shared)
         private = min(rollup["Pss_Anon"], rollup["Private_Dirty"] - private_shmem)
         return rollup["Anonymous"] - max(0, private)
+
+
+def _is_template(pid: int) -> bool:
+    """A template is a loaded back end, which no figure includes. Its forks are ordinary."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        family = (process, psutil.Process(process.ppid()))
+        own, parents = (TEMPLATE_MODULE in " ".join(one.cmdline()) for one in family)
+        return own and not parents
+    return False
 
 
 def reset_high_water() -> bool:

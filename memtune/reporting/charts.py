@@ -3,6 +3,7 @@
 Users' text is drawn with `parse_math=False`, or a pair of dollar signs in it would be a formula.
 """
 
+import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -25,6 +26,14 @@ _WIDE, _HALF = (9.6, 4.4), (6.0, 3.8)
 _MOST_LABELS, _MOST_CURVES, _MOST_DRIVERS = 12, 60, 8
 _LABEL_PIXELS = 22
 _LOG_FROM_RATIO = 6
+
+
+class _Chart(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain figure only once pyplot has been used."""
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
 
 
 def score_against_memory(view: View, front: Sequence[str]) -> Figure:
@@ -144,7 +153,7 @@ def what_drives_memory(view: View) -> Figure:
     trials = view.having(Status.COMPLETED) + view.having(Status.PRUNED)
     found = drivers.find([one.values for one in trials], list(map(likely_mb, trials)))
     if not (found := found[:_MOST_DRIVERS]):
-        return _say(figure, "There are too few trials to tell.")
+        return _say(figure, "To tell, it takes two more trials than hyperparameters that vary.")
     places = range(len(found))
     bars = axes.barh(places, [one.factor - 1 for one in found], 0.6, left=1, color=_BLUE)
     axes.bar_label(bars, [f"\N{MULTIPLICATION SIGN}{one.factor:.1f}" for one in found], padding=3)
@@ -165,7 +174,7 @@ def _short(value: object) -> str:
 
 
 def _begin(size: tuple[float, float]) -> tuple[Figure, Axes]:
-    figure = Figure(size, layout="constrained")
+    figure = _Chart(size, layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes

@@ -1,5 +1,6 @@
 """Filtering, sorting and exporting the memory table, as the command line asks."""
 
+import contextlib
 import difflib
 import operator
 import re
@@ -9,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from memtune.errors import ArgumentError
+from memtune.records import Reason, Status
 
 _COMPARISONS = {
     "<=": operator.le,
@@ -19,6 +21,8 @@ _COMPARISONS = {
     ">": operator.gt,
     "=": operator.eq,
 }
+_WORDS: dict[str, Iterable[str]] = {"status": Status, "reason": Reason}
+_PEAKS = ("peak_gpu_mb", "peak_ram_mb", "gpu_process_mb")
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 # A spreadsheet runs a cell that begins with one of these.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -49,16 +53,29 @@ def _meets(table: pd.DataFrame, condition: str) -> "pd.Series[bool]":
         )
     name, compare, text = match[1].strip(), _COMPARISONS[match[2]], match[3].strip()
     column = _column(table, name)
-    value: str | float = text
-    if not _is_numeric(column):
-        column = column.map(str, na_action="ignore").fillna("")
-    else:
-        try:
-            value = float(text)
-        except ValueError:
-            raise ArgumentError(f"{name} holds numbers, and {text!r} is not one.") from None
-    meets: pd.Series[bool] = compare(column, value)
+    if name in _WORDS and text not in (words := ["", *_WORDS[name]]):
+        raise ArgumentError(f"{name} is one of {', '.join(words[1:])}; got {text!r}.")
+    number = _as_number(text)
+    if number is None and _is_numeric(column):
+        raise ArgumentError(f"{name} holds numbers, and {text!r} is not one.")
+
+    def holds(value: Any) -> bool:
+        if number is not None and (own := _as_number(value)) is not None:
+            return bool(compare(own, number))
+        if isinstance(value, bool):
+            return bool(compare(str(value), text.capitalize()))
+        return bool(compare("" if pd.isna(value) else str(value), text))
+
+    meets = pd.Series(list(map(holds, column.tolist())), column.index, bool)
+    if column.name in _PEAKS and compare not in (operator.gt, operator.ge):
+        return meets & ~table.peak_is_lower_bound  # Such a trial may need any amount more.
     return meets
+
+
+def _as_number(value: Any) -> float | None:
+    with contextlib.suppress(TypeError, ValueError):
+        return None if isinstance(value, bool) else float(value)
+    return None
 
 
 def _is_numeric(column: "pd.Series[Any]") -> bool:
@@ -80,4 +97,8 @@ def to_csv(table: pd.DataFrame) -> str:
     def as_cell(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
-    return table.map(as_cell).to_csv(index=False, lineterminator="\r\n")
+    cells = table.map(as_cell)
+    for name, column in table.items():  # Gaps turn a column of whole numbers into floats.
+        if column.dtype.kind == "f" and column.hasnans and (column.dropna() % 1 == 0).all():
+            cells[name] = column.map("{:.0f}".format, na_action="ignore")
+    return cells.to_csv(index=False, lineterminator="\r\n")

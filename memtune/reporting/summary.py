@@ -12,6 +12,7 @@ from memtune.records import Reason, Record, SavedTrial, Status
 from memtune.reporting import wording
 from memtune.text import as_text
 
+_BOOKKEEPING = ("tuner/initial_epoch", "tuner/bracket", "tuner/round", "tuner/trial_id")
 _STYLES = {Status.PRUNED: "yellow", Status.FAILED: "red"}
 
 
@@ -54,7 +55,7 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
             f"{trial.status}: {reason.replace('_', ' ')}" if reason else trial.status,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(read(trial.record) for read in figures.values()),
-            wording.values(trial.values),
+            wording.values({n: v for n, v in trial.values.items() if n not in _BOOKKEEPING}),
         )
         table.add_row(*map(Text, cells), style="bold" if is_best else _STYLES.get(trial.status))
     return table
@@ -85,6 +86,8 @@ def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -
     records = [trial.record for trial in trials]
     if any(one.peak_is_lower_bound and one.reason is not Reason.PREDICTED for one in records):
         lines.append(">= means at least: the trial was stopped there.")
+    if not any(one.device for one in records):
+        lines.append("There are no memory figures: those come from searching with memtune.")
     if error := wording.prediction_error(trials, "Predicted peaks (pred.)"):
         lines.append(error)
     return Text("\n".join(["", *lines]))

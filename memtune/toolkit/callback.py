@@ -14,9 +14,9 @@ from memtune.budget import MIB, to_mib
 from memtune.meters.host import HostMeter
 from memtune.toolkit.tracking import Usage
 
-# Growth counts as steady after this many epochs in a row have each added this much.
-_GROWING_EPOCHS = 4
-_GROWING_MIB = 2
+# Growth is steady after this many rises in a row, from one epoch to the next or to a later one.
+_RISES, _RISE_MIB = 4, 2
+_STRIDES = (1, 2, 3, 5, 10)
 
 
 class MemoryCallback(keras.callbacks.Callback):
@@ -35,6 +35,7 @@ class MemoryCallback(keras.callbacks.Callback):
 
     def __init__(self) -> None:
         super().__init__()
+        _go_first()
         self._forget()
 
     def _forget(self) -> None:
@@ -45,7 +46,7 @@ class MemoryCallback(keras.callbacks.Callback):
     def __reduce__(self) -> tuple[Any, ...]:
         """keras-tuner copies callbacks. What this one holds belongs to a single `fit`."""
         unused = vars(MemoryCallback())
-        return object.__new__, (type(self),), vars(self) | unused
+        return _new, (type(self),), vars(self) | unused
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.on_train_end()
@@ -78,18 +79,26 @@ class MemoryCallback(keras.callbacks.Callback):
 
     def _watch_growth(self, name: str, level: float) -> None:
         self._levels[name].append(level)
-        recent = self._levels[name][-_GROWING_EPOCHS - 1 :]
-        gains = [after - before for before, after in itertools.pairwise(recent)]
-        if len(gains) == _GROWING_EPOCHS and min(gains) >= _GROWING_MIB:
-            del self._levels[name]
-            warnings.warn(
-                f"{name} has grown in each of the last {len(gains)} epochs, by "
-                f"{sum(gains) / len(gains):.0f} MiB on average. Look for a callback, a generator "
-                "or a cache that keeps arrays, tensors or models from epoch to epoch.",
-                stacklevel=2,
-            )
+        for stride in _STRIDES:
+            recent = self._levels[name][::-stride][: _RISES + 1]
+            gains = [after - before for after, before in itertools.pairwise(recent)]
+            if len(gains) == _RISES and min(gains) >= _RISE_MIB:
+                del self._levels[name]
+                warnings.warn(
+                    f"{name} has grown steadily over the last {_RISES * stride} epochs, by "
+                    f"{sum(gains) / _RISES / stride:.0f} MiB an epoch. Look for a callback, a "
+                    "generator or a cache that keeps arrays, tensors or models as epochs go by.",
+                    stacklevel=2,
+                )
+                return
 
 
+def _new(kind: type[MemoryCallback]) -> MemoryCallback:
+    _go_first()
+    return object.__new__(kind)
+
+
+@functools.cache
 def _go_first() -> None:
     """Keras calls callbacks in the user's order, and a logger must come after what it logs."""
     set_model = keras.callbacks.CallbackList.set_model
@@ -100,6 +109,3 @@ def _go_first() -> None:
         set_model(callbacks, model)
 
     keras.callbacks.CallbackList.set_model = sort_and_set_model
-
-
-_go_first()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from memtune import backends
 from memtune.backends.base import Backend
@@ -12,6 +12,7 @@ from memtune.isolation.limits import Limits
 from memtune.isolation.watchdog import Watchdog
 from memtune.meters import heap, host
 from memtune.meters.nesting import CardUse, GpuPeaks
+from memtune.timeline import Point
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,29 +38,45 @@ class _InUse:
         return max((use.current for use in self.gpu_use()), default=None)
 
 
-class Usage:
-    """What a block has used: so far while it runs, and in all once it has ended."""
+class _Meters:
+    """What follows a block while it runs."""
 
     def __init__(self) -> None:
         heap.trim()  # Or the block would be given freed memory that still counts as held.
         host.reset_high_water()
         self._allocator = _InUse()
-        self._gpu_peaks: GpuPeaks | None = GpuPeaks(self._allocator)
-        self._peak_gpu_bytes: int | None = None
+        self._gpu_peaks = GpuPeaks(self._allocator)
+        meter = host.HostMeter(os.getpid(), older_children=True)
         read_gpu = self._allocator.current_bytes
-        self._watchdog = Watchdog(os.getpid(), Limits(), read_gpu=read_gpu, points=_POINTS)
+        self.watchdog = Watchdog(meter, Limits(), read_gpu=read_gpu, points=_POINTS)
 
-    def _read(self) -> None:
-        if self._gpu_peaks:
-            self._allocator.backend = backends.loaded()
-            self._peak_gpu_bytes = max(self._gpu_peaks.exactly(), default=None)
-            self._watchdog.sample()
+    def read(self) -> "_Figures":
+        self._allocator.backend = backends.loaded()
+        self.watchdog.sample()
+        on_card = max(self._gpu_peaks.exactly(), default=None)
+        return _Figures(on_card, self.watchdog.peak_bytes, self.watchdog.timeline.points)
+
+
+class _Figures(NamedTuple):
+    gpu_bytes: int | None
+    ram_bytes: int
+    points: tuple[Point, ...]
+
+
+class Usage:
+    """What a block has used: so far while it runs, and in all once it has ended."""
+
+    def __init__(self) -> None:
+        self._source: _Meters | _Figures = _Meters()
+
+    def _read(self) -> _Figures:
+        return self._source.read() if isinstance(self._source, _Meters) else self._source
 
     def close(self) -> None:
-        """Ends the block."""
-        self._read()
-        self._gpu_peaks = None
-        self._watchdog.finish()
+        """Ends the block. What is left is plain data."""
+        if isinstance(meters := self._source, _Meters):
+            self._source = meters.read()
+            meters.watchdog.finish()
 
     @property
     def peak_gpu_mb(self) -> float | None:
@@ -67,27 +84,25 @@ class Usage:
 
         It is `None` without a GPU, and on JAX if the process has been higher before.
         """
-        self._read()
-        return to_mib(self._peak_gpu_bytes)
+        return to_mib(self._read().gpu_bytes)
 
     @property
     def peak_ram_mb(self) -> float:
-        """The most host memory that the process and its new children held, above that at entry."""
-        self._read()
-        return to_mib(self._watchdog.peak_bytes)
+        """The most host memory that the process and its children held, above that at entry."""
+        return to_mib(self._read().ram_bytes)
 
     @property
     def timeline(self) -> "pd.DataFrame":
         """Samples of those two over time, in the columns `seconds`, `ram_mb` and `gpu_mb`."""
         import pandas as pd
 
-        rows = [(at, to_mib(ram), to_mib(gpu)) for at, ram, gpu in self._watchdog.timeline.points]
+        rows = [(at, to_mib(ram), to_mib(gpu)) for at, ram, gpu in self._read().points]
         return pd.DataFrame(rows, columns=["seconds", "ram_mb", "gpu_mb"], dtype=float)
 
     def __repr__(self) -> str:
-        self._read()
-        gpu = "" if self._peak_gpu_bytes is None else f"GPU {format_size(self._peak_gpu_bytes)}, "
-        return f"<peak {gpu}RAM {format_size(self._watchdog.peak_bytes)}>"
+        on_card, on_host, _ = self._read()
+        gpu = "" if on_card is None else f"GPU {format_size(on_card)}, "
+        return f"<peak {gpu}RAM {format_size(on_host)}>"
 
 
 @contextlib.contextmanager

@@ -58,6 +58,13 @@ def _list_logical(kind):
     return tf.config.list_logical_devices("CPU")
 
 
+def _get_limit(device):
+    if not isinstance(device, str):
+        return tf.config.get_logical_device_configuration(device)
+    limit = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB")
+    return limit and [tf.config.LogicalDeviceConfiguration(int(limit))]
+
+
 def _set_limit(device, configurations):
     [configuration] = configurations
     os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = str(configuration.memory_limit)
@@ -70,6 +77,7 @@ def show_cards():
         list_physical_devices=_list_physical,
         list_logical_devices=_list_logical,
         set_logical_device_configuration=_set_limit,
+        get_logical_device_configuration=_get_limit,
         set_visible_devices=lambda devices, kind: None,
         get_visible_devices=_list_physical,
     )

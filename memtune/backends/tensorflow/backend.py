@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -97,6 +98,12 @@ class TensorFlow(Backend):
         self.check_usable(len(chosen), gpus)
         tf.config.set_visible_devices(chosen, "GPU")
         for device, limit in zip(chosen, gpus.limit_bytes, strict=False):
+            if own := tf.config.get_logical_device_configuration(device):
+                if sum(one.memory_limit for one in own) * MIB <= limit:
+                    continue
+                warnings.warn(
+                    "max_gpu_mb replaces a larger limit set with tf.config.", stacklevel=2
+                )
             cap = tf.config.LogicalDeviceConfiguration(memory_limit=max(1, limit // MIB))
             tf.config.set_logical_device_configuration(device, [cap])
 
