@@ -48,7 +48,7 @@ def on_host(runtime: Runtime, is_compiled: bool) -> Overheads:
 
 
 def on_card(runtime: Runtime) -> Overheads:
-    """Returns a guess, since nothing has been measured on a card."""
+    """Returns a guess: on a card, autotuning borrows whatever is free, which no fit can foresee."""
     return dataclasses.replace(
         _ON_HOST[runtime], per_step_byte=0.15, spread=(0.7, 2.0), is_fitted=False
     )
