@@ -7,7 +7,8 @@ TORCH ?= torch==2.13.0
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
 CONTRACT := tests/test_contract.py tests/test_other_back_ends.py
-CORE := $(addprefix tests/test_,contract.py drop_in.py estimate.py prediction.py captured_objects.py)
+CORE := $(addprefix tests/test_,contract.py drop_in.py estimate.py batch_size.py prediction.py \
+                            captured_objects.py)
 
 .PHONY: demo test test-back-ends test-cluster test-oldest lint benchmarks
 

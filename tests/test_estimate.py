@@ -1,4 +1,4 @@
-"""`memtune.estimate` and `memtune.max_batch_size`, against real trials."""
+"""`memtune.estimate`, against real trials."""
 
 import random
 
@@ -10,20 +10,8 @@ import tensorflow as tf
 from keras import layers
 
 import memtune
-from tests.support import MIB, Scripted, classifier, run_script
-
-
-def compiled(*stack, optimizer="sgd", loss="mse", **arguments):
-    model = keras.Sequential(stack)
-    model.compile(optimizer, loss, **arguments)
-    return model
-
-
-def wide(**arguments):
-    """1 MiB of weights, and 1 MiB of activations for every 8 rows."""
-    return compiled(
-        keras.Input((4,)), layers.Dense(32768, "relu", name="wide"), layers.Dense(3), **arguments
-    )
+from tests.estimated import compiled, trial_peak, wide
+from tests.support import classifier, run_script
 
 
 class Subclassed(keras.Model):
@@ -64,14 +52,6 @@ FAMILIES = {
         64,
     ),
 }
-
-
-def trial_peak(build, x, y, batch_size):
-    tuner = memtune.Tuner(Scripted([0], objective="loss"), lambda hp: build(), overwrite=True)
-    tuner.search(x, y, batch_size=batch_size, verbose=0)
-    [row] = tuner.memory_table().itertuples()
-    assert row.status == "completed", row.message
-    return row.peak_ram_mb
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -298,27 +278,6 @@ def test_the_callers_back_end_is_not_started():
         assert memtune.estimate(build, batch_size=8, x=np.ones((9, 3))).peak_mb
         assert context.context_safe() is None or context.context()._physical_devices is None
     """)
-
-
-def test_the_largest_batch_fits_a_trial_and_half_as_much_again_does_not():
-    rows = memtune.max_batch_size(wide, max_ram_mb=300)
-    x, y = np.ones((5 * rows, 4), np.float32), np.ones((5 * rows, 3), np.float32)
-    assert 220 < trial_peak(wide, x[: 3 * rows], y[: 3 * rows], rows) < 300
-    assert trial_peak(wide, x, y, rows * 3 // 2) > 300
-    assert memtune.max_batch_size(wide, max_gpu_mb=300, training=False) > 1.5 * rows
-
-
-def test_the_largest_batch_is_found_without_an_estimate():
-    rows = memtune.max_batch_size(lambda: wide(run_eagerly=True), max_ram_mb=100)
-    assert 32 < rows < 100 * MIB / (32768 * 4)
-
-
-def test_when_no_batch_fits_the_error_says_what_is_too_large():
-    def build():
-        return compiled(keras.Input((8192,)), layers.Dense(8192))
-
-    with pytest.raises(memtune.BudgetError, match=r"batch of one.*largest part is the weights"):
-        memtune.max_batch_size(build, max_ram_mb=200)
 
 
 def frozen(block):
