@@ -9,7 +9,7 @@ import memtune
 WORDS, LENGTH = 1000, 512
 
 
-class Averager(keras_tuner.HyperModel):
+class Classifier(keras_tuner.HyperModel):
     def build(self, hp):
         model = keras.Sequential(
             [
@@ -30,7 +30,7 @@ x = np.random.default_rng(0).integers(0, WORDS, (8192, LENGTH), np.int32)
 y = (x == 7).any(axis=1).astype(np.float32)
 
 tuner = memtune.GridSearch(
-    Averager(), "loss", max_gpu_mb="1GB", directory="searches", project_name="embedding"
+    Classifier(), "loss", max_gpu_mb="1GB", directory="searches", project_name="embedding"
 )
 tuner.search(x, y, steps_per_epoch=4, verbose=0)
 

@@ -131,8 +131,14 @@ class _Run:
             operations=step.traced,
             breakdown=self._breakdown(peak, step_bytes, data_bytes),
             layers=_costliest_layers(self._model, self._at_peak),
-            tensors=_largest_tensors(self._weights, self._at_peak),
+            tensors=_largest_tensors(self._weights, self._suspects()),
         )
+
+    def _suspects(self) -> list[Buffer]:
+        """Adds the step's first huge tensor, of which only gradients may be left at the peak."""
+        named = (buffer for buffer, _ in self._events if buffer.name)
+        first = heapq.nlargest(1, named, key=lambda buffer: buffer.size)
+        return [*first, *(one for one in self._at_peak if one not in first)]
 
     def _play_on_host(self, before: list[Event], step: list[Event], later: list[Event]) -> int:
         if self._is_pooled:  # A second step finds the pool as the first has cut it up.

@@ -37,7 +37,7 @@ class Estimate:
         calibrated: Whether the method has been held against measurements of this kind.
         breakdown: The peak's parts, in MiB.
         layers: The layers that hold most at the peak, with their weights, in MiB.
-        tensors: The largest tensors at the peak.
+        tensors: The step's largest tensor, and the largest at the peak.
     """
 
     device: str
