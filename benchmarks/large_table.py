@@ -17,7 +17,8 @@ import harness
 TRIALS = 1000
 STOCK = """
 import keras_tuner, sys
-keras_tuner.RandomSearch(None, "val_accuracy", directory=sys.argv[1]).results_summary(1000)
+tuner = keras_tuner.RandomSearch(lambda hp: None, "val_accuracy", directory=sys.argv[1])
+tuner.results_summary(1000)
 """
 
 
