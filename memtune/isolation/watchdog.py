@@ -23,6 +23,7 @@ from memtune.timeline import Point, Timeline
 _FASTEST_BYTES_PER_SECOND = 20 * 1024 * MIB
 _SHORTEST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.02
+_RELAXED_PAUSE = 0.1
 
 _MACHINE_SECONDS = 0.1
 _CARD_SECONDS = 0.1
@@ -59,6 +60,8 @@ class Watchdog:
         on_end: Called, in the watchdog's thread, during a breach or when the process has ended.
         read_gpu: What the timeline shows of the cards; by default what the driver sees it hold.
         points: The most that the timeline keeps.
+        is_relaxed: Whether to sample less often as time goes on, to spare a process that watches
+            itself. The kernel catches its spikes, but not those of its children.
 
     Attributes:
         breach: Why the trial must be stopped, once it must.
@@ -72,11 +75,13 @@ class Watchdog:
         on_end: Callable[[], None] = lambda: None,
         read_gpu: Callable[[], int | None] | None = None,
         points: int = 64,
+        is_relaxed: bool = False,
     ) -> None:
         self.breach: Reason | None = None
         self.limits = limits
         self.timeline = Timeline(points)
         self._on_end = on_end
+        self._is_relaxed = is_relaxed
         self._meter = meter
         self._room = _MachineRoom()
         self._cards = _CardWatch(limits, lambda: [meter.pid, *self.children])
@@ -152,11 +157,15 @@ class Watchdog:
                 # A process that has been left running may yet go over its budget.
                 self.breach = breach if breach is Reason.OVER_BUDGET else self.breach or breach
                 self._on_end()
-            headroom = min(room, (self.limits.ram_bytes or math.inf) - held)
-            pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, headroom / _FASTEST_BYTES_PER_SECOND))
-            if self._finished.wait(pause):
+            if self._finished.wait(self._pause(held, room)):
                 return
         self._on_end()
+
+    def _pause(self, held: int, room: int) -> float:
+        if self._is_relaxed and not self.children:
+            return min(_RELAXED_PAUSE, max(_LONGEST_PAUSE, self.clock.seconds() / 2))
+        headroom = min(room, (self.limits.ram_bytes or math.inf) - held)
+        return min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, headroom / _FASTEST_BYTES_PER_SECOND))
 
     def _watch_cards(self) -> None:
         # In a thread of its own, since a busy driver can take long to answer.

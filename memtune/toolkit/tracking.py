@@ -48,7 +48,9 @@ class _Meters:
         self._gpu_peaks = GpuPeaks(self._allocator)
         meter = host.HostMeter(os.getpid(), older_children=True)
         read_gpu = self._allocator.current_bytes
-        self.watchdog = Watchdog(meter, Limits(), read_gpu=read_gpu, points=_POINTS)
+        self.watchdog = Watchdog(
+            meter, Limits(), read_gpu=read_gpu, points=_POINTS, is_relaxed=True
+        )
 
     def read(self) -> "_Figures":
         self._allocator.backend = backends.loaded()
