@@ -3,15 +3,15 @@
 Stock keras-tuner trains the same candidates, in the same order, and would be filtered afterwards.
 It is not charged for measuring them. Also here: how fast a model of 20 GiB is turned away.
 
-Usage: python benchmarks/pruned_search.py [EPOCHS [BUDGET_MIB]]
+Usage: python benchmarks/pruned_search.py [EPOCHS]
 """
 
 import harness
 
-WANTED = 10
+WANTED, BUDGET_MIB = 10, 130
 
 
-def side(library, epochs=1, budget=0, candidates=0):
+def side(library, epochs=1, candidates=0):
     import keras
     import keras_tuner
     import numpy as np
@@ -48,7 +48,7 @@ def side(library, epochs=1, budget=0, candidates=0):
     if library == "stock":
         tuner = keras_tuner.RandomSearch(build, "val_accuracy", int(candidates), seed=1)
     else:
-        options = {"max_gpu_mb": budget, "predict": library == "memtune"}
+        options = {"max_gpu_mb": BUDGET_MIB, "predict": library == "memtune"}
         tuner = memtune.Tuner(build, "val_accuracy", WANTED, seed=1, **options)
     tuner.search(x, y, batch_size=256, epochs=int(epochs), validation_split=0.2, verbose=0)
     reasons = [] if library == "stock" else tuner.memory_table().reason.fillna("").tolist()
@@ -56,20 +56,20 @@ def side(library, epochs=1, budget=0, candidates=0):
     harness.report(values=values, reasons=reasons)
 
 
-def compare(epochs=1, budget=110):
+def compare(epochs=1):
     huge = harness.run_side(__file__, "huge")
     print(
         f"20 GiB of weights: {huge['reason']}, in {huge['seconds']:.2f} s, {huge['peak']:.0f} MiB"
     )
     runs = {
-        library: harness.run_side(__file__, library, epochs, budget)
+        library: harness.run_side(__file__, library, epochs)
         for library in ("memtune", "predict=False")
     }
     for run in runs.values():
         assert run["reasons"].count("") == WANTED, "the space holds too few models that fit"
     values = runs["memtune"]["values"]
     assert len(values) >= 3 * WANTED, f"only {len(values) - WANTED} were over budget"
-    stock = harness.run_side(__file__, "stock", epochs, budget, len(values))
+    stock = harness.run_side(__file__, "stock", epochs, len(values))
     assert stock["values"] == values
     print(f"stock: {len(values)} candidates in {stock['wall']:.0f} s")
     for library, run in runs.items():
