@@ -1,5 +1,6 @@
 """What only JAX or only PyTorch does. `KERAS_BACKEND` chooses the one that this runs on."""
 
+import json
 import sys
 
 import keras
@@ -98,6 +99,33 @@ def test_tensorflow_is_shown_no_card_where_it_only_reads_data(monkeypatch):
     monkeypatch.setattr(backend, "limit", lambda gpus: None)
     backend.take_cards(Gpus((Card("GPU-a", "a", MIB),), (0,)))
     assert told == [([], "GPU")]
+
+
+@needs("tensorflow")
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras is using TensorFlow")
+def test_tensorflow_is_not_charged_to_the_trial_that_imports_it_and_is_imported_once():
+    script = """
+        import importlib, json, sys
+        import numpy as np
+        import memtune
+
+        class Importing(memtune.Tuner):
+            def run_trial(self, trial):
+                trial.hyperparameters.Int("case", 0, 1000)
+                was_there = "tensorflow" in sys.modules
+                before = np.ones(60 * 2**20, np.uint8)
+                importlib.import_module("tensorflow")  # As Keras does.
+                after = np.ones(40 * 2**20, np.uint8)
+                return float(was_there)
+
+        tuner = Importing(max_trials=2, max_ram_mb=150)
+        tuner.search()
+        table = tuner.memory_table().sort_values("trial_id")
+        print(json.dumps([list(table.score), list(table.peak_ram_mb)]))
+    """
+    was_there, peaks = json.loads(run_script(script).splitlines()[-1])
+    assert was_there == [0, 1]
+    assert peaks == pytest.approx([100, 100], abs=15)
 
 
 @only_on("torch")

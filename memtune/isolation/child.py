@@ -233,6 +233,15 @@ class ChildRun(Run):
         if self._watchdog and self._usage is None:
             self._watchdog.sample()
 
+    def discount(self, holds: bool) -> None:
+        """The trial begins or ends something whose memory is not its own."""
+        if self._watchdog and self._usage is None:
+            self._watchdog.discount(holds)
+
+    def expect_import(self, name: str) -> None:
+        """The trial has spent seconds on an import, which the next ones can be spared."""
+        shared_launcher().expect_import(name)
+
     def stop(self) -> None:
         """The task is done, and waits to be measured one last time."""
         self._stop_watching()

@@ -17,12 +17,11 @@ from typing import Any
 
 from memtune import backends, importing
 from memtune.backends.base import Backend, hide_cards_from_tensorflow
-from memtune.isolation import channel, lifeline, worker
-from memtune.isolation.channel import Proxy
+from memtune.isolation import channel, lifeline, measured
 from memtune.isolation.limits import Request
 from memtune.isolation.plain import Failure
 from memtune.isolation.verdict import Report
-from memtune.meters import heap, host
+from memtune.meters import heap
 from memtune.meters.nesting import GpuPeaks
 
 
@@ -38,7 +37,7 @@ def main(requests: int, replies: int) -> None:
         importing.around_import(name, functools.partial(guest.importing, name))
     if has_host_budget:  # It steadies the peak, at some cost in time.
         heap.return_large_blocks()
-    worker.begin_measuring()
+    measured.begin()
     atexit.register(guest.finish)
     try:
         _execute(argv)
@@ -69,35 +68,15 @@ def _execute(argv: list[str]) -> None:
     exec(code, names)
 
 
-def _tell(method: str, *args: Any) -> None:
-    if channel.is_connected():  # Not so in a process that the script has forked.
-        with contextlib.suppress(EOFError, OSError):  # Off Linux, it may outlive its watcher.
-            Proxy(channel.RUN).call(method, *args)
-
-
 class _Guest:
     def __init__(self, request: Request) -> None:
         self.failure: Failure | None = None
         self._request = request
         self._peaks: GpuPeaks | None = None
-        self._depth = 0
-
-    @contextlib.contextmanager
-    def _uncounted(self) -> Iterator[None]:
-        """As in a trial, what a back end takes to load and to start is not the script's."""
-        self._depth += 1
-        _tell("discount", True)
-        try:
-            yield
-        finally:
-            self._depth -= 1
-            if not self._depth:
-                host.reset_high_water()
-                _tell("discount", False)
 
     @contextlib.contextmanager
     def importing(self, name: str) -> Iterator[None]:
-        with self._uncounted():
+        with measured.uncounted():
             yield
             if name in backends.NAMES:
                 backend = backends.named(name)
@@ -105,16 +84,18 @@ class _Guest:
 
     @contextlib.contextmanager
     def _starting(self, backend: Backend) -> Iterator[None]:
-        with self._uncounted():
+        with measured.uncounted():
             if backend.name == "tensorflow" and backend.name != (backends.loaded() or backend).name:
                 hide_cards_from_tensorflow()
                 yield
                 return
             limits = self._request.resolve(backend)
-            _tell("set_limits", pickle.dumps(limits))
+            measured.tell("set_limits", pickle.dumps(limits))
             backend.limit(limits.gpus)
             self._peaks = self._peaks or GpuPeaks(backend)
             yield
 
     def finish(self) -> None:
-        _tell("finish", Report(None, self.failure, self._peaks.at_least() if self._peaks else ()))
+        measured.tell(
+            "finish", Report(None, self.failure, self._peaks.at_least() if self._peaks else ())
+        )

@@ -98,6 +98,7 @@ class Launcher:
         self._template: Template | None = None
         self._timer: threading.Timer | None = None
         self._may_preload = self._may_fork = True
+        self._expected: list[str] = []
 
     def hold(self) -> None:
         """Keeps the template, once there is one, until `release`."""
@@ -111,6 +112,7 @@ class Launcher:
             if self._holders <= 0:
                 self._discard()
                 self._may_preload = self._may_fork = True
+                self._expected = []
 
     def linger(self, seconds: float) -> None:
         """Keeps the template for a while from now, whoever else holds it."""
@@ -136,6 +138,11 @@ class Launcher:
                 self._timer = None
                 self.release()
 
+    def expect_import(self, name: str) -> None:
+        """Has the template import a module before it forks again."""
+        with self._turn:
+            self._expected.append(name)
+
     def launch(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
         """Starts `worker.main` in a fresh process.
 
@@ -144,6 +151,7 @@ class Launcher:
             modules: What it will import, which a template can import once for all.
         """
         with self._turn:
+            modules = [*modules, *self._expected]
             can_fork = start_method() == "fork" and self._may_fork
             if can_fork and (child := self._fork(backend_name, descriptors, modules)):
                 return child

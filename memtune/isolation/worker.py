@@ -19,13 +19,13 @@ import threadpoolctl
 
 from memtune.backends.base import Backend
 from memtune.errors import TransferError
-from memtune.isolation import channel, lifeline, output, plain, shared
+from memtune.isolation import channel, lifeline, measured, output, plain, shared
 from memtune.isolation.channel import Proxy
 from memtune.isolation.plain import Failure
 from memtune.isolation.run import Place
 from memtune.isolation.surroundings import Surroundings
 from memtune.isolation.verdict import Report
-from memtune.meters import heap, host
+from memtune.meters import heap
 from memtune.meters.nesting import GpuPeaks
 
 
@@ -89,7 +89,9 @@ def _run(
     shared.attach(arrays, setup.shared_bytes)
     peaks = GpuPeaks(backend)
     output.mark_start()
-    begin_measuring()
+    measured.begin()
+    # On any back end, Keras imports it where it is installed: at a model's first `x + y`, say.
+    measured.excuse_import("tensorflow")
 
     value, failure = None, None
     try:
@@ -111,23 +113,6 @@ def _run(
     except BaseException as error:
         value, failure = None, Failure.of(error)
     return Report(value, failure, peaks.at_least() if place.limits.gpus.cards else ())
-
-
-class _Watcher:
-    """The caller's watchdog, as a witness in this process."""
-
-    def sample(self) -> None:
-        Proxy(channel.RUN).call("sample")
-
-
-_watcher = _Watcher()
-
-
-def begin_measuring() -> None:
-    """Tells the caller that this process is idle: from here on, its memory counts."""
-    host.reset_high_water()
-    Proxy(channel.RUN).call("start")
-    host.witnesses.add(_watcher)
 
 
 def import_all(modules: Iterable[str]) -> None:
