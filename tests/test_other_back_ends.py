@@ -1,5 +1,6 @@
 """What only JAX or only PyTorch does. `KERAS_BACKEND` chooses the one that this runs on."""
 
+import importlib
 import json
 import sys
 
@@ -17,6 +18,7 @@ from tests.support import (
     Scripted,
     build_small,
     classifier,
+    digits,
     needs,
     observe,
     only_on,
@@ -126,6 +128,18 @@ def test_tensorflow_is_not_charged_to_the_trial_that_imports_it_and_is_imported_
     was_there, peaks = json.loads(run_script(script).splitlines()[-1])
     assert was_there == [0, 1]
     assert peaks == pytest.approx([100, 100], abs=15)
+
+
+@needs("tensorflow")
+@only_on("torch")
+def test_preprocessing_layers_are_predicted_though_keras_consults_tensorflow_in_them():
+    def build(hp):
+        importlib.import_module("tensorflow")
+        return classifier(layers.Rescaling(0.5), layers.Normalization(mean=1.0, variance=2.0))
+
+    tuner = memtune.Tuner(build, "loss", max_trials=1)
+    tuner.search(*digits(), verbose=0)
+    assert tuner.memory_table().predicted_ram_mb[0] > 0
 
 
 @only_on("torch")

@@ -20,6 +20,7 @@ from memtune.patching import patched
 
 _LIBRARIES = frozenset(
     {"keras", "memtune", "ml_dtypes", "numpy", "optree", "sympy", "torch", "typing_extensions"}
+    | {"tensorflow"}  # Once it is imported, Keras's preprocessing layers ask it if it is tracing.
     | sys.stdlib_module_names
 )
 
