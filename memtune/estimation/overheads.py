@@ -36,8 +36,8 @@ class Overheads:
 _ON_HOST = {
     Runtime.TENSORFLOW_POOLED: Overheads(0, 28_000, 0.15, (0.88, 1.19), 18_000, Copies(2, 2)),
     Runtime.TENSORFLOW: Overheads(2 * MIB, 26_000, 0.08, (0.9, 1.39), 18_000, Copies(2, 2)),
-    Runtime.JAX: Overheads(99 * MIB, 60_000, 0.24, (0.84, 1.51)),
-    Runtime.TORCH: Overheads(12 * MIB, 10_000, 0.0, (0.95, 1.45)),
+    Runtime.JAX: Overheads(99 * MIB, 63_000, 0.17, (0.85, 1.48)),
+    Runtime.TORCH: Overheads(5 * MIB, 24_000, 0.0, (0.96, 1.2)),
 }
 _TENSORFLOW_WITH_XLA = Overheads(83 * MIB, 68_000, 0.16, (0.9, 1.54), 18_000, Copies(2, 2))
 
