@@ -71,7 +71,11 @@ def every_kind(hp):
 
 @pytest.mark.parametrize(
     "sampler",
-    [None, optuna.samplers.RandomSampler(1), optuna.samplers.NSGAIISampler(population_size=4)],
+    [
+        None,
+        optuna.samplers.RandomSampler(seed=1),
+        optuna.samplers.NSGAIISampler(population_size=4, seed=1),
+    ],
 )
 def test_every_kind_of_hyperparameter_takes_only_its_own_values(sampler):
     oracle, _ = play(
@@ -89,7 +93,7 @@ def test_every_kind_of_hyperparameter_takes_only_its_own_values(sampler):
         assert ("only a" in values) == ("only a" in told.params) == (values["kind"] == "a")
         assert (told.params["log"], told.params["powers"]) == (values["log"], values["powers"])
         assert len(told.params) == len(values)
-    assert np.median([one.params["log"] for one in oracle.study.trials[:10]]) < 300
+        assert told.distributions["log"] == optuna.distributions.IntDistribution(1, 1000, log=True)
 
 
 def test_late_declarations_pruning_and_failures_reach_the_study_without_invented_scores():
@@ -143,7 +147,7 @@ def test_an_interrupted_trial_is_told_once_it_has_run_again():
 def test_a_queued_trial_and_a_sampler_that_comes_to_an_end():
     hp = keras_tuner.HyperParameters()
     unit(hp)
-    sampler = optuna.samplers.GridSampler({"x": [0.25, 0.5]})
+    sampler = optuna.samplers.GridSampler({"x": [0.25, 0.5]}, seed=1)
     tuner = scoring(unit, memtune.OptunaSearch)(hyperparameters=hp, sampler=sampler)
     tuner.study.enqueue_trial({"x": 0.9})
     tuner.search(verbose=0)
@@ -228,7 +232,7 @@ def test_a_grid_sampler_resumes_on_its_grid(storage):
     hp = keras_tuner.HyperParameters()
     unit(hp)
     for trials in (2, 9, 9):
-        sampler = optuna.samplers.GridSampler({"x": [0.1, 0.2, 0.3]})
+        sampler = optuna.samplers.GridSampler({"x": [0.1, 0.2, 0.3]}, seed=1)
         tuner = search(
             unit, hyperparameters=hp, sampler=sampler, storage=storage, max_trials=trials
         )
