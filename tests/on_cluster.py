@@ -1,6 +1,7 @@
 """Searches on a real Ray cluster of two nodes. `test_cluster.py` runs this in a private network."""
 
 import os
+import signal
 import time
 import warnings
 from pathlib import Path
@@ -33,8 +34,10 @@ ON_RAY = {"cluster": "ray", "parallel": "auto"}
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As after `ray start --block &`.
     nodes = Cluster(initialize_head=True, head_node_args={**NODE, "include_dashboard": False})
     nodes.add_node(**NODE)
+    signal.signal(signal.SIGINT, handler)
     ray.init(nodes.address)
     yield nodes
     ray.shutdown()

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import pickle
+import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -84,6 +85,8 @@ class Switchboard:
 
 def run(job: Job, switchboard: Any) -> Result:
     """The Ray task."""
+    # Ray cancels a task through this handler, which a node started as a background job lacks.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def ask_caller(request: bytes) -> bytes:
         reply: bytes = ray.get(switchboard.call.remote(job.key, request))
