@@ -2,6 +2,7 @@ import ctypes
 import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def _clean_room(request, tmp_path, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     yield
     wait_until(lambda: not trial_processes(psutil.Process()))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A background job ignores Ctrl-C, and so would every script that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["fork", "spawn"])

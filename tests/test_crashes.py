@@ -96,10 +96,8 @@ def test_what_a_trial_started_ends_with_it(ending):
 
 
 STUCK = """
-    import ctypes, os, pathlib, signal, subprocess, sys
+    import ctypes, os, pathlib, subprocess, sys
     import keras, memtune, numpy as np
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
 
     class Stuck(memtune.Tuner):
         def run_trial(self, trial, x):

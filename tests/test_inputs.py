@@ -296,10 +296,8 @@ def test_ctrl_c_reaches_a_search_that_waits_for_a_slow_dataset():
         yield over.wait(30)
 
     dataset = tf.data.Dataset.from_generator(slow, output_signature=tf.TensorSpec((), tf.bool))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
     began = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
         observe(lambda: [bool(one) for one in dataset])
     over.set()
-    signal.signal(signal.SIGINT, handler)
     assert time.monotonic() - began < 30

@@ -117,11 +117,9 @@ def test_ctrl_c_ends_every_trial_and_the_search_resumes():
             time.sleep(60)
         return float(case)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     tuner = tuner_for(trial, [0, 1, 2], parallel=2)
     with pytest.raises(KeyboardInterrupt):
         tuner.search(verbose=0)
-    signal.signal(signal.SIGINT, handler)
     assert trial_processes(psutil.Process()) == []
     first = tuner.memory_table()
     assert list(first.status) == ["completed", "interrupted", "interrupted"]
