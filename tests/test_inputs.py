@@ -1,5 +1,6 @@
 """Every kind of input reaches a trial's process, whole and in order."""
 
+import math
 import os
 import signal
 import threading
@@ -15,6 +16,7 @@ import pytest
 import tensorflow as tf
 
 import memtune
+from memtune.backends import feeds
 from tests.support import MIB, Scripted, classifier, digits, observe, touch, tuner_for
 
 X, Y = digits()
@@ -176,6 +178,17 @@ def test_a_dataset_too_large_for_a_graph_is_fed_with_its_length_and_options():
         return len(dataset), dataset.options().deterministic, int(next(iter(dataset))[0])
 
     assert observe(look, dataset, max_ram_mb=60) == (600, False, 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: touch(2), lambda: b"x" * 2 * MIB, lambda: [b"x" * MIB] * 2],
+    ids=["numbers", "a string", "strings"],
+)
+def test_a_trials_peak_does_not_depend_on_how_fast_its_feed_is(make, monkeypatch):
+    monkeypatch.setattr(feeds, "_RUN_SECONDS", math.inf)
+    dataset = calling_python(tf.data.Dataset.from_tensors(make()).repeat(100))
+    assert observe(lambda: sum(1 for _ in dataset), max_ram_mb=100) == 100
 
 
 def test_a_split_of_a_shuffled_dataset_stays_a_split():

@@ -8,9 +8,12 @@ from concurrent.futures import Future
 from typing import Any
 
 from memtune.backends.base import Handle
+from memtune.budget import MIB
 
 # A crossing costs about as much as this, so an input that may be read ahead is sent in runs.
 _RUN_SECONDS = 0.002
+# A run counts towards the trial's peak, which must not depend on how fast the input is.
+_RUN_BYTES = MIB
 
 
 class Feed:
@@ -18,12 +21,14 @@ class Feed:
 
     Args:
         start: Begins a pass over the input.
-        read_ahead: Whether items may be taken before the trial needs them.
+        bytes_of: Gives an item's size. Without it, none is taken before the trial needs it.
     """
 
-    def __init__(self, start: Callable[[], Iterable[Any]], read_ahead: bool) -> None:
+    def __init__(
+        self, start: Callable[[], Iterable[Any]], bytes_of: Callable[[Any], int] | None = None
+    ) -> None:
         self._start = start
-        self._read_ahead = read_ahead
+        self._bytes_of = bytes_of
         self._passes: dict[int, Iterator[Any]] = {}
         self._numbers = itertools.count()
 
@@ -35,7 +40,7 @@ class Feed:
 
     def take(self, number: int) -> list[Any]:
         """Returns the next items of a pass; none at its end."""
-        if not self._read_ahead:
+        if self._bytes_of is None:
             return self._take(number)
         # A pipeline waits in native code, where Ctrl-C cannot reach this thread.
         result: Future[list[Any]] = Future()
@@ -51,10 +56,12 @@ class Feed:
 
     def _take(self, number: int) -> list[Any]:
         items = []
+        room = _RUN_BYTES
         deadline = time.monotonic() + _RUN_SECONDS
         for item in self._passes[number]:
             items.append(item)
-            if not self._read_ahead or time.monotonic() > deadline:
+            room -= self._bytes_of(item) if self._bytes_of else room
+            if room <= 0 or time.monotonic() > deadline:
                 return items
         self._passes[number] = iter(())  # Lets go of the pipeline and its buffers.
         return items

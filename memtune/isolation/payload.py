@@ -227,7 +227,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, type | types.FunctionType):
             return self._reduce_code(value)
         if isinstance(value, types.GeneratorType):  # It goes on from trial to trial, as in stock.
-            return feeds.items_of, (self.leave_behind(feeds.Feed(lambda: value, read_ahead=False)),)
+            return feeds.items_of, (self.leave_behind(feeds.Feed(lambda: value)),)
         if isinstance(value, _CACHED_FUNCTION) and self._by_value(
             sys.modules.get(value.__module__)
         ):

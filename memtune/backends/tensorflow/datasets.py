@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from memtune.backends import feeds
@@ -42,13 +43,19 @@ def reduce(dataset: Any, carrier: Carrier) -> Reduction:
     def start() -> Iterator[list[Any]]:
         return ([upstream.view_of(part) for part in _parts(element)] for element in dataset)
 
-    feed = carrier.leave_behind(feeds.Feed(start, read_ahead=True))
+    feed = carrier.leave_behind(feeds.Feed(start, _bytes_of))
     arguments = feed, spec, int(dataset.cardinality()), upstream.options_of(dataset)
     return _from_feed, arguments, attributes
 
 
 def _parts(element: Any) -> list[Any]:
     return [part for part in tf.nest.flatten(element, expand_composites=True) if part is not None]
+
+
+def _bytes_of(values: list[Any]) -> int:
+    # An array of strings holds only pointers to them.
+    arrays = map(np.asarray, values)
+    return sum(sum(map(len, one.flat)) if one.dtype.hasobject else one.nbytes for one in arrays)
 
 
 def _portable_graph(dataset: Any) -> _Graph | None:
