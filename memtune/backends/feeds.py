@@ -40,27 +40,28 @@ class Feed:
 
     def take(self, number: int) -> list[Any]:
         """Returns the next items of a pass; none at its end."""
-        if self._bytes_of is None:
-            return self._take(number)
+        bytes_of = self._bytes_of
+        if bytes_of is None:
+            return list(itertools.islice(self._passes[number], 1))
         # A pipeline waits in native code, where Ctrl-C cannot reach this thread.
         result: Future[list[Any]] = Future()
 
         def work() -> None:
             try:
-                result.set_result(self._take(number))
+                result.set_result(self._take_run(number, bytes_of))
             except BaseException as error:
                 result.set_exception(error)
 
         threading.Thread(target=work, name="memtune", daemon=True).start()
         return result.result()
 
-    def _take(self, number: int) -> list[Any]:
+    def _take_run(self, number: int, bytes_of: Callable[[Any], int]) -> list[Any]:
         items = []
         room = _RUN_BYTES
         deadline = time.monotonic() + _RUN_SECONDS
         for item in self._passes[number]:
             items.append(item)
-            room -= self._bytes_of(item) if self._bytes_of else room
+            room -= bytes_of(item)
             if room <= 0 or time.monotonic() > deadline:
                 return items
         self._passes[number] = iter(())  # Lets go of the pipeline and its buffers.
