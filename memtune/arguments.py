@@ -1,12 +1,25 @@
 """Checking arguments. Each error names the argument and what it takes."""
 
+import contextlib
+import datetime
 import math
 import numbers
+import re
+import warnings
 from typing import Any
 
 import numpy as np
 
 from memtune.errors import ArgumentError
+
+_SECONDS_PER_UNIT = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_TIME_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*")
+_TEN_YEARS = 10 * 365 * 86400
 
 
 def is_whole(value: object) -> bool:
@@ -16,20 +29,49 @@ def is_whole(value: object) -> bool:
 
 def parse_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     """Checks that the argument `name` is one of a few words."""
-    if isinstance(value, str) and value in choices:
-        return value
+    if isinstance(value, str) and (word := value.strip().lower()) in choices:
+        return word
     listed = " or ".join(f'"{choice}"' for choice in choices)
     raise ArgumentError(f"{name} takes {listed}; got {value!r}.")
 
 
 def parse_seconds(name: str, value: object) -> float | None:
-    """Checks that the argument `name` is a time limit, or `None`."""
+    """Reads the time limit `name`: seconds, a `timedelta`, or text such as "90m" or "1h 30m".
+
+    Returns:
+        The seconds, or `None` for no limit. One that can never be reached is none, with a warning.
+    """
     if value is None:
         return None
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if is_number and 0 < (seconds := float(value)) < math.inf:  # type: ignore[arg-type]
-        return seconds
-    raise ArgumentError(f"{name} takes a positive number of seconds, or None; got {value!r}.")
+    seconds = math.nan
+    with contextlib.suppress(OverflowError, ValueError, KeyError):
+        seconds = _read_seconds(value)
+    if not 0 < seconds < math.inf:
+        raise ArgumentError(
+            f'{name} takes a positive number of seconds, text such as "90m" or "8h", or None; '
+            f"got {value!r}."
+        )
+    if seconds > _TEN_YEARS:
+        warnings.warn(
+            f"{name}={value!r} is more than ten years, so it limits nothing. Give a number of "
+            f'seconds or text such as "90m", or leave {name} out for no limit.',
+            stacklevel=2,
+        )
+        return None
+    return seconds
+
+
+def _read_seconds(value: object) -> float:
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    if not isinstance(value, str):
+        return math.nan
+    text = value.strip().lower()
+    if _TIME_PART.sub("", text):
+        return float(text)
+    return sum(float(count) * _SECONDS_PER_UNIT[unit] for count, unit in _TIME_PART.findall(text))
 
 
 def parse_count(name: str, value: Any, alternative: str = "") -> int:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import numbers
 import re
+import warnings
 from dataclasses import dataclass
 from typing import overload
 
@@ -13,6 +14,9 @@ MIB = 2**20
 
 _TEXT = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<percent>%)|(?P<unit>[mgt])(?:i?b?))?")
 _MIB_PER_UNIT = {None: 1, "m": 1, "g": 1024, "t": 1024**2}
+_LARGEST_MACHINE_MIB = 32 * 1024**2
+# In bytes it still fits the 64-bit integers that drivers and tables use.
+_MOST_MIB = 2**40
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,10 @@ def parse_size(name: str, value: object) -> Size | None:
     if size is not None and size.is_percent and 0 < size.amount <= 100:
         return size
     if size is not None and not size.is_percent:
+        if _LARGEST_MACHINE_MIB < size.amount < math.inf:
+            _warn_of_huge_size(name, value, size.amount)
         if 1 <= size.amount < math.inf:
-            return size
+            return Size(min(size.amount, _MOST_MIB))
         if 0 < size.amount < 1:
             raise ArgumentError(
                 f"{name}={value!r} is less than one MiB. For a share of the memory, "
@@ -51,6 +57,18 @@ def parse_size(name: str, value: object) -> Size | None:
     raise ArgumentError(
         f'{name} takes a positive number of MiB, text such as "4GB" or "1.5 GiB", '
         f'or a share up to "100%"; got {value!r}.'
+    )
+
+
+def _warn_of_huge_size(name: str, value: object, mib: float) -> None:
+    if mib / MIB <= _LARGEST_MACHINE_MIB:
+        remedy = f"If you meant bytes, write {name}={mib / MIB:.0f}."
+    else:
+        remedy = 'Give it in MiB, or as text such as "4GB".'
+    warnings.warn(
+        f"{name}={value!r} is more memory than any machine has: a plain number counts MiB. "
+        f"{remedy} For no limit, leave {name} out.",
+        stacklevel=3,
     )
 
 

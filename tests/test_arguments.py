@@ -1,3 +1,4 @@
+import datetime
 import os
 
 import hypothesis.strategies as st
@@ -7,8 +8,9 @@ import pytest
 from hypothesis import given
 
 import memtune
+from memtune.arguments import parse_choice, parse_seconds
 from memtune.budget import parse_size
-from tests.support import MIB, build_small, scoring
+from tests.support import MIB, build_small, run_cases, scoring
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,7 @@ def test_a_budget_is_read_however_it_is_written(written, mib):
     assert parse_size("max_gpu_mb", written).bytes_of(8192 * MIB) == mib * MIB
 
 
+@pytest.mark.filterwarnings("ignore:.*more memory than any machine")
 @given(st.text("0123456789.%eE+- gGbBiMn", max_size=8) | st.floats() | st.integers(-9, 10**400))
 def test_any_budget_is_either_positive_or_refused_by_name(written):
     try:
@@ -40,6 +43,64 @@ def test_any_budget_is_either_positive_or_refused_by_name(written):
     except memtune.MemtuneError as error:
         outcome = "max_ram_mb" in str(error)
     assert outcome
+
+
+@pytest.mark.parametrize(
+    ("written", "remedy"),
+    [
+        (2 * 1024**3, "If you meant bytes, write max_ram_mb=2048"),
+        ("2147483648", "If you meant bytes, write max_ram_mb=2048"),
+        (2**63, "Give it in MiB"),
+        (1e308, "Give it in MiB"),
+    ],
+)
+def test_a_huge_budget_limits_nothing_and_is_warned_of(written, remedy):
+    with pytest.warns(UserWarning, match=f"{remedy}.* For no limit, leave max_ram_mb out"):
+        table = run_cases(float, max_ram_mb=written)
+    assert list(table.status) == ["completed"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_budget_of_a_large_machine_is_taken_without_a_word():
+    assert parse_size("max_ram_mb", "24TB").bytes_of(0) == 24 * 2**40
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [
+        (0.5, 0.5),
+        (np.int64(90), 90),
+        (" 90 ", 90),
+        ("45s", 45),
+        ("90m", 5400),
+        ("8H", 28800),
+        ("1.5 hours", 5400),
+        ("1h30m", 5400),
+        ("2 days 1 min", 172860),
+        (datetime.timedelta(minutes=2), 120),
+    ],
+)
+def test_a_time_is_read_however_it_is_written(written, seconds):
+    assert parse_seconds("timeout", written) == seconds
+
+
+@pytest.mark.parametrize(
+    "written",
+    [0, -1, True, np.nan, np.inf, 10**400, "", "m", "0m", "-5m", "5ms", "1h30", "1:30", "inf", [5]],
+    ids=lambda written: repr(written)[:8],
+)
+def test_a_time_that_is_none_is_refused_by_name(written):
+    with pytest.raises(memtune.MemtuneError, match=r'timeout takes .*seconds.*"90m"'):
+        parse_seconds("timeout", written)
+
+
+def test_a_huge_time_limits_nothing_and_is_warned_of():
+    with pytest.warns(UserWarning, match="leave trial_timeout out for no limit"):
+        assert list(run_cases(float, trial_timeout=1e308).status) == ["completed"]
+
+
+def test_a_choice_may_have_capitals_and_spaces():
+    assert parse_choice("device", " GPU ", ("cpu", "gpu")) == "gpu"
 
 
 @pytest.mark.parametrize(
