@@ -39,7 +39,7 @@ def fit(runs, present, names):
 
 
 def terms_of(estimate):
-    step_bytes = (estimate.breakdown["gradients"] + estimate.breakdown["activations"]) * 2**20
+    step_bytes = trial_estimates.step_mb(estimate) * 2**20
     return {
         "fixed": 1,
         "fixed_on_card": 1,

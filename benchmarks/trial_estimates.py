@@ -32,6 +32,10 @@ class Run(NamedTuple):
     estimate: Estimate | None
 
 
+def step_mb(estimate):
+    return sum(estimate.breakdown[name] for name in ("gradients", "activations", "backward pass"))
+
+
 def run_one(seed, xla=False):
     shared_launcher().hold()
     case, estimates = architectures.draw(seed), [None]
@@ -52,14 +56,13 @@ def run_all(seeds, processes=1, xla=False):
     with multiprocessing.get_context("spawn").Pool(processes) as pool:
         for run in pool.imap_unordered(functools.partial(run_one, xla=xla), seeds):
             record, estimate = run.record, run.estimate
-            if record.reason or not estimate:
+            if record.reason or not estimate or estimate.reason:
                 print(f"{run.name}: {record.reason or 'unknown'} {(record.message or '')[-300:]}")
                 continue
             runs.append(run)
-            step_mb = estimate.breakdown["gradients"] + estimate.breakdown["activations"]
             print(
                 f"{run.name}: {estimate.peak_mb:.0f} MiB, at least {estimate.lower_bound_mb:.0f}, "
-                f"against {record.model_peak_bytes / MIB:.0f}; step {step_mb:.0f} MiB, "
+                f"against {record.model_peak_bytes / MIB:.0f}; step {step_mb(estimate):.0f} MiB, "
                 f"{estimate.operations} operations; host {record.peak_ram_bytes / MIB:.0f}, "
                 f"process {(record.gpu_process_bytes or 0) / MIB:.0f}, {record.seconds:.0f} s",
                 flush=True,

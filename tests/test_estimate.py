@@ -74,11 +74,30 @@ def test_the_breakdown_names_what_costs_most():
     assert estimate.breakdown["weights"] == pytest.approx(1, abs=0.01)
     assert estimate.breakdown["optimizer state"] == pytest.approx(2, abs=0.01)
     assert estimate.breakdown["activations"] == pytest.approx(1000, abs=1)
-    assert estimate.breakdown["gradients"] == pytest.approx(1000, abs=2)
+    assert estimate.breakdown["gradients"] == pytest.approx(1, abs=0.01)
+    assert estimate.breakdown["backward pass"] == pytest.approx(1000, abs=2)
     assert next(iter(estimate.layers)) == "wide"
     assert (estimate.tensors[0].shape, estimate.tensors[0].mb) == ((8000, 32768), 1000)
     assert "1000.0 MiB  activations" in str(estimate)
     assert "(8000 x 32768)" in str(estimate)
+
+
+def test_layers_and_tensors_have_the_names_of_a_first_build_however_many_came_before():
+    def build():
+        return classifier(layers.Dense(256, "relu"), layers.Dense(512, "relu"))
+
+    keras.backend.clear_session()
+    names = {layer.name for layer in build().layers}
+    estimate = memtune.estimate(build, batch_size=4096)
+    assert set(estimate.layers) == names
+    assert {one.name.split("/")[-2].split()[-1] for one in estimate.tensors} <= names
+
+
+def test_a_layer_made_outside_build_keeps_its_name_to_itself():
+    keras.backend.clear_session()
+    shared = layers.Dense(256)
+    estimate = memtune.estimate(lambda: classifier(shared), batch_size=4096)
+    assert set(estimate.layers) == {"dense", "dense_1"}
 
 
 def test_a_model_far_larger_than_the_machine_has_an_estimate():
@@ -110,7 +129,7 @@ def test_frozen_layers_have_no_gradients_or_state():
         return model
 
     breakdown = parts(build)
-    assert breakdown["gradients"] < 1
+    assert breakdown["gradients"] + breakdown["backward pass"] < 1
     assert breakdown["optimizer state"] == pytest.approx(0.75, abs=0.01)
 
 

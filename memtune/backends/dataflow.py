@@ -10,6 +10,18 @@ class Untraceable(Exception):
     """A step cannot be followed. The message is a clause that says why."""
 
 
+GATES = {"lstm": 4, "gru": 3}
+"""How many gates each kind of recurrent cell has. Any other kind has one."""
+
+
+def cudnn_reserve_bytes(cell: str, output_bytes: int) -> int:
+    """Returns what cuDNN likely keeps of a recurrent layer for the backward pass.
+
+    Only cuDNN knows the size. This is each gate and one state, at every time step.
+    """
+    return (GATES.get(cell, 1) + 1) * output_bytes
+
+
 @dataclass(eq=False, slots=True)
 class Buffer:
     """The memory of one tensor, and of all views of it.
@@ -83,6 +95,8 @@ class Step:
         batch_bytes: The size of its inputs, which no operation writes.
         ask_compiler: Only if a compiler will rewrite the operations. It compiles the step, and
             returns the bytes that it takes beyond variables and inputs, or `None` if not told.
+        certain_share: The part of its tensors that is left after the optional rewrites that the
+            user has switched on.
     """
 
     operations: Sequence[Operation]
@@ -91,3 +105,4 @@ class Step:
     is_training: bool
     runtime: Runtime
     ask_compiler: Callable[[], int | None] | None = None
+    certain_share: float = 1.0

@@ -18,7 +18,8 @@ from typing import Any
 import keras
 
 from memtune.backends.base import Tracer
-from memtune.backends.keras_weights import Copies, Weight
+from memtune.backends.dataflow import Step
+from memtune.backends.keras_weights import Copies, Weight, naming_from_the_start
 from memtune.patching import patched
 
 # Smaller ones are counters, seeds and statistics, which a build may well read or set.
@@ -41,6 +42,10 @@ class DeferredWeights(Tracer):
         self._created: list[tuple[weakref.ref[Any], Weight]] = []
         self._deferred: list[weakref.ref[Any]] = []
         self._turn = threading.RLock()
+
+    @abc.abstractmethod
+    def trace_validation(self, model: Any, batch: Any) -> Step:
+        """Like `trace`, for the `test_step` of a model whose training step has been traced."""
 
     @abc.abstractmethod
     def allows_hollow(self) -> bool:
@@ -74,7 +79,11 @@ class DeferredWeights(Tracer):
             initialize(variable, initializer)
 
         try:
-            with patched(keras.Variable, "_initialize_with_initializer", create):
+            with (
+                patched(keras.Variable, "_initialize_with_initializer", create),
+                # A model that will never train is built only to be described to the user.
+                contextlib.nullcontext() if self.need_values else naming_from_the_start(),
+            ):
                 yield
         finally:
             self._before_allocating = lambda: None  # What is still deferred outlives the budget.

@@ -55,6 +55,7 @@ def of_step(
     inputs: Inputs,
     room: Room,
     always_ask: bool = False,
+    earlier: Sequence[Step] = (),
 ) -> Estimate:
     """Returns what it takes to create a model and run its step.
 
@@ -62,11 +63,12 @@ def of_step(
         created: The variables that the run itself has created. Only those are certain to count.
         always_ask: Compiling takes time, so by default the compiler is asked about a step only if
             its answer may change the verdict, or if training will use what it has compiled.
+        earlier: The steps that this model runs before this one, as training before validation.
     """
-    run = _Run(model, created, step, inputs, room.device)
+    run = _Run(model, created, step, inputs, room.device, earlier)
     estimate = run.estimate()
     is_doubtful = estimate.peak_bytes is not None and estimate.peak_bytes > room.model_bytes
-    is_wanted = is_doubtful or step.runtime is Runtime.JAX
+    is_wanted = is_doubtful or (step.runtime is Runtime.JAX and step.is_training)
     is_open = always_ask or (is_wanted and not room.refusal(estimate))
     if step.ask_compiler and is_open and room.device != ABSENT_GPU:
         return run.estimate(step.ask_compiler())
@@ -75,10 +77,17 @@ def of_step(
 
 class _Run:
     def __init__(
-        self, model: keras.Model, created: Sequence[Weight], step: Step, inputs: Inputs, device: str
+        self,
+        model: keras.Model,
+        created: Sequence[Weight],
+        step: Step,
+        inputs: Inputs,
+        device: str,
+        earlier: Sequence[Step],
     ) -> None:
         self._model, self._step, self._inputs, self._device = model, step, inputs, device
-        self._weights, self._slots = state_of(model, created, step.is_training)
+        self._earlier = earlier
+        self._weights, self._slots = state_of(model, created, step.is_training or bool(earlier))
         known = {one.key for one in created}
         self._certain = [one for one in (*self._weights, *self._slots) if one.key in known]
         self._events = list(liveness.likely_events(step.operations))
@@ -101,7 +110,8 @@ class _Run:
             block = Buffer(compiled_bytes, "")
             events, step_bytes = [(block, True), (block, False)], compiled_bytes
         overheads = self._overheads
-        graph_bytes = overheads.fixed + overheads.per_operation * step.traced
+        traced = sum(one.traced for one in (*self._earlier, step))
+        graph_bytes = overheads.fixed + overheads.per_operation * traced
         graph_bytes = max(graph_bytes, _LEAST_OVERHEAD_BYTES)
         batches = min(_BATCHES_IN_FLIGHT, self._inputs.batches or _BATCHES_IN_FLIGHT)
         data = [self._inputs.training_bytes] * self._inputs.copies + [step.batch_bytes] * batches
@@ -142,34 +152,41 @@ class _Run:
 
     def _play_on_host(self, before: list[Event], step: list[Event], later: list[Event]) -> int:
         if self._is_pooled:  # A second step finds the pool as the first has cut it up.
+            for one in self._earlier:
+                before += liveness.likely_events(one.operations)
             return pool.touched_bytes([*before, *step, *step, *later]) + self._checkpoint_bytes
         checkpoint = _taking([self._checkpoint_bytes])
         return _sum(liveness.fullest([*before, *step, *later, *checkpoint]))
 
     def _least_bytes(self, compiled_bytes: int | None) -> int:
         step, resident = self._step, _sum(self._certain)
+        is_tensorflow = step.runtime in (Runtime.TENSORFLOW, Runtime.TENSORFLOW_POOLED)
         if self._is_compiled:  # It fuses and reorders operations, and may work a tensor out twice.
             step_bytes = compiled_bytes or 0
         else:
-            step_bytes = liveness.certain_bytes(step.operations)
-        least = max(least_for(self._certain), resident + int(_CERTAIN_SHARE_OF_STEP * step_bytes))
+            # If a graph looks too large for a GPU's cap, Grappler parks tensors on the host.
+            may_swap = self._device != CPU and is_tensorflow
+            step_bytes = liveness.certain_bytes(step.operations, may_swap)
+        step_bytes = int(_CERTAIN_SHARE_OF_STEP * step.certain_share * step_bytes)
+        least = max(least_for(self._certain), resident + step_bytes)
         if self._device != CPU:
             return least
         checkpoint = self._overheads.checkpoint.certain * self._saved_bytes
         least = least + checkpoint if self._is_pooled else max(least, resident + checkpoint)
         # The other back ends may read a batch where it lies.
-        is_copied = step.runtime in (Runtime.TENSORFLOW, Runtime.TENSORFLOW_POOLED)
-        data = self._inputs.training_bytes + step.batch_bytes * is_copied
+        data = self._inputs.training_bytes + step.batch_bytes * is_tensorflow
         return least + data + self._overheads.certain_per_operation * step.traced
 
     def _breakdown(self, peak: int, step_bytes: int, data_bytes: int) -> dict[str, float]:
         backward = _sum(one for one in self._at_peak if one.is_gradient) * self._step.is_training
-        gradients = step_bytes * backward // max(1, _sum(self._at_peak))
+        backward = step_bytes * backward // max(1, _sum(self._at_peak))
+        gradients = min(backward, _sum(map(Weight.of, self._model.trainable_weights)))
         parts = {
             "weights": _sum(self._weights),
             "optimizer state": _sum(self._slots),
             "gradients": gradients,
-            "activations": step_bytes - gradients,
+            "activations": step_bytes - backward,
+            "backward pass": backward - gradients,
         }
         # Validation data comes after the first steps, and may fit in what they have given back.
         parts["input data"] = min(data_bytes, max(0, peak - sum(parts.values())))

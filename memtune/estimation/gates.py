@@ -6,22 +6,28 @@ and its first run. Keras would trace that step anyway, so nothing runs twice.
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
+import re
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Step, Untraceable
+from memtune.backends.deferral import DeferredWeights
 from memtune.estimation import forecast
-from memtune.estimation.inputs import Inputs
+from memtune.estimation.inputs import Inputs, as_symbolic, batch_bytes
 from memtune.estimation.result import Estimate, Room
 from memtune.patching import patched
 
 _log = logging.getLogger("memtune")
+
+_MOST_CHARACTERS = 400
 
 
 class _TurnedAway(BaseException):
@@ -33,6 +39,7 @@ class Gates:
 
     Args:
         report: Takes each estimate, and why `room` refuses it if it does. The run then ends.
+            Where there is no prediction, it takes an estimate with a `reason` and no peak.
         savers: See `Inputs.of_fit`.
         wait_for_room: Called before a model that has passed takes its memory.
     """
@@ -49,7 +56,11 @@ class Gates:
         self._savers = savers
         self._wait_for_room = wait_for_room
         self._report = report
-        self._tracer = backend.tracer(self._before_allocating, need_values=True)
+        tracer = backend.tracer(self._before_allocating, need_values=True)
+        self._tracer = cast(DeferredWeights, tracer)
+        self._has_reported = self._has_seen_fit = False
+        # Each model's last two training steps.
+        self._steps: weakref.WeakKeyDictionary[Any, list[Step]] = weakref.WeakKeyDictionary()
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -58,6 +69,7 @@ class Gates:
 
         @functools.wraps(fit)
         def guarded_fit(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+            self._has_seen_fit = True
             self.check_weights()
             with self._watching(model, Inputs.of_fit(args, kwargs, self._savers)):
                 return fit(model, *args, **kwargs)
@@ -68,6 +80,12 @@ class Gates:
             patched(keras.Model, "fit", guarded_fit),
         ):
             yield
+            if not self._has_reported:
+                self._say_why_not(
+                    "its call of Model.fit came to no training step that could be traced"
+                    if self._has_seen_fit
+                    else "it does not call Model.fit, and a custom training loop cannot be traced"
+                )
 
     def check_weights(self) -> None:
         """The first gate: every variable that exists by now."""
@@ -87,36 +105,75 @@ class Gates:
 
     @contextlib.contextmanager
     def _watching(self, model: keras.Model, inputs: Inputs) -> Iterator[None]:
-        def check_step(describe: Callable[[], Step]) -> None:
-            estimate = None
-            with _never_failing():
-                step = describe()
-                estimate = forecast.of_step(model, self._tracer.alive(), step, inputs, self._room)
-            if estimate is not None:
-                self._pass(estimate)
+        """The second gate: the training step, and then the validation step."""
+        own_test_step, is_validation_due = model.test_step, False
+
+        def check_training(describe: Callable[[], Step]) -> None:
+            nonlocal is_validation_due
+            self._check_step(model, inputs, describe)
+            if inputs.validation_batch is not None:
+                is_validation_due = False
+                self._check_validation(model, inputs, inputs.validation_batch)
             self._wait_for_room()
 
-        with contextlib.ExitStack() as stack:
-            is_watched = False
-            with _never_failing():
-                stack.enter_context(self._tracer.watching(model, inputs.rows, check_step))
-                is_watched = True
-            if not is_watched:
+        def test_step(*args: Any) -> Any:
+            """Reading a dataset's first batch early could change it, so this waits for Keras to."""
+            nonlocal is_validation_due
+            if is_validation_due:
+                is_validation_due = False
+                self._check_validation(model, inputs, args[-1])
                 self._wait_for_room()
-            yield
+            return own_test_step(*args)
+
+        with contextlib.ExitStack() as stack:
+            with self._never_failing():
+                stack.enter_context(self._tracer.watching(model, inputs.rows, check_training))
+                stack.enter_context(patched(model, "test_step", test_step))
+                is_validation_due = True
+            if not is_validation_due:
+                self._wait_for_room()
+            try:
+                yield
+            finally:
+                is_validation_due = False
+
+    def _check_step(self, model: keras.Model, inputs: Inputs, describe: Callable[[], Step]) -> None:
+        estimate = None
+        earlier = self._steps.setdefault(model, [])
+        with self._never_failing():
+            step = describe()
+            alive = self._tracer.alive()
+            estimate = forecast.of_step(model, alive, step, inputs, self._room, earlier=earlier)
+            if step.is_training:  # The compiler would keep the model alive.
+                earlier[:] = [*earlier[-1:], dataclasses.replace(step, ask_compiler=None)]
+        if estimate is not None:
+            self._pass(estimate)
+
+    def _check_validation(self, model: keras.Model, inputs: Inputs, batch: Any) -> None:
+        """Tracing takes time, and a batch that is no larger than the training step's needs less."""
+        steps = self._steps.get(model)
+        if steps and batch_bytes(batch) > steps[-1].batch_bytes:
+            shapes = keras.tree.map_structure(as_symbolic, batch)
+            self._check_step(model, inputs, lambda: self._tracer.trace_validation(model, shapes))
 
     def _pass(self, estimate: Estimate) -> None:
+        self._has_reported = True
         self._report(estimate, refusal := self._room.refusal(estimate))
         if refusal:
             raise _TurnedAway
 
+    def _say_why_not(self, reason: str) -> None:
+        self._pass(Estimate(self._room.device, reason=reason))
 
-@contextlib.contextmanager
-def _never_failing() -> Iterator[None]:
-    """A model of which nothing is known runs under the enforced budget."""
-    try:
-        yield
-    except Untraceable as reason:
-        _log.info("No estimate for this model: %s.", reason)
-    except Exception:
-        _log.info("No estimate for this model.", exc_info=True)
+    @contextlib.contextmanager
+    def _never_failing(self) -> Iterator[None]:
+        """A model of which nothing is known runs under the enforced budget."""
+        try:
+            yield
+        except Untraceable as reason:
+            _log.info("No estimate for this model: %s.", reason)
+            self._say_why_not(str(reason))
+        except Exception as error:
+            _log.info("No estimate for this model.", exc_info=True)
+            text = " ".join(re.sub(r"\x1b\[\d*m", "", str(error)).split())[:_MOST_CHARACTERS]
+            self._say_why_not(f"tracing its step raised {type(error).__name__}: {text.rstrip('.')}")

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from memtune import backends
+from memtune.backends.keras_weights import item_bytes
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -25,6 +26,8 @@ class Inputs:
         rows: The size of the first batch, unless the data comes in batches of its own.
         batches: How many there are in an epoch, if that is known.
         saves_weights: Whether a checkpoint is certain to be written.
+        validation_batch: The first one, as `KerasTensor`s, if it comes from arrays and is certain
+            to follow the first epoch.
     """
 
     training_bytes: int = 0
@@ -32,6 +35,7 @@ class Inputs:
     rows: int | None = None
     batches: int | None = None
     saves_weights: bool = False
+    validation_batch: Any = None
 
     @property
     def copies(self) -> int:
@@ -60,19 +64,65 @@ class Inputs:
         training = sum(map(_bytes_as_tensor, arrays))
         validation = sum(map(_bytes_as_tensor, keras.tree.flatten(given.get("validation_data"))))
         rows = batches = None
+        held_out, held_out_rows = given.get("validation_data"), None
         if getattr(arrays[0], "shape", None):
             samples = arrays[0].shape[0]
             if given.get("validation_data") is None:
                 kept = math.floor(samples * (1 - (given.get("validation_split") or 0)))
                 validation = training - training * kept // samples
-                samples, training = kept, training - validation
+                held_out = tuple(given.get(name) for name in ("x", "y", "sample_weight"))
+                samples, training, held_out_rows = kept, training - validation, samples - kept
             steps = given.get("steps_per_epoch")
             size = given.get("batch_size") or (math.ceil(samples / steps) if steps else None)
             rows = min(samples, size or _DEFAULT_BATCH_SIZE)
             batches = math.ceil(samples / rows)
-        return cls(
-            training, validation * (given.get("validation_freq", 1) == 1), rows, batches, saves
-        )
+        if given.get("validation_freq", 1) != 1:
+            return cls(training, 0, rows, batches, saves)
+        size = given.get("validation_batch_size") or given.get("batch_size")
+        if not size and given.get("validation_steps"):  # Keras then divides the data among those.
+            return cls(training, validation, rows, batches, saves)
+        first = _first_batch(held_out, size or _DEFAULT_BATCH_SIZE, held_out_rows)
+        return cls(training, validation, rows, batches, saves, first)
+
+
+def _first_batch(data: Any, size: int, samples: int | None) -> Any:
+    """Returns `KerasTensor`s like the first batch of some validation data, if that is arrays."""
+    arrays = [one for one in keras.tree.flatten(data) if one is not None]
+    kinds = np.ndarray | pd.DataFrame | pd.Series
+    if not arrays or not all(isinstance(one, kinds) or keras.ops.is_tensor(one) for one in arrays):
+        return None
+    rows = min(size, arrays[0].shape[0] if samples is None else samples)
+
+    def like(array: Any) -> Any:
+        if array is None:
+            return None
+        if isinstance(array, pd.DataFrame | pd.Series):
+            array = array.iloc[:1].to_numpy().reshape(1, -1)
+        is_text = isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
+        kind = "string" if is_text else keras.backend.standardize_dtype(array.dtype)
+        kind = keras.config.floatx() if "float" in kind else kind
+        return keras.KerasTensor((rows, *array.shape[1:]), kind)
+
+    parts = keras.utils.unpack_x_y_sample_weight(data)
+    batch = keras.utils.pack_x_y_sample_weight(*parts)
+    return keras.tree.map_structure(like, batch) if rows else None
+
+
+def as_symbolic(tensor: Any) -> Any:
+    """Returns a `KerasTensor` like a backend's tensor. Anything else is returned as it is."""
+    if not keras.ops.is_tensor(tensor):
+        return tensor
+    return keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
+
+
+def batch_bytes(batch: Any) -> int:
+    """Returns the size of a batch's tensors, leaving out those whose shapes are unknown."""
+    tensors = [one for one in keras.tree.flatten(batch) if hasattr(one, "dtype")]
+    known = [one for one in tensors if one.shape is not None and None not in tuple(one.shape)]
+    kinds = [keras.backend.standardize_dtype(one.dtype) for one in known]
+    return sum(
+        math.prod(one.shape) * item_bytes(kind) for one, kind in zip(known, kinds, strict=True)
+    )
 
 
 def _bytes_as_tensor(value: object) -> int:

@@ -59,17 +59,22 @@ def fullest(events: Sequence[Event]) -> list[Buffer]:
     return [buffer for buffer, is_held in dict(events[:count]).items() if is_held]
 
 
-def certain_bytes(operations: Sequence[Operation]) -> int:
+def certain_bytes(operations: Sequence[Operation], may_swap: bool = False) -> int:
     """Returns what a step holds at some moment, in whatever order its operations run.
 
     When an operation ends, a buffer is in use for certain if that operation or one that it waits
     for has written it, and one that waits for that operation has yet to read it.
+
+    Args:
+        may_swap: Whether a tensor may wait in other memory between its uses. Then an operation is
+            certain only of its own tensors, and of lists, which are not moved.
     """
     moments = heapq.nlargest(_MOST_MOMENTS, operations, key=_written_bytes)
     bit = {operation: 1 << index for index, operation in enumerate(moments)}
     # Sets of moments, as bits: those that an operation must wait for, and those that wait for it.
     before: dict[Operation, int] = {}
     needed_at: dict[Buffer, int] = collections.defaultdict(int)
+    used_at: dict[Buffer, int] = collections.defaultdict(int)
     for operation in operations:
         before[operation] = 0
         for earlier in operation.after:
@@ -78,6 +83,7 @@ def certain_bytes(operations: Sequence[Operation]) -> int:
             needed_at[buffer] |= before[operation]
             if operation.keeps_inputs:
                 needed_at[buffer] |= bit.get(operation, 0)
+                used_at[buffer] |= bit.get(operation, 0)
     held = [0] * len(moments)
     since: dict[Operation, int] = collections.defaultdict(int, bit)
     for operation in reversed(operations):
@@ -85,6 +91,8 @@ def certain_bytes(operations: Sequence[Operation]) -> int:
             since[earlier] |= since[operation]
         for buffer in operation.writes:
             in_use = since[operation] & needed_at[buffer] if buffer.is_certain else 0
+            if may_swap and buffer.pieces == 1:
+                in_use &= used_at[buffer] | bit.get(operation, 0)
             while in_use:
                 index = in_use.bit_length() - 1
                 held[index] += buffer.size

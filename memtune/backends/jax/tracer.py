@@ -54,6 +54,15 @@ class StepTracer(DeferredWeights):
             model, model.train_step if training else predict_step, batch, training
         )
 
+    def trace_validation(self, model: keras.Model, batch: Any) -> Step:
+        step, metrics = model.test_step, [_like(one) for one in model.metrics_variables]
+
+        def test_step(state: Any, data: Any) -> Any:
+            totals = [jax.numpy.zeros(one.shape, one.dtype) for one in metrics]
+            return step((*state, totals), data)
+
+        return self._describe(model, test_step, batch, training=False)
+
     @contextlib.contextmanager
     def watching(
         self,

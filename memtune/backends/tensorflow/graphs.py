@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from memtune.backends.dataflow import Buffer, Operation, Untraceable
+from memtune.backends.dataflow import GATES, Buffer, Operation, Untraceable, cudnn_reserve_bytes
 from memtune.backends.tensorflow import kernels, upstream
 
 # Tensors below this size decide nothing, and most tensors are below it.
@@ -47,6 +47,11 @@ def operations_of(graph: Any, layers: Mapping[str, str], rows: int) -> tuple[lis
     lasting = {buffer for operation in unfused for buffer in operation.reads}
     for buffer in (buffer for operation in operations for buffer in operation.writes):
         buffer.is_certain &= buffer.is_gradient or buffer in lasting
+    # When memory is short, Grappler adds each term of a long sum to a total as soon as it exists.
+    for operation in operations:
+        if operation.kind == "AddN" and len(operation.reads) > 2:
+            for buffer in operation.reads[1:]:
+                buffer.is_certain = False
     return operations, reader.traced
 
 
@@ -151,11 +156,20 @@ class _Reader:
             for buffer in operation.writes:
                 buffer.pieces = buffer.shape[0] or 1
             return [operation.writes]
+        guesses = {}
+        if kind in kernels.CUDNN_RECURRENT | kernels.CUDNN_RECURRENT_GRADIENTS:
+            is_forward = kind in kernels.CUDNN_RECURRENT
+            cell, output_bytes = op.get_attr("rnn_mode").decode(), _recurrent_output_bytes(op)
+            operation.scratch = GATES.get(cell, 1) * output_bytes  # All gates, or their gradients.
+            if is_forward:
+                guesses[3] = cudnn_reserve_bytes(cell, output_bytes) * op.get_attr("is_training")
         kept = [
             self._new(
                 op,
                 tensor,
-                self._guess_size(op, tensor, inputs) if size is None else size,
+                guesses.get(tensor.value_index) or self._guess_size(op, tensor, inputs)
+                if size is None
+                else size,
                 is_known=size is not None,
             )
             for tensor, size in zip(op.outputs, sizes, strict=True)
@@ -167,14 +181,9 @@ class _Reader:
         if size < _SMALL_BYTES:
             return ()
         layer, is_gradient = self._place(op)
-        buffer = Buffer(
-            size,
-            self._prefix + op.name,
-            layer,
-            tuple(tensor.shape) if tensor.shape.rank else (),
-            is_gradient=is_gradient,
-            is_certain=is_known and self._is_certain and not _may_be_elsewhere(op, tensor),
-        )
+        shape = tuple(tensor.shape) if tensor.shape.rank else ()
+        buffer = Buffer.of_kernel(size, op.type, layer, shape, is_gradient)
+        buffer.is_certain = is_known and self._is_certain and not _may_be_elsewhere(op, tensor)
         return (buffer,)
 
     def _place(self, op: Any) -> tuple[str, bool]:
@@ -274,7 +283,15 @@ def _may_be_elsewhere(op: Any, tensor: Any) -> bool:
     if op.type == "Transpose":  # Those that turn a sequence for a recurrent layer's lists stay.
         is_avoidable = {one.type for one in tensor.consumers()} != {"TensorListFromTensor"}
         is_avoidable |= op.inputs[0].op.type == "Transpose"
-    return is_avoidable or tensor.dtype == tf.int32 or "CPU" in op.device.upper()
+    is_on_host = tensor.dtype == tf.int32 or "CPU" in op.device.upper()
+    return is_avoidable or is_on_host or upstream.is_in_jit_scope(op)
+
+
+def _recurrent_output_bytes(op: Any) -> int:
+    """Returns the size of a cuDNN layer's output at all time steps, from its input and state."""
+    sequence, state = (upstream.shape_of(one) or (None,) for one in op.inputs[:2])
+    size: int = math.prod(one or 0 for one in (*sequence[:2], state[-1])) * op.inputs[0].dtype.size
+    return size
 
 
 def _buffers(values: Sequence[_Value]) -> tuple[Buffer, ...]:

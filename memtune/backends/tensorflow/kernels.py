@@ -51,5 +51,10 @@ LOOPS = _types("StatelessWhile While")
 COUNTING = _types("Const Identity Less LogicalAnd NoOp Placeholder")
 """A loop's condition with nothing else in it only counts."""
 
+CUDNN_RECURRENT = _types("CudnnRNN CudnnRNNV2 CudnnRNNV3")
+"""Their fourth output is cuDNN's reserve space, whose shape is known only as they run."""
+
+CUDNN_RECURRENT_GRADIENTS = _types("CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3")
+
 APPENDS = {"TensorListPushBack": 1, "TensorListSetItem": 2}
 """They keep, in a list, their input at this index."""

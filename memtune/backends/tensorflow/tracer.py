@@ -1,9 +1,12 @@
 """Tracing a model's step before its weights exist."""
 
 import contextlib
-import functools
+import os
+import re
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -14,16 +17,60 @@ from memtune.backends.tensorflow import graphs, upstream
 from memtune.backends.tensorflow.weights import Handles
 from memtune.patching import patched
 
+_NOT_FIXED = "its inputs are ragged or sparse, or their shapes are not fixed"
+
+
+class _Traced(NamedTuple):
+    """A graph that runs a training step.
+
+    Attributes:
+        trained: The `id` of each weight that was trainable when it was traced.
+        batch: The step's signature, if the graph is that of a loop around the step.
+    """
+
+    trained: frozenset[int]
+    batch: Any = None
+
+
+@dataclass
+class _History:
+    """What outlasts one `fit` of a model, as Keras's traces do.
+
+    Attributes:
+        noting: The step to trace, while a `fit` waits for its first one.
+        checked: The signature of the batch that was last described.
+    """
+
+    graphs: weakref.WeakKeyDictionary[Any, _Traced] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    noting: Callable[[Any], Any] | None = None
+    checked: Any = None
+
 
 class StepTracer(Handles):
     """See `Tracer`."""
 
+    def __init__(self, before_allocating: Callable[[], None], need_values: bool) -> None:
+        super().__init__(before_allocating, need_values)
+        self._histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+
     def trace(self, model: keras.Model, batch: Any, training: bool) -> Step:
+        step = model.train_step if training else model.predict_step
+        return self._trace(model, step, batch, training)
+
+    def trace_validation(self, model: keras.Model, batch: Any) -> Step:
+        with tf.init_scope():  # Keras may be in the middle of tracing it too.
+            return self._trace(model, model.test_step, batch, training=False)
+
+    def _trace(
+        self, model: keras.Model, step: Callable[[Any], Any], batch: Any, training: bool
+    ) -> Step:
         _check_traceable(model)
         specs = keras.tree.map_structure(_as_spec, batch)
         layers: dict[str, str] = {}
-        step = self._noting(model, model.train_step if training else model.predict_step, layers)
-        function = tf.function(step, autograph=False, jit_compile=model.jit_compile)
+        noting = self._noting(model, step, layers)
+        function = tf.function(noting, autograph=False, jit_compile=model.jit_compile)
         try:
             return self._describe(function.get_concrete_function(specs), layers, model, training)
         finally:
@@ -39,31 +86,47 @@ class StepTracer(Handles):
         _check_traceable(model)
         layers: dict[str, str] = {}
         step = model.train_step
-        noting = self._noting(model, step, layers)
-        is_watching = True
+        history = self._histories.setdefault(model, _History())
+        history.noting = self._noting(model, step, layers)
 
         def stop() -> None:
-            nonlocal is_watching
-            is_watching = False
+            history.noting = None
             self.steps.clear()
             hooks.close()
 
-        def describe(function: Any) -> Step:
-            [batch], _ = function.structured_input_signature
-            if rows is None or all(map(_is_fixed, keras.tree.flatten(batch))):
+        def describe(function: Any, batch: Any, is_new: bool) -> Step:
+            if is_new and batch == function.structured_input_signature[0][0]:
                 return self._describe(function, layers, model, training=True)
-            # With `steps_per_execution`, Keras traces one step for batches of any size.
-            sized = keras.tree.map_structure(functools.partial(_as_spec, rows=rows), batch)
-            return self.trace(model, sized, training=True)
+            if not all(map(_is_fixed, keras.tree.flatten(batch))):
+                raise Untraceable(_NOT_FIXED)
+            if history.graphs[function.graph].trained != _trained(model):
+                raise Untraceable("its layers were frozen or unfrozen without another compile")
+            # Keras's own trace is for batches of any size, or is that of an earlier `fit`.
+            return self.trace(model, batch, training=True)
 
-        def before_call(function: Any) -> None:
-            if function.graph in self.steps:
-                stop()
-                on_step(lambda: describe(function))
-                self.allocate()
+        def before_call(function: Any, tensors: list[Any]) -> None:
+            if (traced := history.graphs.get(function.graph)) is None:
+                return
+            is_new = function.graph in self.steps
+            stop()
+            if traced.batch is None:
+                [batch], _ = function.structured_input_signature
+                if (
+                    not tf.executing_eagerly()
+                ):  # Keras's loop over steps is all that a later `fit` calls.
+                    history.graphs[upstream.enclosing_function()] = traced._replace(batch=batch)
+                batch = _sized(batch, rows, tensors)
+            else:
+                batch = _sized(traced.batch, rows, [])
+            if is_new or batch != history.checked:
+                history.checked = batch
+                on_step(lambda: describe(function, batch, is_new))
+            self.allocate()
 
         def train_step(data: Any) -> Any:  # Keras keeps it, and may trace it again later.
-            return noting(data) if is_watching else step(data)
+            if not tf.executing_eagerly():
+                history.graphs[tf.compat.v1.get_default_graph()] = _Traced(_trained(model))
+            return (history.noting or step)(data)
 
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(upstream.before_calls(before_call))
@@ -100,7 +163,7 @@ class StepTracer(Handles):
     ) -> Step:
         specs = [one for one in tf.nest.flatten(function.structured_input_signature) if one]
         if not all(map(_is_fixed, specs)):
-            raise Untraceable("its inputs are ragged or sparse, or their shapes are not fixed")
+            raise Untraceable(_NOT_FIXED)
         rows = next((one.shape[0] for one in specs if one.shape.rank), 1)
         operations, traced = graphs.operations_of(function.graph, layers, rows)
         batch_bytes = sum(one.shape.num_elements() * one.dtype.size for one in specs)
@@ -112,7 +175,36 @@ class StepTracer(Handles):
 
         compiler = ask_compiler if model.jit_compile else None
         runtime = Runtime.TENSORFLOW_POOLED if upstream.pools_host_memory() else Runtime.TENSORFLOW
-        return Step(operations, traced, batch_bytes, training, runtime, compiler)
+        share = _share_left_by_rewrites(bool(model.jit_compile))
+        return Step(operations, traced, batch_bytes, training, runtime, compiler, share)
+
+
+def _share_left_by_rewrites(is_compiled: bool) -> float:
+    """Returns the part of a graph's tensors that TensorFlow's optional rewrites cannot remove."""
+    flags = os.environ.get("TF_XLA_FLAGS", "").strip()
+    is_in_a_file = bool(flags) and not flags.startswith("-")
+    is_flagged = is_in_a_file or re.search(r"--tf_xla_auto_jit=(?!0|-1)", flags)
+    if not is_compiled and (is_flagged or tf.config.optimizer.get_jit()):
+        return 0.0  # XLA compiles clusters of its own choice, and cannot be asked about them.
+    options = tf.config.optimizer.get_experimental_options()
+    is_halved = any(is_on for name, is_on in options.items() if "auto_mixed_precision" in name)
+    return 0.5 if is_halved else 1.0
+
+
+def _trained(model: keras.Model) -> frozenset[int]:
+    return frozenset(map(id, model.trainable_weights))
+
+
+def _sized(batch: Any, rows: int | None, tensors: list[Any]) -> Any:
+    """Fills in a signature's unknown sizes: from the tensors that it is called with, or `rows`."""
+    specs = tf.nest.flatten(batch)
+    places = [index for index, one in enumerate(specs) if one is not None]
+    if len(places) == len(tensors) and all(isinstance(specs[i], tf.TensorSpec) for i in places):
+        for index, tensor in zip(places, tensors, strict=True):
+            if not _is_fixed(specs[index]):
+                specs[index] = tf.TensorSpec(tensor.shape, tensor.dtype)
+    sized = [one if _is_fixed(one) else _as_spec(one, rows) for one in specs]
+    return tf.nest.pack_sequence_as(batch, sized)
 
 
 def _check_traceable(model: keras.Model) -> None:

@@ -283,19 +283,27 @@ def is_compiled(op: Any, attribute: str) -> bool:
     )
 
 
+def is_in_jit_scope(op: Any) -> bool:
+    """Tells whether `tf.xla.experimental.jit_scope` has marked an operation for XLA."""
+    try:
+        return bool(op.get_attr("_XlaCompile"))
+    except ValueError:
+        return False
+
+
 def function_graph(op: Any, attribute: str) -> Any:
     """Returns the graph of the function that one of an operation's attributes names."""
     function = op.graph._get_function(op.get_attr(attribute).name)
     return function.graph
 
 
-def before_calls(notify: Callable[[Any], None]) -> AbstractContextManager[None]:
-    """Calls `notify(function)` whenever a function has been traced and is about to be called."""
+def before_calls(notify: Callable[[Any, list[Any]], None]) -> AbstractContextManager[None]:
+    """Calls `notify(function, tensors)` whenever a traced function is about to be called."""
     call = concrete_function.ConcreteFunction._call_flat
 
-    def notify_and_call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        notify(function)
-        return call(function, *args, **kwargs)
+    def notify_and_call(function: Any, tensor_inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        notify(function, tensor_inputs)
+        return call(function, tensor_inputs, *args, **kwargs)
 
     return patched(concrete_function.ConcreteFunction, "_call_flat", notify_and_call)
 
@@ -306,5 +314,11 @@ def compiled_bytes(function: Any, specs: list[Any]) -> int | None:
         emit = compiler_ir.from_concrete_function(function, specs)
         program = hlo_pb2.HloProto.FromString(emit("optimized_hlo_proto_serialized"))
     allocations = program.buffer_assignment.buffer_allocations
-    own = [one.size for one in allocations if not one.is_entry_computation_parameter]
+    # Constants are loaded with the program, and a thread's own memory is on its stack or in its
+    # registers. Neither comes from the allocator that a cap applies to.
+    own = [
+        one.size
+        for one in allocations
+        if not (one.is_entry_computation_parameter or one.is_constant or one.is_thread_local)
+    ]
     return sum(own) if allocations else None

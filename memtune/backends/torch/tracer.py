@@ -25,7 +25,10 @@ class StepTracer(Parameters):
     def trace(self, model: keras.Model, batch: Any, training: bool) -> Step:
         _check_traceable(model)
         build_for(model, batch, training)
-        return self._describe(model, batch, training)
+        return self._describe(model, "train_step" if training else "predict_step", batch)
+
+    def trace_validation(self, model: keras.Model, batch: Any) -> Step:
+        return self._describe(model, "test_step", batch)
 
     @contextlib.contextmanager
     def watching(
@@ -43,7 +46,7 @@ class StepTracer(Parameters):
 
         def first_call(batches: list[Any]) -> Any:
             hooks.close()
-            on_step(lambda: self._describe(model, batches[0], training=True))
+            on_step(lambda: self._describe(model, "train_step", batches[0]))
             self.allocate()
             return model.train_function(batches)
 
@@ -51,7 +54,8 @@ class StepTracer(Parameters):
             hooks.enter_context(patched(model, "make_train_function", make_and_pause))
             yield
 
-    def _describe(self, model: keras.Model, batch: Any, training: bool) -> Step:
+    def _describe(self, model: keras.Model, step: str, batch: Any) -> Step:
+        training = step == "train_step"
         fake_mode = upstream.fake_mode()
         recorder = Recorder(fake_mode)
         with (
@@ -64,13 +68,14 @@ class StepTracer(Parameters):
             data = keras.tree.map_structure(_without_storage, batch)
             for variable in self.waiting():
                 variable.hollow()
-            self._run(model, data, training, recorder)
+            self._run(model, step, data, recorder)
         tensors = [one for one in keras.tree.flatten(data) if isinstance(one, torch.Tensor)]
         batch_bytes = sum(one.nbytes for one in tensors)
         operations = recorder.operations
         return Step(operations, len(operations), batch_bytes, training, Runtime.TORCH)
 
-    def _run(self, model: keras.Model, data: Any, training: bool, recorder: Recorder) -> None:
+    def _run(self, model: keras.Model, step: str, data: Any, recorder: Recorder) -> None:
+        training = step == "train_step"
         weights = [one._value for one in model.trainable_weights] if training else []
 
         def zero_grad(set_to_none: bool = True) -> None:
@@ -95,7 +100,7 @@ class StepTracer(Parameters):
                     weight.grad = torch.zeros_like(weight)
             # Where a kernel refuses, Keras falls back on another that a real step would not use.
             with rehearsal.watching_calls(self.need_values, recorder.doubt):
-                (model.train_step if training else model.predict_step)(data)
+                getattr(model, step)(data)
         with patched(recorder, "is_sure", False):  # A real run collects at other times.
             gc.collect(0)
         recorder.finish()
