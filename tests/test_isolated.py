@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import time
+import types
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import memtune
 from memtune.isolation.limits import Request
 from memtune.isolation.preflight import doubts_about_share
+from memtune.toolkit import progress
 from tests.support import MIB, ROOT, classifier, digits, run_script, touch
 
 
@@ -83,6 +85,51 @@ def test_the_smallest_host_budget_takes_few_runs(tmp_path):
 
     assert memtune.min_budget(work, 300, memory="ram") == pytest.approx(308, abs=10)
     assert len((tmp_path / "runs").read_text()) <= 5
+
+
+def test_the_smallest_budgets_runs_are_shown_unless_silenced(capsys):
+    least = memtune.min_budget(touch, 100)
+    shown = capsys.readouterr().err
+    assert re.search(r"Its peak was 10\d MiB", shown)
+    assert f"{least} MiB is enough" in shown
+    assert "MiB is too little" in shown
+    memtune.min_budget(touch, 100, verbose=0)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_out_of_time_the_smallest_budget_so_far_is_returned(tmp_path, monkeypatch):
+    def work():
+        if (tmp_path / "ran").exists():
+            time.sleep(600)
+        touch(100)
+        (tmp_path / "ran").touch()
+
+    clock = types.SimpleNamespace(monotonic=lambda: 599.5 * (tmp_path / "ran").exists())
+    monkeypatch.setattr(progress, "time", clock)
+    with pytest.warns(UserWarning, match="search_timeout of 600 s.*less may do"):
+        assert 100 <= memtune.min_budget(work, search_timeout="10m") <= 110
+
+
+def test_out_of_time_with_no_budget_known_is_an_error():
+    with pytest.raises(TimeoutError, match=r"search_timeout of 0\.5 s, before the function had"):
+        memtune.min_budget(time.sleep, 600, search_timeout=0.5)
+    with pytest.raises(TimeoutError, match=r"time limit of 0\.3 s"):
+        memtune.min_budget(time.sleep, 600, timeout=0.3, search_timeout="1h")
+
+
+def test_a_function_gets_the_gpus_that_are_named(driver, tmp_path):
+    def note_gpus():
+        touch(20)
+        with open(tmp_path / "seen", "a") as file:
+            print(repr(os.environ["CUDA_VISIBLE_DEVICES"]), file=file)
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    driver.add_card("GPU-a", 8192)
+    driver.add_card("GPU-b", 8192)
+    assert memtune.run_isolated(note_gpus, gpus=[1]).value == "GPU-b"
+    (tmp_path / "seen").unlink()
+    assert 20 <= memtune.min_budget(note_gpus, gpus=[]) <= 30
+    assert set((tmp_path / "seen").read_text().split()) == {"''"}
 
 
 def test_the_smallest_gpu_budget_can_be_far_below_the_peak(driver):

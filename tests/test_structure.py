@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 LAYERS = (
     "__main__ cli demo tuning toolkit reporting estimation isolation backends meters "
-    "records timeline lock files importing patching text arguments budget errors"
+    "records timeline lock files importing patching flags text arguments budget errors"
 )
 MODULES = sorted((ROOT / "memtune").rglob("*.py"))
 
@@ -46,7 +46,7 @@ def test_imports_point_down():
         ("torch", ("backends/torch/",)),
         ("ray", ("isolation/cluster/",)),
         ("keras_tuner.src", ("tuning/upstream.py",)),
-        ("keras_tuner", ("tuning/", "demo.py")),
+        ("keras_tuner", ("tuning/", "toolkit/hypermodels.py", "demo.py")),
         ("keras", ("tuning/", "toolkit/", "estimation/", "isolation/", "backends/", "demo.py")),
         ("pynvml", ("meters/nvml.py",)),
     ],

@@ -3,8 +3,9 @@
 import gc
 import inspect
 import re
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import keras
 
@@ -18,16 +19,21 @@ from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import ABSENT_GPU, Estimate, Room
 from memtune.isolation.limits import Limits, Request
 from memtune.isolation.payload import Task
+from memtune.isolation.verdict import Outcome
 from memtune.toolkit import elsewhere, examples
 from memtune.toolkit.examples import Example
+
+if TYPE_CHECKING:
+    from memtune.toolkit.hypermodels import Hypermodel, Hyperparameters
 
 Build: TypeAlias = "Callable[[], keras.Model] | keras.Model"
 
 
 def estimate(
-    build: Build,
+    build: "Build | Hypermodel",
     *,
     batch_size: int,
+    hyperparameters: "Hyperparameters | None" = None,
     input_shape: Any = None,
     x: Any = None,
     y: Any = None,
@@ -41,10 +47,14 @@ def estimate(
         result = memtune.estimate(build_model, batch_size=64)
         print(result)  # the breakdown
         result.peak_mb, result.lower_bound_mb
+        memtune.estimate(hypermodel, batch_size=64, hyperparameters={"units": 512})
         ```
 
     Args:
-        build: A function of no arguments that returns a compiled model, or such a model.
+        build: A function of no arguments that returns a compiled model, such a model, or a
+            hypermodel: a `keras_tuner.HyperModel` or a function `build(hp)`.
+        hyperparameters: For a hypermodel: a `keras_tuner.HyperParameters`, or a dict of values.
+            Those that are left out take their defaults.
         input_shape: One example's shape, or a list or dict of them. Needed only if the model has no
             `Input` of a fixed shape, and there is no `x`.
         x: The data, as for `fit`. It gives the shapes, and Keras's copies of arrays are counted.
@@ -59,7 +69,7 @@ def estimate(
         ValueError: If an argument is wrong, or the shapes of the inputs are unknown.
         Exception: Whatever `build` raises.
     """
-    check_build(build)
+    build = parse_build(build, hyperparameters)
     rows = parse_count("batch_size", batch_size)
     training = parse_flag("training", training)
     example = Example.parse(input_shape, x, y)
@@ -71,12 +81,46 @@ def estimate(
     return estimate_sizes(build, [rows], example, inputs, limits, training, name)[0]
 
 
-def check_build(build: object) -> None:
-    """Refuses what is neither a model nor a function."""
-    if not callable(build):
+def parse_build(build: Any, hyperparameters: object) -> Build:
+    """Returns a model, or a function of no arguments that builds one.
+
+    Raises:
+        ArgumentError: If `build` is neither and is no hypermodel, or `hyperparameters` is wrong.
+    """
+    # Importing keras-tuner takes seconds, and whoever has a `HyperModel` has imported it.
+    keras_tuner = sys.modules.get("keras_tuner")
+    if keras_tuner and isinstance(build, keras_tuner.HyperModel):
+        build = build.build
+    elif not callable(build):
         raise ArgumentError(
-            f"build takes a function that returns a compiled model, or a model; got {build!r}."
+            "build takes a function that returns a compiled model, a model or a hypermodel; "
+            f"got {build!r}."
         )
+    elif isinstance(build, keras.Model) or not _takes(build, 1):
+        if hyperparameters is not None:
+            raise ArgumentError(
+                "hyperparameters needs a hypermodel as build: a keras_tuner.HyperModel, or a "
+                "function build(hp). Pass one of those, or leave hyperparameters out."
+            )
+        if not (isinstance(build, keras.Model) or _takes(build, 0)):
+            raise ArgumentError(
+                "build must take no arguments, or only keras-tuner's hp. Pass a function such as "
+                "lambda: build(64, 3)."
+            )
+        return build
+    elif hyperparameters is None and _takes(build, 0):
+        return build
+    from memtune.toolkit.hypermodels import ChosenModel
+
+    return ChosenModel(build, hyperparameters)
+
+
+def _takes(function: Callable[..., object], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
 
 
 def estimate_sizes(
@@ -87,12 +131,11 @@ def estimate_sizes(
     limits: Limits,
     training: bool,
     device: str,
+    probe: Callable[[Task, Limits], Outcome] = elsewhere.probe,
 ) -> list[Estimate]:
     """Returns an estimate for each batch size, from one build in one fresh process."""
     arguments = {"example": example, "inputs": inputs, "training": training, "device": device}
-    outcome = elsewhere.probe(
-        Task(_estimate, {"build": build, "sizes": sizes, **arguments}), limits
-    )
+    outcome = probe(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), limits)
     if outcome.record.reason is None:
         estimates: list[Estimate] = outcome.value
         return estimates
@@ -104,17 +147,7 @@ def estimate_sizes(
 
 def model_from(build: Build, training: bool) -> keras.Model:
     """Builds the model, in the process that is to use it."""
-    if isinstance(build, keras.Model):
-        model = build
-    else:
-        try:
-            inspect.signature(build).bind()
-        except TypeError as error:
-            raise ArgumentError(
-                f"build must take no arguments, and is {error}. For a keras-tuner function, pass "
-                "lambda: build(keras_tuner.HyperParameters())."
-            ) from None
-        model = build()
+    model = build if isinstance(build, keras.Model) else build()
     if not isinstance(model, keras.Model):
         raise ArgumentError(f"build must return a keras.Model; it returned {model!r}.")
     if training and not model.compiled:

@@ -1,13 +1,15 @@
 """Any function in a fresh process, under a budget."""
 
+import dataclasses
+import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from memtune import backends
 from memtune.arguments import parse_choice, parse_seconds
-from memtune.budget import MIB, Size, to_mib
+from memtune.budget import MIB, Size, format_size, to_mib
 from memtune.errors import ArgumentError, BudgetError, MemtuneError, TimeLimitError, TransferError
 from memtune.isolation import plain, preflight
 from memtune.isolation.limits import Limits, Request
@@ -15,6 +17,7 @@ from memtune.isolation.payload import Task
 from memtune.isolation.verdict import Outcome
 from memtune.records import Reason
 from memtune.toolkit import bracket, elsewhere
+from memtune.toolkit.progress import OutOfTime, Progress
 
 T = TypeVar("T")
 
@@ -38,7 +41,8 @@ def run_isolated(
     *args: Any,
     max_gpu_mb: float | str | None = None,
     max_ram_mb: float | str | None = None,
-    timeout: float | None = None,
+    gpus: Sequence[int | str] | None = None,
+    timeout: float | str | None = None,
 ) -> Result[T]:
     """Runs `fn(*args)` in a fresh process, whose memory all comes back when it returns.
 
@@ -50,8 +54,8 @@ def run_isolated(
 
     Args:
         fn: It may return whatever pickles, but for the back end's objects. Tensors become arrays.
-        max_gpu_mb, max_ram_mb: As for `Tuner`.
-        timeout: Seconds after which it is stopped.
+        max_gpu_mb, max_ram_mb, gpus: As for `Tuner`.
+        timeout: Seconds, or text such as "90m", after which it is stopped.
 
     Raises:
         BudgetError: If it needs more than the budget, or than the card or machine has.
@@ -59,7 +63,9 @@ def run_isolated(
         Exception: Whatever `fn` raises.
     """
     seconds = parse_seconds("timeout", timeout)
-    request = Request.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, seconds=seconds)
+    request = Request.parse(
+        max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus, seconds=seconds
+    )
     task, limits = _task(fn, args, returns=True), _limits(request)
     preflight.say_if_held_against_host(request, limits)
     outcome = elsewhere.run(task, limits)
@@ -74,7 +80,10 @@ def min_budget(
     /,
     *args: Any,
     memory: Literal["gpu", "ram"] = "gpu",
-    timeout: float | None = None,
+    gpus: Sequence[int | str] | None = None,
+    timeout: float | str | None = None,
+    search_timeout: float | str | None = None,
+    verbose: int | Literal["auto"] = "auto",
 ) -> int:
     """Finds, to within 4%, the smallest budget in MiB under which `fn(*args)` still works.
 
@@ -89,33 +98,64 @@ def min_budget(
 
     Args:
         memory: "gpu" for `max_gpu_mb`, which without a GPU is host memory; "ram" for `max_ram_mb`.
-        timeout: Seconds for each run.
+        gpus: As for `Tuner`.
+        timeout: Seconds for each run, or text such as "5m".
+        search_timeout: The same for all runs together. It then stops, warns, and returns the
+            smallest budget that has worked so far.
+        verbose: 0 to print no progress.
 
     Raises:
         BudgetError: If it does not work even with all that is free.
+        TimeoutError: If no budget has worked by `search_timeout`. It is a `MemtuneError` too.
         Exception: As for `run_isolated`.
     """
+    progress = Progress("min_budget", verbose, search_timeout)
     is_gpu = parse_choice("memory", memory, ("gpu", "ram")) == "gpu"
-    seconds = parse_seconds("timeout", timeout)
+    request = Request.parse(gpus=gpus, seconds=parse_seconds("timeout", timeout))
     task = _task(fn, args, returns=False)
-    unlimited = elsewhere.probe(task, _limits(Request(seconds=seconds)))
-    _raise_unless_completed(unlimited)
-    record = unlimited.record
-    peak = (record.model_peak_bytes if is_gpu else record.peak_ram_bytes) or 0
+    worked: list[int] = []
 
     def works(times: int) -> float | None:
         if times > _WHOLE_MIB:
             return None
-        size = Size(_WHOLE_MIB // times)
-        request = Request(size if is_gpu else None, None if is_gpu else size, seconds=seconds)
-        outcome = elsewhere.probe(task, _limits(request))
+        mib = _WHOLE_MIB // times
+        progress.say(f"Running it under {mib} MiB.")
+        budget: dict[str, Any] = {"max_gpu" if is_gpu else "max_ram": Size(mib)}
+        outcome = progress.probe(task, _limits(dataclasses.replace(request, **budget)))
         if outcome.record.is_pruned:
+            progress.say(f"{mib} MiB is too little.")
             return None
         _raise_unless_completed(outcome)
+        progress.say(f"{mib} MiB is enough.")
+        worked.append(mib)
         return 1.0
 
+    try:
+        progress.say("Running the function without a budget.")
+        unlimited = progress.probe(task, _limits(request))
+    except OutOfTime:
+        shorter = ", or make the function shorter: a few steps need as much memory as many"
+        raise progress.no_answer("the function had finished once", shorter) from None
+    _raise_unless_completed(unlimited)
+    record = unlimited.record
+    peak = (record.model_peak_bytes if is_gpu else record.peak_ram_bytes) or 0
+    progress.say(f"Its peak was {format_size(peak)}.")
     guess = int((1 + bracket.PRECISION / 2) * peak / MIB) + 1
-    return _WHOLE_MIB // max(1, bracket.find_largest(works, _WHOLE_MIB // guess, slope=0))
+    try:
+        least = _WHOLE_MIB // max(1, bracket.find_largest(works, _WHOLE_MIB // guess, slope=0))
+    except OutOfTime:
+        if not (is_gpu and record.on_gpu):  # A GPU's allocator works differently under a limit.
+            worked.append(max(1, math.ceil(peak / MIB)))
+        if not worked:
+            before = f"any budget had worked; without one, the peak was {format_size(peak)}"
+            raise progress.no_answer(before) from None
+        least = min(worked)
+        progress.warn_of_early_end(
+            f"{least} MiB is the least that has been enough so far, and less may do."
+        )
+        return least
+    progress.say(f"The smallest budget is {least} MiB.")
+    return least
 
 
 def _limits(request: Request) -> Limits:
