@@ -2,6 +2,8 @@
 
 import tempfile
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -9,6 +11,7 @@ import keras_tuner
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
+from memtune.flags import in_flags
 from memtune.tuning.oracle import describe
 from memtune.tuning.tuner import Tuner
 
@@ -30,11 +33,18 @@ class _BriefTuner(Tuner):
 
     def on_trial_end(self, trial: Any) -> None:
         super().on_trial_end(trial)
-        print(describe(trial, self.oracle.memory_records[trial.trial_id]), flush=True)
+        line = describe(trial, self.oracle.memory_records[trial.trial_id])
+        print(in_flags("demo", line), flush=True)
 
 
-def run(max_gpu_mb: str, directory: str | None) -> None:
-    """Searches, then prints the memory table and the best model's accuracy on unseen digits."""
+def run(
+    max_gpu_mb: str, directory: str | None, starting: Callable[[], AbstractContextManager[None]]
+) -> None:
+    """Searches, then prints the memory table and the best model's accuracy on unseen digits.
+
+    Args:
+        starting: Gives the context in which the backend starts in this process.
+    """
     images, labels = load_digits(return_X_y=True)
     x, x_test, y, y_test = train_test_split(images / 16, labels, test_size=0.2, random_state=0)
     keras.utils.set_random_seed(0)
@@ -52,6 +62,8 @@ def run(max_gpu_mb: str, directory: str | None) -> None:
         tuner.search(x, y, epochs=12, batch_size=64, validation_split=0.2, verbose=0)
         print()
         tuner.memory_summary()
+        with starting():
+            keras.ops.zeros(1)
         with warnings.catch_warnings():
             # keras-tuner loads the weights without the optimizer's state, and Keras says so.
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -66,7 +67,46 @@ def test_a_script_over_the_budget_is_stopped_and_told_so():
     assert process.wait() == 137
     errors = process.communicate()[1]
     assert "No GPU" in errors
-    assert "more than the 205 MiB that max_gpu_mb allows" in errors
+    assert "max_gpu_mb" not in errors
+    last = errors.splitlines()[-1]
+    assert "more than the 205 MiB that --max-gpu-mb allows" in last
+    assert len(re.findall(r"\d+ MiB", last)) == 2
+
+
+def test_a_gpu_that_cannot_be_used_gets_a_remedy_that_the_command_has(driver, stand_in_libraries):
+    driver.add_card("GPU-a", 8000)
+    env = {**os.environ, "LD_LIBRARY_PATH": str(stand_in_libraries["nvml.c"].parent)}
+    source = "import keras; keras.ops.zeros(1)"
+    _, _, errors = run(source, "--max-gpu-mb", "100%", env={**env, "KERAS_BACKEND": "tensorflow"})
+    assert "max_gpu_mb" not in errors
+    assert "Try --max-gpu-mb=" in errors
+    assert 'instead, set CUDA_VISIBLE_DEVICES=""' in errors
+
+
+@pytest.mark.parametrize("name", ["project.train", "project"])
+def test_a_module_runs_as_under_python(name):
+    source = """
+        import atexit, pickle, sys
+        from . import NAME
+
+        class Own: ...
+
+        print(NAME, __name__, __spec__.name, __package__, __file__, sys.argv, sys.path[0])
+        atexit.register(lambda: print(len(pickle.dumps(Own()))))
+        sys.exit(3)
+    """
+    Path("project").mkdir()
+    Path("project/__init__.py").write_text("import sys; NAME = sys.argv[0]")
+    for file in ("train.py", "__main__.py"):
+        Path("project", file).write_text(textwrap.dedent(source))
+    plain, ours = (
+        subprocess.run(
+            [sys.executable, *command, "-m", name, "--json", "-m"], capture_output=True, text=True
+        )
+        for command in ([], ["-m", "memtune", "run", "--max-ram-mb", "500"])
+    )
+    assert (ours.returncode, ours.stdout) == (3, plain.stdout)
+    assert "peak RAM" in ours.stderr
 
 
 def test_a_traceback_is_the_scripts_own():
@@ -135,6 +175,10 @@ def test_the_limit_is_set_on_the_card_that_the_script_chooses(
         ([], "none was given"),
         (["python", "train.py"], "there is no file python"),
         (["--max-ram-mb", "lots", __file__], "--max-ram-mb takes"),
+        (["-m"], "none was given"),
+        (["-m", "absent.train"], "there is no absent.train."),
+        (["-m", "json"], "there is no json.__main__."),
+        (["-m", __file__], "To run a file, leave -m out."),
     ],
 )
 def test_a_mistake_gets_a_message(arguments, message, capsys):

@@ -4,10 +4,12 @@ import contextlib
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
 from memtune.cli.parser import make_parser
+from memtune.cli.streams import NamingFlags
 from memtune.errors import MemtuneError
 
 # What a shell reports after SIGINT and SIGPIPE.
@@ -17,6 +19,12 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code."""
     arguments = make_parser().parse_args(argv)
+    stream: Any = NamingFlags(arguments.command.__name__, sys.stderr)
+    with contextlib.redirect_stderr(stream):
+        return _carry_out(arguments)
+
+
+def _carry_out(arguments: Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -1,13 +1,17 @@
 """What each command does. Each imports only what it needs, since most need no back end."""
 
+import dataclasses
+import importlib
 import json
 import os
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from memtune.budget import parse_size, to_mib
+from memtune.budget import parse_size
+from memtune.cli.streams import quiet_unless_failing
 from memtune.errors import ArgumentError
+from memtune.flags import in_flags
 from memtune.text import as_text
 
 _SIGNALLED = 128  # A shell adds the signal's number to this.
@@ -51,34 +55,29 @@ def report(arguments: Namespace) -> None:
 
 def run(arguments: Namespace) -> int:
     """``memtune run``."""
+    from memtune.cli import script_report
     from memtune.isolation import preflight, script
     from memtune.isolation.limits import Request
-    from memtune.reporting import wording
 
     argv = arguments.argv[arguments.argv[:1] == ["--"] :]
-    if not argv or not os.path.isfile(argv[0]):
+    if not argv or not (arguments.module or os.path.isfile(argv[0])):
         found = f"there is no file {as_text(argv[0])}" if argv else "none was given"
-        raise ArgumentError(f"run takes a Python script, as in memtune run train.py; {found}.")
+        raise ArgumentError(
+            "run takes a Python script, as in memtune run train.py, or a module, as in "
+            f"memtune run -m project.train; {found}."
+        )
     max_gpu = parse_size("--max-gpu-mb", arguments.max_gpu_mb)
     request = Request(max_gpu, parse_size("--max-ram-mb", arguments.max_ram_mb))
     limits = request.resolve(None)
     for doubt in preflight.doubts_about_share(limits.gpus, request.max_gpu):
         print(f"memtune: warning: {doubt}", file=sys.stderr)
     preflight.say_if_held_against_host(request, limits)
-    code, record = script.run(argv, request, limits)
+    code, record = script.run(argv, request, limits, is_module=arguments.module)
     code = _SIGNALLED - code if code < 0 else code
     if arguments.json:
-        figures = {
-            "exit_code": code,
-            "reason": record.reason,
-            "peak_gpu_mb": to_mib(record.peak_gpu_bytes),
-            "peak_ram_mb": to_mib(record.peak_ram_bytes),
-            "gpu_process_mb": to_mib(record.gpu_process_bytes),
-            "seconds": record.seconds,
-        }
-        print(f"\n{json.dumps(figures)}", file=sys.stderr)
+        print(f"\n{script_report.as_json(code, record)}", file=sys.stderr)
     else:
-        print(f"memtune: {wording.script_line(record)}", file=sys.stderr)
+        print(f"memtune: {script_report.in_words(record)}", file=sys.stderr)
     return code
 
 
@@ -91,17 +90,23 @@ def estimate(arguments: Namespace) -> int:
             f"estimate takes a .keras file, the only kind that Keras loads safely, and "
             f'{as_text(path)} {found}. Write one with model.save("model.keras").'
         )
-    _choose_back_end()
+    from memtune.arguments import parse_count
+
+    batch_size = parse_count("--batch-size", arguments.batch_size)
+    _load_keras()
     from memtune.toolkit.saved_model import estimate_saved
 
     shapes = arguments.input_shape
     result = estimate_saved(
         path,
-        batch_size=arguments.batch_size,
+        batch_size=batch_size,
+        modules=arguments.modules,
         input_shape=shapes[0] if shapes and len(shapes) == 1 else shapes,
         training=not arguments.inference,
         device=arguments.device,
     )
+    if result.reason:
+        result = dataclasses.replace(result, reason=in_flags("estimate", result.reason))
     print(json.dumps(result.as_plain_data()) if arguments.json else result)
     return int(result.peak_mb is None)
 
@@ -114,27 +119,30 @@ def doctor(arguments: Namespace) -> int:
     if not arguments.json:
         print(doctor.in_words(findings) + "\nSelf-test" * arguments.self_test, flush=True)
     for result in self_test.results() if arguments.self_test else ():
+        result["seen"] = in_flags("doctor", result["seen"])
         findings.setdefault("self_test", []).append(result)
         if not arguments.json:
             print(self_test.in_words(result), flush=True)
-    if arguments.json:
-        print(json.dumps(findings))
-    return int(any(one["passed"] is False for one in findings.get("self_test", ())))
+    verdict = findings["verdict"] = doctor.judge(findings)
+    print(json.dumps(findings) if arguments.json else doctor.verdict_in_words(verdict))
+    return int(not verdict["ready"])
 
 
 def demo(arguments: Namespace) -> None:
     """``memtune demo``."""
-    _choose_back_end()
+    _load_keras()
     from memtune import demo
 
-    demo.run(arguments.max_gpu_mb, arguments.directory)
+    demo.run(arguments.max_gpu_mb, arguments.directory, starting=quiet_unless_failing)
 
 
-def _choose_back_end() -> None:
-    """Keras would default to TensorFlow even where that is not installed."""
+def _load_keras() -> None:
     from memtune import backends
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     installed = backends.installed()
+    # Keras would default to TensorFlow even where that is not installed.
     if installed and "tensorflow" not in installed:
         os.environ.setdefault("KERAS_BACKEND", installed[0])
+    with quiet_unless_failing():
+        importlib.import_module("keras")

@@ -30,7 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
     _report(add(commands.report, "write a project's charts and table into one HTML file"))
     _run(add(commands.run, "run an unchanged script under GPU growth or a budget"))
     _estimate(add(commands.estimate, "tell a saved model's peak memory without training it"))
-    _doctor(add(commands.doctor, "show versions, GPUs and which meters work here"))
+    _doctor(add(commands.doctor, "check whether memtune works here: versions, GPUs and meters"))
     _demo(add(commands.demo, "search for a digit classifier under a budget, in about a minute"))
     return parser
 
@@ -64,15 +64,19 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="give the peaks as JSON, in standard error's last line"
     )
+    parser.add_argument(
+        "-m", dest="module", action="store_true", help="run a module, as python -m does"
+    )
     # As one, since argparse would take a "--" right after the script for its own.
     parser.add_argument(
         "argv",
         nargs=argparse.REMAINDER,
         metavar="SCRIPT ARGS",
-        help="a Python file, and its arguments",
+        help="a Python file, or with -m a module, and its arguments",
     )
     parser.usage = (
-        "%(prog)s [-h] [--max-gpu-mb SIZE] [--max-ram-mb SIZE] [--json] SCRIPT [ARGS ...]"
+        "%(prog)s [-h] [--max-gpu-mb SIZE] [--max-ram-mb SIZE] [--json] "
+        "(SCRIPT | -m MODULE) [ARGS ...]"
     )
 
 
@@ -86,13 +90,24 @@ def _estimate(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE",
         help="one example's, such as 224,224,3, if the model does not fix it; once for each input",
     )
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or Python file that defines the model's custom layers, losses or metrics; "
+        "repeatable",
+    )
     parser.add_argument("--inference", action="store_true", help="for predict, not fit")
-    parser.add_argument("--device", choices=("cpu", "gpu"), help="default: where it would run")
+    parser.add_argument(
+        "--device", type=str.lower, choices=("cpu", "gpu"), help="default: where it would run"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def _shape(text: str) -> tuple[int, ...]:
-    sizes = text.replace("x", ",").split(",")
+    sizes = text.lower().strip("() ,").replace("x", ",").split(",")
     if not all(size.strip().isdecimal() for size in sizes):
         raise argparse.ArgumentTypeError(f"takes sizes such as 224,224,3; got {text!r}")
     return tuple(map(int, sizes))

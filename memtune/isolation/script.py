@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
+from memtune.errors import ArgumentError
 from memtune.isolation import channel, interpreter, lifeline, verdict
 from memtune.isolation.limits import Limits, Request
 from memtune.isolation.verdict import Evidence, Report
@@ -23,8 +24,17 @@ from memtune.records import Reason, Record
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
-def run(argv: Sequence[str], request: Request, limits: Limits) -> tuple[int, Record]:
-    """Runs a script to its end. Returns its exit code, negative for a signal, and its record."""
+def run(
+    argv: Sequence[str], request: Request, limits: Limits, is_module: bool = False
+) -> tuple[int, Record]:
+    """Runs a script to its end. Returns its exit code, negative for a signal, and its record.
+
+    Args:
+        is_module: Whether `argv` begins with a module's name, and not a file's.
+
+    Raises:
+        ArgumentError: If there is no such module.
+    """
     (requests, their_requests), (their_replies, replies) = os.pipe(), os.pipe()
     process = interpreter.start_attached("memtune.isolation.guest", [their_requests, their_replies])
     os.close(their_requests)
@@ -34,13 +44,14 @@ def run(argv: Sequence[str], request: Request, limits: Limits) -> tuple[int, Rec
         cleanup.callback(os.close, requests)
         cleanup.callback(os.close, replies)
         with contextlib.suppress(EOFError, OSError):
-            channel.send(
-                replies, pickle.dumps((list(argv), _path(), request, limits.ram_bytes is not None))
-            )
+            job = list(argv), is_module, _path(), request, limits.ram_bytes is not None
+            channel.send(replies, pickle.dumps(job))
             while host.report is None:
                 channel.send(replies, channel.answer(channel.receive(requests), [host]))
         code = process.wait()
     usage = host.watchdog.finish() if host.watchdog else Usage()
+    if host.refusal:
+        raise ArgumentError(host.refusal)
     if usage.breach is Reason.OUT_OF_MEMORY:
         usage = dataclasses.replace(usage, breach=None)
     # A script may end by `os._exit`, and whatever its code, that is no crash.
@@ -60,7 +71,11 @@ class _Host:
         self.limits = limits
         self.watchdog: Watchdog | None = None
         self.report: Report | None = None
+        self.refusal: str | None = None
         self._process = process
+
+    def refuse(self, message: str) -> None:
+        self.refusal = message
 
     def start(self) -> None:
         self.watchdog = Watchdog(

@@ -1,0 +1,39 @@
+"""memtune's messages name Python keywords. A command's user needs its flags in their place."""
+
+import re
+
+_BUDGETS = {"max_gpu_mb": "--max-gpu-mb", "max_ram_mb": "--max-ram-mb"}
+_GPUS = {
+    r"pass gpus=\[\] or set": "set",
+    r"(?:pass )?gpus=\[\]": 'set CUDA_VISIBLE_DEVICES=""',
+    "gpus=": "CUDA_VISIBLE_DEVICES",
+}
+_REPLACEMENTS = {
+    "run": _BUDGETS | _GPUS,
+    "demo": {
+        **_BUDGETS,
+        **_GPUS,
+        "directory(?= takes)": "--directory",
+        "another project_name": "another --directory",
+        "(?:pass |with )?overwrite=True": "choose another --directory",
+        "budget or max_consecutive_pruned_trials": "budget",
+        "(?:of )?max_trials(?:=| of | is )(\\d+)": r"\1 trials",
+        "max_trials": "the number of trials",
+    },
+    "estimate": {
+        r"gpus=\[\]": "--device cpu",
+        "training=False": "--inference",
+        "input_shape(?= takes)": "--input-shape",
+        "Pass input_shape=(.*), or some data as x=": r"Pass --input-shape\1",
+        "pass arrays as x= and y=": "call memtune.estimate in Python with arrays as x= and y=",
+    },
+    "doctor": _GPUS,
+}
+
+
+def in_flags(command: str, message: str) -> str:
+    """Rewrites one of memtune's messages for the user of a command, such as "run"."""
+    for pattern, replacement in _REPLACEMENTS.get(command, {}).items():
+        # A file's name may look like a keyword.
+        message = re.sub(rf"(?<![\w/\\.-]){pattern}(?![\w/\\]|\.\w)", replacement, message)
+    return message
