@@ -1,7 +1,17 @@
 """Users' text, made safe to show."""
 
+import re
+
+# All control characters but the tab and the line feed, and those that reorder the text after them.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 def as_text(value: object) -> str:
     """Writes a user's value on one line, with nothing in it that a terminal would act on."""
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+
+
+def without_controls(text: str) -> str:
+    """Spells out the characters that a terminal would act on, and keeps lines and all else."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)

@@ -212,3 +212,9 @@ def test_what_drives_memory_is_told_from_what_does_not():
         pytest.approx(1),
     )
     assert drivers.find(values[:3], sizes[:3]) == []
+
+
+def test_an_infinite_value_is_a_category_among_what_drives_memory():
+    values = [{"clip": clip} for clip in (1.0, 2.0, float("inf"))] * 2
+    [driver] = drivers.find(values, [10, 10, 30] * 2)
+    assert (driver.high, driver.factor) == (float("inf"), pytest.approx(3, 0.05))

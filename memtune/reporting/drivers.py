@@ -1,5 +1,6 @@
 """Which hyperparameters drive memory."""
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -46,9 +47,13 @@ def find(values: Sequence[Mapping[str, Any]], sizes: Sequence[float]) -> list[Dr
     return sorted(drivers, key=lambda driver: -driver.factor)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
 def _terms(column: Sequence[Any]) -> NDArray[Any]:
     """One term for a number, and one for each other value, of which "inactive" is one."""
-    is_number = np.array([isinstance(v, numbers.Real) and not isinstance(v, bool) for v in column])
+    is_number = np.array([_is_number(value) for value in column])
     others = dict.fromkeys(v for v, is_one in zip(column, is_number, strict=True) if not is_one)
     terms = [np.array([value == other for value in column], float) for other in others]
     if is_number.any():

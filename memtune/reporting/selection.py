@@ -4,13 +4,18 @@ import contextlib
 import difflib
 import operator
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pandas as pd
 
+from memtune.budget import MIB, parse_size
 from memtune.errors import ArgumentError
-from memtune.records import Reason, Status
+from memtune.records import CPU, Reason, Status
+from memtune.text import as_text, without_controls
+
+Compare = Callable[[Any, Any], Any]
 
 _COMPARISONS = {
     "<=": operator.le,
@@ -23,6 +28,17 @@ _COMPARISONS = {
 }
 _WORDS: dict[str, Iterable[str]] = {"status": Status, "reason": Reason}
 _PEAKS = ("peak_gpu_mb", "peak_ram_mb", "gpu_process_mb")
+# The printed table's headings, and the column that each shows.
+_HEADINGS = {
+    "trial": "trial_id",
+    "GPU": "peak_gpu_mb",
+    "RAM": "peak_ram_mb",
+    "pred.": "predicted_mb",
+    "pred": "predicted_mb",
+    "time": "seconds",
+    "hyperparameters": "hyperparameters",
+}
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 # A spreadsheet runs a cell that begins with one of these.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -40,9 +56,18 @@ def select(
         table = table[_meets(table, condition)]
     if sort is None:
         return table[::-1] if descending else table
-    column = _column(table, sort)
-    keys = column if _is_numeric(column) else column.map(str, na_action="ignore")
-    return table.loc[keys.sort_values(ascending=not descending, kind="stable").index]
+    name = _resolve(table, sort.strip())
+    names = _hyperparameters(table) if name == "hyperparameters" else [name]
+    keys = pd.DataFrame({one: _sort_key(_column(table, one)) for one in names}, table.index)
+    order = keys.sort_values(names, ascending=not descending, kind="stable").index
+    return table.loc[order]
+
+
+def _sort_key(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    if column.name == "trial_id":  # Pruned trials can take the ids past their padding.
+        width = max(map(len, column), default=0)
+        return column.map(lambda one: one.zfill(width))
+    return column if _is_numeric(column) else column.map(str, na_action="ignore")
 
 
 def _meets(table: pd.DataFrame, condition: str) -> "pd.Series[bool]":
@@ -51,13 +76,47 @@ def _meets(table: pd.DataFrame, condition: str) -> "pd.Series[bool]":
             '--where takes a column, a comparison and a value, such as "peak_ram_mb<500" or '
             f"status=completed, in quotes if it has < or >; got {condition!r}."
         )
-    name, compare, text = match[1].strip(), _COMPARISONS[match[2]], match[3].strip()
+    name = _resolve(table, match[1].strip())
+    compare, text = _COMPARISONS[match[2]], match[3].strip()
+    if name == "hyperparameters":  # As printed: "units=8 rate=0.1".
+        pairs = (pair.partition("=") for pair in re.split(r"\s+(?=\S+=)", text))
+        return _all_of(compare, [_has_value(table, hp, value) for hp, _, value in pairs])
+    if name == "status" and ":" in text:  # As printed: "pruned: over budget".
+        parts = zip(("status", "reason"), text.split(":", 1), strict=True)
+        return _all_of(compare, [_compare(table, one, operator.eq, word) for one, word in parts])
+    return _compare(table, name, compare, text)
+
+
+def _all_of(compare: Compare, parts: "list[pd.Series[bool]]") -> "pd.Series[bool]":
+    if compare not in (operator.eq, operator.ne):
+        raise ArgumentError(
+            "A cell with several parts can be compared only by = or !=. For the other "
+            'comparisons name one part, as in "units>8".'
+        )
+    meets = pd.concat(parts, axis="columns").all(axis="columns")
+    return meets if compare is operator.eq else ~meets
+
+
+def _has_value(table: pd.DataFrame, name: str, text: str) -> "pd.Series[bool]":
+    if f"hp_{name.strip()}".lower() not in map(str.lower, _hyperparameters(table)):
+        raise ArgumentError(
+            f'There is no hyperparameter {name!r}. Write them as in "hyperparameters=units=8".'
+        )
+    column = _resolve(table, f"hp_{name.strip()}")
+    is_printed_so = table[column].map(as_text).astype(object) == text.strip()
+    return _compare(table, column, operator.eq, text.strip()) | is_printed_so
+
+
+def _compare(table: pd.DataFrame, name: str, compare: Compare, text: str) -> "pd.Series[bool]":
     column = _column(table, name)
-    if name in _WORDS and text not in (words := ["", *_WORDS[name]]):
-        raise ArgumentError(f"{name} is one of {', '.join(words[1:])}; got {text!r}.")
+    if name in _WORDS:
+        word = "_".join(text.lower().split())
+        if word not in (words := ["", *_WORDS[name]]):
+            raise ArgumentError(f"{name} is one of {', '.join(words[1:])}; got {text!r}.")
+        text = word
     number = _as_number(text)
     if number is None and _is_numeric(column):
-        raise ArgumentError(f"{name} holds numbers, and {text!r} is not one.")
+        number = _with_unit(name, text)
 
     def holds(value: Any) -> bool:
         if number is not None and (own := _as_number(value)) is not None:
@@ -67,9 +126,21 @@ def _meets(table: pd.DataFrame, condition: str) -> "pd.Series[bool]":
         return bool(compare("" if pd.isna(value) else str(value), text))
 
     meets = pd.Series(list(map(holds, column.tolist())), column.index, bool)
-    if column.name in _PEAKS and compare not in (operator.gt, operator.ge):
+    if name in _PEAKS and compare not in (operator.gt, operator.ge):
         return meets & ~table.peak_is_lower_bound  # Such a trial may need any amount more.
     return meets
+
+
+def _with_unit(name: str, text: str) -> float:
+    """Reads a time as the table prints it, or a size as a budget is written."""
+    unit = _SECONDS.get(text[-1:].lower())
+    if name == "seconds" and unit and (number := _as_number(text[:-1])) is not None:
+        return number * unit
+    if name.endswith("_mb") and not name.startswith("hp_"):
+        with contextlib.suppress(ArgumentError):
+            if (size := parse_size(name, text)) and not size.is_percent:
+                return size.bytes_of(0) / MIB
+    raise ArgumentError(f"{name} holds numbers, and {text!r} is not one.")
 
 
 def _as_number(value: Any) -> float | None:
@@ -82,23 +153,62 @@ def _is_numeric(column: "pd.Series[Any]") -> bool:
     return column.dtype.kind in "fiu"
 
 
-def _column(table: pd.DataFrame, name: str) -> "pd.Series[Any]":
-    for candidate in (name, f"hp_{name}"):
-        if candidate in table:
-            return table[candidate]
-    nearest = difflib.get_close_matches(name, list(table.columns), n=1)
+def _hyperparameters(table: pd.DataFrame) -> list[str]:
+    return [name for name in table.columns if name.startswith("hp_")]
+
+
+def _resolve(table: pd.DataFrame, name: str) -> str:
+    """Returns the column that a name means: as it is written, or else in any letter case.
+
+    Either way a hyperparameter goes before a heading.
+    """
+    columns = {one: one for one in table.columns}
+    bare = {one.removeprefix("hp_"): one for one in _hyperparameters(table)}
+    as_written = [(one, False) for one in (columns, bare, _HEADINGS)]
+    for known, any_case in [*as_written, *((one, True) for one in (bare, columns, _HEADINGS))]:
+        keys = (key for key in known if key == name or (any_case and key.lower() == name.lower()))
+        found = [known[key] for key in keys]
+        if len(found) > 1:
+            raise ArgumentError(f"{name!r} could mean any of {found}. Write one of those.")
+        if found:
+            if known is bare and name in _HEADINGS:
+                warnings.warn(
+                    f"{name!r} is taken to mean your hyperparameter. For the table's heading, "
+                    f"write {_unshadowed(name)}.",
+                    stacklevel=2,
+                )
+            return found[0]
+    nearest = difflib.get_close_matches(name, [*columns, *bare, *_HEADINGS], n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(table)}."
     raise ArgumentError(f"The table has no column {name!r}. {hint}")
 
 
+def _unshadowed(heading: str) -> str:
+    others = {
+        "predicted_mb": "predicted_gpu_mb or predicted_ram_mb",
+        "hyperparameters": "each hyperparameter's own name",
+    }
+    return others.get(_HEADINGS[heading], _HEADINGS[heading])
+
+
+def _column(table: pd.DataFrame, name: str) -> "pd.Series[Any]":
+    if name == "predicted_mb":  # Of the memory that the model lives in.
+        on_gpu = table.device.notna() & (table.device != CPU)
+        return table.predicted_gpu_mb.where(on_gpu, table.predicted_ram_mb)
+    return table[name]
+
+
 def to_csv(table: pd.DataFrame) -> str:
-    """Writes the table so that a spreadsheet shows users' text, and does not run it."""
+    """Writes the table so that a spreadsheet or terminal shows users' text, and runs none."""
 
     def as_cell(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+        if not isinstance(value, str):
+            return value
+        return "'" * bool(_FORMULA.match(value)) + without_controls(value)
 
     cells = table.map(as_cell)
     for name, column in table.items():  # Gaps turn a column of whole numbers into floats.
         if column.dtype.kind == "f" and column.hasnans and (column.dropna() % 1 == 0).all():
             cells[name] = column.map("{:.0f}".format, na_action="ignore")
-    return cells.to_csv(index=False, lineterminator="\r\n")
+    headings = list(map(as_cell, table.columns))
+    return cells.to_csv(index=False, header=headings, lineterminator="\r\n")

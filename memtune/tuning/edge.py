@@ -178,7 +178,7 @@ def _features(hp: Any, values: Mapping[str, Any]) -> list[float]:
     value = _value_of(hp, values)
     presence = [0.5 * (value is not None)] if hp.conditions else []
     options = [hp.min_value, hp.max_value] if hasattr(hp, "min_value") else list(hp.values)
-    if not all(isinstance(option, numbers.Real) for option in options):
+    if not all(isinstance(option, numbers.Real) and math.isfinite(option) for option in options):
         return [*presence, *(0.7 * (value == option) for option in options)]
     low, high = min(options), max(options)
     if not isinstance(value, numbers.Real) or low == high:
