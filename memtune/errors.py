@@ -25,5 +25,13 @@ class ProjectError(MemtuneError):
     """A project directory cannot be read or written."""
 
 
+class ReloadError(ProjectError, RuntimeError):
+    """A project lacks some of an oracle's state. keras-tuner raises a `RuntimeError` for that."""
+
+
+class MissingFileError(MemtuneError, FileNotFoundError):
+    """A trial's model cannot be loaded, because one of its files does not exist."""
+
+
 class TransferError(MemtuneError):
     """An object cannot cross from the caller's process to a trial's."""

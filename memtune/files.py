@@ -27,6 +27,8 @@ def replacing(path: StrPath) -> Iterator[Path]:
     partial = target.with_name(_PARTIAL + target.name)
     try:
         yield partial
+        if not os.path.lexists(partial):  # Of a multi-worker strategy, only the chief saves.
+            return
         with partial.open("r+b") as written:
             os.fsync(written.fileno())
         partial.replace(target)
@@ -88,7 +90,7 @@ def reading_json(path: StrPath, remedy: str) -> Iterator[dict[str, Any]]:
         yield json.loads(Path(path).read_bytes())
     except OSError as error:
         raise ProjectError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ProjectError(
             f"{path} is damaged ({type(error).__name__}: {error}). {remedy}"
         ) from error

@@ -4,12 +4,13 @@ Each trial's folder holds keras-tuner's ``trial.json`` and, beside it, ``memtune
 is written first and ``trial.json`` last, so ``trial.json`` alone decides whether a trial is over.
 """
 
+import contextlib
 import dataclasses
 import enum
 import math
 import os
-import statistics
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,12 +18,21 @@ from typing import Any, Self
 from memtune import lock
 from memtune.errors import ProjectError
 from memtune.files import StrPath, reading_json, write_json
+from memtune.text import as_text
 from memtune.timeline import Point
 
 FORMAT_VERSION = 1
 CPU = "cpu"
 
+ORACLE_FILE = "oracle.json"
+ORACLE_REMEDY = (
+    "Restore it, or delete it to have the search resume from the trials' own files, which are "
+    "unharmed."
+)
+
 _RECORD_NAME = "memtune.json"
+_TRIAL_NAME = "trial.json"
+_NUMBER = int | float
 
 
 class Status(enum.StrEnum):
@@ -132,15 +142,24 @@ class Record:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         """Reads a stored record. Fields that it does not know are additions, and are skipped."""
-        known = {field.name for field in dataclasses.fields(cls)}
-        values = {name: value for name, value in data.items() if name in known}
-        for name, value in values.items():
-            if name.endswith("_bytes") and not isinstance(value, int | None):
-                raise TypeError(f"{name} is {value!r}, not a whole number")
+        kinds = {field.name: field.type for field in dataclasses.fields(cls)}
+        values = {name: value for name, value in data.items() if name in kinds}
         if values.get("reason") is not None:
             values["reason"] = Reason(values["reason"])
-        values["timeline"] = tuple(map(Point._make, values.get("timeline", ())))
-        return cls(**values)
+        timeline = tuple(map(Point._make, values.pop("timeline", ())))
+        for name, value in values.items():
+            _check(name, value, _NUMBER | None if name == "seconds" else kinds[name])
+            if isinstance(value, _NUMBER) and not 0 <= value < 2**64:
+                raise ValueError(f"{name} cannot be {value!r}")
+        for point in timeline:
+            for figure in (point.seconds, point.ram_bytes or 0, point.gpu_bytes or 0):
+                _check("a figure of the timeline", figure, _NUMBER)
+        return cls(**values, timeline=timeline)
+
+
+def _check(name: str, value: object, kind: Any) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} cannot be {value!r}")
 
 
 @dataclass(frozen=True)
@@ -159,72 +178,148 @@ class SavedTrial:
     scored_by: tuple[tuple[str, str], ...] = ()
 
 
+Warn = Callable[[object], None]
+
+
+def warn(problem: object) -> None:
+    """Warns of something that is wrong with a project's files."""
+    warnings.warn(as_text(problem), stacklevel=2)
+
+
 def write_record(trial_dir: StrPath, record: Record) -> None:
     """Saves a trial's record in its folder."""
     write_json(Path(trial_dir, _RECORD_NAME), record.to_json())
 
 
-def read_record(trial_dir: StrPath) -> Record:
-    """Reads a trial's record. A trial of stock keras-tuner has an empty one.
+def read_record(trial_dir: StrPath, warn: Warn = warn) -> Record:
+    """Reads a trial's record. It is empty for keras-tuner's trials, and if the file is damaged.
 
     Raises:
-        ProjectError: If the file is damaged, or a newer memtune wrote it.
+        ProjectError: If a newer memtune wrote it.
     """
     path = Path(trial_dir, _RECORD_NAME)
-    if not path.exists():
+    if not os.path.lexists(path):
         return Record()
-    with reading_json(path, "Delete it to keep the trial without its memory figures.") as data:
-        if data["format"] > FORMAT_VERSION:
-            raise ProjectError(
-                f"{path} has format {data['format']}, and this memtune reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade memtune to open this project."
-            )
-        return Record.from_json(data)
+    remedy = "The trial is kept without its memory figures. Restore the file, or delete it."
+    try:
+        with reading_json(path, remedy) as data:
+            if (version := data["format"]) <= FORMAT_VERSION:
+                return Record.from_json(data)
+    except ProjectError as error:
+        warn(error)
+        return Record()
+    raise ProjectError(
+        f"{path} has format {version}, and this memtune reads formats up to {FORMAT_VERSION}. "
+        "Upgrade memtune to open this project."
+    )
 
 
 def trial_files(project_dir: StrPath) -> list[Path]:
     """Returns each trial's ``trial.json``, in the order in which the trials were created."""
-    paths = Path(project_dir).glob("trial_*/trial.json")
+    paths = Path(project_dir).glob(f"trial_*/{_TRIAL_NAME}")
     return sorted(paths, key=lambda path: (len(path.parent.name), path.parent.name))
 
 
-def damaged_trial_remedy(trial_file: Path) -> str:
-    """Says what to do about a ``trial.json`` that cannot be read."""
-    return f"Restore it, or delete {trial_file.parent}{os.sep} to go on without that trial."
-
-
-def read_trials(
-    project_dir: StrPath, on_damage: Callable[[ProjectError], None] | None = None
-) -> list[SavedTrial]:
-    """Reads every trial of a finished or running project.
+@contextlib.contextmanager
+def reading_trial(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the contents of a ``trial.json``.
 
     Raises:
-        ProjectError: If a trial cannot be read, unless `on_damage` takes the error instead.
+        ProjectError: If the file is damaged, or the block finds that it is.
+    """
+    remedy = f"Restore it, or delete {path.parent}{os.sep} to go on without that trial."
+    with reading_json(path, remedy) as state:
+        _check("trial_id", state["trial_id"], str)
+        _check("message", state.get("message"), str | None)
+        if state["status"] not in (*_FINISHED, "RUNNING", "IDLE", "INVALID", None):
+            raise ValueError(f"status cannot be {state['status']!r}")
+        is_scored = state["status"] == "COMPLETED"
+        _check("score", state["score"], _NUMBER if is_scored else _NUMBER | None)
+        _check("values", state["hyperparameters"]["values"], dict)
+        yield state
+
+
+def lost_trials(project_dir: StrPath, started: Collection[str], warn: Warn = warn) -> list[str]:
+    """Returns the ids of the trials whose ``trial.json`` is gone, with a warning for each.
+
+    Args:
+        started: The trials that ``oracle.json`` lists.
+    """
+    recorded = Path(project_dir).glob(f"trial_*/{_RECORD_NAME}")
+    lost = []
+    for trial_id in sorted({*started, *(one.parent.name[len("trial_") :] for one in recorded)}):
+        path = Path(project_dir, f"trial_{trial_id}", _TRIAL_NAME)
+        if not os.path.exists(path):
+            lost.append(trial_id)
+            otherwise = ", or else delete its folder" if os.path.exists(path.parent) else ""
+            warn(
+                f"{path} is missing, so trial {trial_id} is left out and does not count towards "
+                f"max_trials. Restore the file to have the trial back{otherwise}."
+            )
+    return lost
+
+
+def read_trials(project_dir: StrPath, warn: Warn = warn) -> list[SavedTrial]:
+    """Reads every trial of a finished or running project, and warns of each file that it cannot.
+
+    Without its ``trial.json`` a trial is left out. Without its record it has no memory figures.
     """
     unfinished = Status.RUNNING if lock.is_searching(project_dir) else Status.INTERRUPTED
+    lost_trials(project_dir, _started_trials(project_dir, warn), warn)
     trials = []
     for path in trial_files(project_dir):
         try:
-            trials.append(_read_trial(path, unfinished))
+            trials.append(_read_trial(path, unfinished, warn))
         except ProjectError as error:
-            if on_damage is None:
-                raise
-            on_damage(error)
+            warn(error)
     return trials
+
+
+def has_lost_oracle(project_dir: StrPath) -> bool:
+    """Tells whether a project has trials, but no ``oracle.json``."""
+    return not os.path.exists(Path(project_dir, ORACLE_FILE)) and bool(trial_files(project_dir))
+
+
+def _started_trials(project_dir: StrPath, warn: Warn) -> list[str]:
+    path = Path(project_dir, ORACLE_FILE)
+    if has_lost_oracle(project_dir):
+        warn(f"{path} is missing, so there may have been more trials than those that were found.")
+    elif os.path.exists(path):
+        try:
+            with reading_json(path, ORACLE_REMEDY) as state:
+                _check("hyperparameters", state["hyperparameters"], dict)
+                _check("start_order", state.get("start_order", []), list)
+                return list(map(str, state.get("start_order", [])))
+        except ProjectError as error:
+            warn(error)
+    return []
+
+
+def fault_of_score(score: float | None) -> str | None:
+    """Says why a score cannot be ranked, if it is NaN or infinite."""
+    if score is None or math.isfinite(score):
+        return None
+    return f"Its objective was {'NaN' if math.isnan(score) else float(score)}."
 
 
 _FINISHED = {"COMPLETED": Status.COMPLETED, "STOPPED": Status.PRUNED, "FAILED": Status.FAILED}
 
 
-def _read_trial(path: Path, unfinished: Status) -> SavedTrial:
-    with reading_json(path, damaged_trial_remedy(path)) as state:
+def _read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
+    with reading_trial(path) as state:
         status = _FINISHED.get(state["status"], unfinished)
-        record = read_record(path.parent)
+        fault = fault_of_score(state["score"])
+        if status is Status.COMPLETED and fault:  # keras-tuner completes an infinite score.
+            status = Status.FAILED
+        try:
+            record = read_record(path.parent, warn)
+        except ProjectError as error:
+            warn(error)
+            record = Record()
         if status is unfinished:
             record = dataclasses.replace(record, reason=None)
         elif status is Status.FAILED and record.reason is None:
-            is_nan = state["score"] is not None and math.isnan(state["score"])
-            message = state["message"] or ("Its objective was NaN." if is_nan else None)
+            message = state.get("message") or fault
             record = dataclasses.replace(record, reason=Reason.ERROR, message=message)
         score = state["score"] if status is Status.COMPLETED else None
         values = dict(state["hyperparameters"]["values"])
@@ -235,6 +330,8 @@ def _read_trial(path: Path, unfinished: Status) -> SavedTrial:
 def _metrics_equal_to(score: float, state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, metric in state["metrics"]["metrics"].items():
         for seen in metric["observations"]:
-            is_best = seen["step"] == state["best_step"]
-            if is_best and math.isclose(statistics.fmean(seen["value"]), score, rel_tol=1e-6):
-                yield name, metric["direction"]
+            if seen["step"] == state["best_step"] and seen["value"]:
+                # `statistics.fmean` raises for infinities of both signs.
+                mean = sum(seen["value"]) / len(seen["value"])
+                if math.isclose(mean, score, rel_tol=1e-6):
+                    yield name, metric["direction"]

@@ -280,3 +280,61 @@ def test_a_sampler_whose_package_is_missing_is_refused_at_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "cmaes", None)
     with pytest.raises(ValueError, match="pip install cmaes"):
         memtune.OptunaSearch(build_small, sampler=optuna.samplers.CmaEsSampler())
+
+
+class IgnoringConstraints(optuna.samplers.RandomSampler):
+    """Ends a trial as `CmaEsSampler` does, which samples only with a package of its own."""
+
+    def after_trial(self, *args):
+        optuna.samplers.CmaEsSampler().after_trial(*args)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("budget", "names"), [(None, []), (500, ["memory"])])
+def test_only_a_budget_is_a_constraint_and_no_sampler_warns_of_it(budget, names):
+    search(unit, max_trials=1, max_ram_mb=budget)
+    study = search(unit, max_trials=2, max_ram_mb=budget, sampler=IgnoringConstraints()).study
+    assert [list(one.constraints) for one in study.trials] == [names] * 2
+
+
+class GridOfOptuna50(optuna.samplers.GridSampler):
+    """That version takes every trial to be on the grid, once one place on it is left."""
+
+    def after_trial(self, study, trial, state, values):
+        if "grid_id" not in trial.system_attrs:
+            raise KeyError("grid_id")
+        super().after_trial(study, trial, state, values)
+
+
+@pytest.mark.parametrize("sampler", [optuna.samplers.GridSampler, GridOfOptuna50])
+def test_a_queued_trial_with_one_place_left_on_the_grid(sampler):
+    hp = keras_tuner.HyperParameters()
+    unit(hp)
+    kind = scoring(unit, memtune.OptunaSearch)
+    tuner = kind(hyperparameters=hp, sampler=sampler({"x": [0.25]}))
+    tuner.study.enqueue_trial({"x": 0.9})
+    tuner.search(verbose=0)
+    assert [one.value for one in tuner.study.trials] == [0.9, 0.25]
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_bayesian_optimization_gets_past_a_pruned_first_trial():
+    first = iter([200])
+    oracle, needs = play(
+        memtune.BayesianOptimization,
+        unit,
+        lambda x: next(first, 1),
+        lambda x: x,
+        5,
+        num_initial_points=2,
+    )
+    assert list(needs) == [200, 1, 1, 1, 1]
+    assert len(oracle.gpr.X_train_) == 3
+
+
+def test_an_infinite_choice_does_not_break_the_model_of_memory():
+    def declare(hp):
+        hp.Int("width", 1, 200), hp.Choice("clip", [1.0, float("inf")])
+
+    _, needs = play(memtune.OptunaSearch, declare, lambda width, **_: width, lambda **_: 1, 8)
+    assert (len(needs), max(needs[:-1]) > 100) == (8, True)

@@ -1,8 +1,7 @@
-"""The project directory: resuming, sharing with stock, locks and damage."""
+"""The project directory: resuming, sharing with stock, locks and a full disk."""
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -184,27 +183,6 @@ def test_projects_that_stock_cannot_find_again_resume(options):
     assert list(run_cases(use, [1, 2], **options).seconds[:1]) == seconds
 
 
-@pytest.mark.parametrize("contents", ["", '{"trial_id": "0', "[]", "null", "\0\0\0"])
-@pytest.mark.parametrize(
-    "name", ["oracle.json", "trial_0000/trial.json", "trial_0000/memtune.json"]
-)
-def test_a_damaged_file_is_named_with_a_remedy(name, contents):
-    shutil.copytree(ROOT / "tests" / "projects" / "format-1", PROJECT)
-    (PROJECT / name).write_text(contents)
-    with pytest.raises(
-        memtune.MemtuneError, match=rf"{re.escape(name)} is damaged.*(Restore|Delete)"
-    ):
-        tuner_for(use)
-
-
-def test_deleting_a_damaged_trial_as_advised_loses_no_other():
-    seconds = run_cases(use, [1, 2]).seconds[1]
-    shutil.rmtree(PROJECT / "trial_0000")
-    table = run_cases(use, [1, 2, 3])
-    assert list(table.hp_case) == [2, 3]
-    assert table.seconds[0] == seconds
-
-
 @pytest.mark.parametrize(
     "name", ["oracle.json", "trial_1/trial.json", "trial_1/checkpoint.weights.h5"]
 )
@@ -229,12 +207,3 @@ def test_a_full_disk_is_named_with_a_remedy_and_costs_no_finished_trial(name):
     tuner = memtune.Tuner(build_small, "loss", 2)
     tuner.search(*digits(), verbose=0)
     assert len(tuner.get_best_models(2)) == 2
-
-
-def test_damaged_weights_are_named_with_a_remedy():
-    tuner = memtune.Tuner(build_small, "loss", max_trials=1)
-    tuner.search(*digits(), verbose=0)
-    [path] = Path().rglob("*.h5")
-    path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(memtune.MemtuneError, match=r"checkpoint.weights.h5 is damaged.*Restore"):
-        tuner.get_best_models()

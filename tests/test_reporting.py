@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import keras_tuner
 import pandas as pd
 import pytest
 
@@ -101,3 +102,35 @@ def test_a_record_from_a_newer_memtune_is_refused_with_the_remedy():
     path.write_text(json.dumps({"format": records.FORMAT_VERSION + 1}))
     with pytest.raises(memtune.MemtuneError, match=rf"{path} has format 2.*Upgrade memtune"):
         tuner_for(use)
+
+
+def test_a_trial_has_one_number_which_is_its_folders(capsys):
+    tuner_for(use, [1, 2]).search()
+    numbers = re.findall(r"Trial (?:#|id )?(\d+)", capsys.readouterr().out)
+    assert numbers == ["0000"] * 3 + ["0001"] * 3
+    assert Path("untitled_project/trial_0001").is_dir()
+
+
+@pytest.mark.parametrize("kind", [memtune.RandomSearch, memtune.GridSearch, memtune.OptunaSearch])
+def test_a_search_whose_space_runs_out_says_so(kind, capsys):
+    def search(max_trials):
+        tuner = scoring(lambda hp: use(hp.Choice("mib", [1, 2, 300])), kind)
+        tuner(max_trials=max_trials, seed=1, max_ram_mb=100).search(verbose=0)
+        return capsys.readouterr().err
+
+    assert search(1) == ""
+    assert search(5) == (
+        "memtune: The search ended after 2 of max_trials=5 trials, and 1 more that did not fit: it "
+        "found no untried values left in the search space.\n"
+    )
+
+
+def test_random_draws_that_miss_the_last_values_are_not_called_the_whole_space(capsys):
+    hp = keras_tuner.HyperParameters()
+    hp.Int("x", 1, 100)
+    options = {"max_trials": 100, "seed": 1, "hyperparameters": hp}
+    scoring(lambda hp: 0.0, keras_tuner.RandomSearch)(**options).search(verbose=0)
+    tuner = scoring(lambda hp: 0.0)(**options)
+    tuner.search(verbose=0)
+    assert len(tuner.memory_table()) < 100
+    assert "Random draws missed the last few; memtune.GridSearch" in capsys.readouterr().err

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,24 +28,32 @@ class Objective(NamedTuple):
 
 @dataclass(frozen=True)
 class Project:
-    """A project's trials, as they were when it was read."""
+    """A project's trials, as they were when it was read.
+
+    Attributes:
+        problems: The warning for each file that is missing or damaged.
+    """
 
     path: Path
     trials: Sequence[SavedTrial]
+    problems: Sequence[str] = ()
 
     @classmethod
     def read(cls, directory: StrPath) -> Self:
         """Reads the project in a directory, or the only one below it.
 
-        A trial whose file is damaged is left out with a warning, as it is while stock keras-tuner
-        is in the middle of writing it.
+        A file that is missing or damaged is only a warning, since keras-tuner may be in the middle
+        of writing it.
 
         Raises:
             ProjectError: If there is none, or there are several.
         """
         path = _find(Path(directory).expanduser())
-        trials = records.read_trials(path, lambda error: warnings.warn(str(error), stacklevel=2))
-        return cls(path, trials)
+        problems: list[object] = []
+        trials = records.read_trials(path, problems.append)
+        for problem in problems:
+            records.warn(problem)
+        return cls(path, trials, list(map(as_text, problems)))
 
     @property
     def objective(self) -> Objective:
@@ -64,7 +71,7 @@ class Project:
 
 
 def _is_project(path: Path) -> bool:
-    has_oracle = os.path.isfile(path / "oracle.json")
+    has_oracle = os.path.isfile(path / records.ORACLE_FILE)
     return has_oracle or next(path.glob("trial_*/trial.json"), None) is not None
 
 

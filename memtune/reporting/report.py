@@ -62,6 +62,7 @@ def _facts(project: Project, view: View) -> Iterator[str]:
                 f"The best is trial {as_text(trial.trial_id)}: {as_text(project.objective.name)} "
                 f"{as_text(trial.score)}{peak}, with {wording.values(trial.values) or 'no values'}."
             )
+    yield from (f"Warning: {problem}" for problem in project.problems)
     if view.device is None and project.trials:
         yield "No trial has memory figures. They come from searching with memtune.Tuner."
     elif view.left_out:

@@ -88,6 +88,8 @@ def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -
         lines.append(">= means at least: the trial was stopped there.")
     if not any(one.device for one in records):
         lines.append("There are no memory figures: those come from searching with memtune.")
+    elif bare := sum(one.status is not Status.RUNNING and not one.record.device for one in trials):
+        lines.append(f"The memory figures of {bare} of the {len(trials)} trials are missing.")
     if error := wording.prediction_error(trials, "Predicted peaks (pred.)"):
         lines.append(error)
     return Text("\n".join(["", *lines]))

@@ -28,7 +28,6 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Recor
         parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
     if record.reason is Reason.PREDICTED:  # It never got to have a peak.
         parts = [record.message or ""]
-    # keras-tuner's own lines count trials from one, and ids from zero.
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
 
 
@@ -85,7 +84,7 @@ def smallest_need(pruned: Mapping[str, Record]) -> str:
     trial_id = min(pruned, key=lambda one: pruned[one].need_bytes or float("inf"))
     record = pruned[trial_id]
     if record.need_bytes is None:
-        return f"Trial {trial_id}: {record.message}"
+        return f"Trial {trial_id}: {record.message or 'It has no memory figures.'}"
     return (
         f"The smallest need seen was at least {format_size(record.need_bytes)}, in trial "
         f"{trial_id}. {record.message or 'It completed under an earlier budget.'}"

@@ -4,6 +4,7 @@ import functools
 
 import keras_tuner
 
+from memtune.tuning.grid import GridWalk
 from memtune.tuning.oracle import Oracle
 from memtune.tuning.stock_oracles import ADAPTED
 from memtune.tuning.storage import StoredOracle
@@ -22,7 +23,7 @@ def adopt(oracle: keras_tuner.Oracle) -> Oracle:
 
 @functools.cache
 def _pruning_class(kind: type) -> type:
-    """Puts `Oracle` above a class's own overrides, and `StoredOracle` beneath them."""
+    """Puts `Oracle` above a class's own overrides, and storage and the grid beneath them."""
     teacher = next((ours for stock, ours in ADAPTED.items() if issubclass(kind, stock)), Oracle)
     if issubclass(kind, teacher):
         return kind
@@ -30,4 +31,5 @@ def _pruning_class(kind: type) -> type:
         return teacher
     if issubclass(kind, Oracle):
         return type(kind.__name__, (kind, teacher), {"adopted_from": kind})
-    return type(kind.__name__, (teacher, kind, StoredOracle), {"adopted_from": kind})
+    beneath = [one for one in (GridWalk, StoredOracle) if issubclass(teacher, one)]
+    return type(kind.__name__, (teacher, kind, *beneath), {"adopted_from": kind})

@@ -10,11 +10,12 @@ from memtune.errors import BudgetError
 from memtune.isolation.limits import Limits
 from memtune.records import Record
 from memtune.reporting import wording
+from memtune.tuning import grid
 from memtune.tuning.conductor import Conductor
 from memtune.tuning.objectives import MemoryObjective
 from memtune.tuning.options import Options
-from memtune.tuning.oracle import Oracle
-from memtune.tuning.upstream import TrialStatus
+from memtune.tuning.oracle import Oracle, has_infinite_score
+from memtune.tuning.upstream import Trial, TrialStatus
 
 
 def of_device(objective: keras_tuner.Objective, options: Options, conductor: Conductor) -> None:
@@ -46,13 +47,14 @@ def _say(text: str) -> None:
 
 
 def after_search(oracle: Oracle) -> None:
-    """Warns if the budget cut the search short.
+    """Says if the budget or the search space cut the search short.
 
     Raises:
         BudgetError: If the budget left it with no result at all.
     """
     budget = _describe(oracle.memory_limits)
-    failures = sum(trial.status == TrialStatus.FAILED for trial in oracle.trials.values())
+    trials = [trial for key, trial in oracle.trials.items() if key not in oracle.lost_trials]
+    failures = sum(trial.status == TrialStatus.FAILED for trial in trials)
     too_large = {
         trial_id: oracle.memory_records.get(trial_id, Record())
         for trial_id, trial in oracle.trials.items()
@@ -73,6 +75,28 @@ def after_search(oracle: Oracle) -> None:
             "space.",
             stacklevel=3,
         )
+    elif oracle.max_trials and (left := oracle.remaining_trials()):
+        _say(_ran_out(oracle, oracle.max_trials - left, trials))
+    if oracle.best_trial_id is None and (infinite := sum(map(has_infinite_score, trials))):
+        warnings.warn(
+            f"There is no best trial: {infinite} of the {len(trials)} had an infinite objective, "
+            "which counts as failed. Check how the objective is computed.",
+            stacklevel=3,
+        )
+
+
+def _ran_out(oracle: Oracle, counted: int, trials: list[Trial]) -> str:
+    pruned = len(trials) - counted
+    text = (
+        f"The search ended after {counted} of max_trials={oracle.max_trials} trials"
+        + (f", and {pruned} more that did not fit" if pruned else "")
+        + ": it found no untried values left in the search space."
+    )
+    tried = [trial.hyperparameters.values for trial in trials]
+    is_random = isinstance(oracle, keras_tuner.oracles.RandomSearchOracle)
+    if is_random and grid.first_untried(oracle.hyperparameters.space, tried) is not None:
+        text += " Random draws missed the last few; memtune.GridSearch tries every combination."
+    return text
 
 
 def _describe(limits: Limits | None) -> str:

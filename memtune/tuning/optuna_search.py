@@ -9,6 +9,7 @@ import copy
 import importlib.util
 import itertools
 import logging
+import math
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -111,12 +112,22 @@ class OptunaOracle(Oracle, ExactValueHooks):
         """Returns the name of this project's own study, or one that no other has."""
         studies = optuna.get_all_study_summaries(self._storage, False) if self._storage else []
         for study in studies:
-            if study.user_attrs.get(_TERMS) == terms:
+            if study.user_attrs.get(_TERMS) == terms and not self._is_outdated(study.study_name):
                 return study.study_name
         taken = {study.study_name for study in studies}
         first = self.project_path.name
         names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
         return next(name for name in names if name not in taken)
+
+    def _is_outdated(self, name: str) -> bool:
+        """Tells whether a stored study has a result that the project has lost or has failed."""
+        assert self._storage is not None
+        study = optuna.load_study(study_name=name, storage=self._storage)
+        kept = self.trials.keys() - self.lost_trials
+        return any(
+            one.user_attrs[_TRIAL_ID] not in kept or any(map(math.isinf, one.values))
+            for one in _completed_here(study)
+        )
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         super().begin_search(most_pruned_in_a_row, keep_checkpoints)
@@ -207,9 +218,11 @@ class OptunaOracle(Oracle, ExactValueHooks):
         record = self.memory_records.get(trial.trial_id, Record())
         excess = (edge.load_of(record, self.memory_limits) or 0) - 1
         excess = max(excess, _LEAST_EXCESS) if state is TrialState.PRUNED else excess
+        constraints = {_CONSTRAINT: excess} if self._is_constrained() else {}
         if asked := self._asked.pop(trial.trial_id, None):
             self._record_params(asked, trial.hyperparameters.values)  # Those declared meanwhile.
-            asked.set_constraint(_CONSTRAINT, excess)
+            for name, value in constraints.items():
+                asked.set_constraint(name, value)
             self._end(asked, figures, state)
             return
         params = self._params(trial.hyperparameters.values)
@@ -219,16 +232,35 @@ class OptunaOracle(Oracle, ExactValueHooks):
             params={one.name: param for one, param in params},
             distributions={one.name: one.distribution for one, _ in params},
             user_attrs={_TRIAL_ID: trial.trial_id},
-            constraints={_CONSTRAINT: excess},
+            constraints=constraints,
         )
         self.study.add_trial(finished)
+
+    def _is_constrained(self) -> bool:
+        """Tells whether the study has a budget. `GPSampler` needs one answer for all its trials."""
+        if earlier := _completed_here(self.study):
+            return _CONSTRAINT in earlier[0].constraints
+        if limits := self.memory_limits:
+            return bool(limits.gpu_bytes or limits.ram_bytes)
+        return any(one.budget_bytes for one in self.memory_records.values())
 
     def _end(
         self, trial: optuna.Trial | int, figures: list[float] | None, state: TrialState
     ) -> None:
         # A sampler that has been through its grid calls `stop`, which works only in `optimize`.
-        with patched(self.study, "stop", lambda: setattr(self, "_is_exhausted", True)):
-            self.study.tell(trial, figures, state)
+        with (
+            patched(self.study, "stop", lambda: setattr(self, "_is_exhausted", True)),
+            warnings.catch_warnings(),
+        ):
+            # `CmaEsSampler` ignores constraints, but its proposals are kept to the budget here.
+            warnings.filterwarnings("ignore", "Constraints have been set, but")
+            try:
+                self.study.tell(trial, figures, state)
+            except KeyError as error:
+                # Optuna 5.0's `GridSampler` looks for a queued trial's place on its grid, if one
+                # place is left. The study has taken the result all the same.
+                if error.args != ("grid_id",):
+                    raise
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "project_id": self._project_id}
@@ -236,6 +268,12 @@ class OptunaOracle(Oracle, ExactValueHooks):
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         self._project_id = state.get("project_id", self._project_id)
+
+
+def _completed_here(study: optuna.Study) -> list[FrozenTrial]:
+    """Returns a study's completed trials, without those that the user has added."""
+    completed = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+    return [one for one in completed if _TRIAL_ID in one.user_attrs]
 
 
 class _Chosen(optuna.samplers.RandomSampler):
@@ -304,6 +342,6 @@ class OptunaSearch(Tuner):
 
     @property
     def study(self) -> optuna.Study:
-        """The Optuna study. A trial's "memory" constraint is its share of the budget, less 1."""
+        """The Optuna study. With a budget, its "memory" constraint is the share used, less 1."""
         study: optuna.Study = self.oracle.study
         return study

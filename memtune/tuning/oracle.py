@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import keras_tuner
 
+from memtune import records
 from memtune.budget import to_mib
 from memtune.isolation.limits import Limits
 from memtune.patching import patched
@@ -47,6 +49,7 @@ class Oracle(StoredOracle):
         self.memory_objectives = objectives.peaks_in(self.objective)
         self.objective: keras_tuner.Objective = objectives.ranking(self.objective)
         self.memory_records = {}
+        self.lost_trials = set()
         self.memory_limits: Limits | None = None
         self.pruned_in_a_row = 0
         self._most_pruned_in_a_row: int | None = None
@@ -80,6 +83,10 @@ class Oracle(StoredOracle):
             if trial.status == TrialStatus.STOPPED
         }
 
+    def uncounted_trials(self) -> set[str]:
+        """Returns the trials that do not use up `max_trials`: the pruned, and the lost."""
+        return self.lost_trials | self.pruned_records().keys()
+
     @property
     def has_given_up(self) -> bool:
         """Whether so many trials in a row were pruned that the search is over."""
@@ -103,7 +110,7 @@ class Oracle(StoredOracle):
                     self.end_order.remove(self.retry_queue[-1])
             max_trials = self.max_trials
             if max_trials:
-                self.max_trials: int | None = _Allowance(max_trials, len(self.pruned_records()))
+                self.max_trials: int | None = _Allowance(max_trials, len(self.uncounted_trials()))
             try:
                 return super().create_trial(tuner_id)
             finally:
@@ -113,7 +120,7 @@ class Oracle(StoredOracle):
         """Returns how many more trials may be run, not counting those that get pruned."""
         if not self.max_trials:
             return None
-        return max(0, self.max_trials + len(self.pruned_records()) - len(self.trials))
+        return max(0, self.max_trials + len(self.uncounted_trials()) - len(self.trials))
 
     def update_trial(self, trial_id: str, metrics: Mapping[str, Any], step: float = 0) -> Trial:
         """See `keras_tuner.Oracle.update_trial`."""
@@ -217,9 +224,8 @@ class Oracle(StoredOracle):
         last, most = self.trials[self.end_order[-1]], self.max_consecutive_failed_trials
         started = (self.trials[trial_id] for trial_id in self.start_order)
         unpruned = (trial for trial in started if trial.status != TrialStatus.STOPPED)
-        runs = (list(run) for _, run in itertools.groupby(unpruned, lambda trial: trial.status))
-        is_failure = last.status == TrialStatus.FAILED
-        if is_failure and most and any(last in run and len(run) >= most for run in runs):
+        runs = (list(run) for _, run in itertools.groupby(unpruned, _is_failure))
+        if _is_failure(last) and most and any(last in run and len(run) >= most for run in runs):
             self.save_trial(last)
             # In keras-tuner's words, which users' programs and searches of the web look for.
             raise RuntimeError(
@@ -228,7 +234,7 @@ class Oracle(StoredOracle):
             )
 
     def get_best_trials(self, num_trials: int = 1) -> list[Trial]:
-        """Returns the best trials, but none that was pruned or is over the present budget."""
+        """Returns the best trials, but none that is pruned, over the budget or scored infinite."""
         ranked = super().get_best_trials(len(self.trials))
         eligible = (trial for trial in ranked if self._may_be_best(trial))
         return [trial for _, trial in zip(range(num_trials), eligible, strict=False)]
@@ -241,6 +247,8 @@ class Oracle(StoredOracle):
 
     def _may_be_best(self, trial: Trial) -> bool:
         record, limits = self.memory_records.get(trial.trial_id, Record()), self.memory_limits
+        if trial.trial_id in self.lost_trials or has_infinite_score(trial):
+            return False
         if trial.status != TrialStatus.COMPLETED or limits is None:
             return bool(trial.status != TrialStatus.STOPPED)
         if (
@@ -275,22 +283,33 @@ class Oracle(StoredOracle):
         print(describe(trial, record))
 
 
+def has_infinite_score(trial: Trial) -> bool:
+    """Tells whether a trial failed for that reason."""
+    return trial.score is not None and math.isinf(trial.score)
+
+
+def _is_failure(trial: Trial) -> bool:
+    # Programs return an infinite score to reject a candidate, and that does not stop keras-tuner.
+    return trial.status == TrialStatus.FAILED and not has_infinite_score(trial)
+
+
 def describe(trial: Trial, record: Record) -> str:
     """Returns the line that says how a trial ended, with its peak against the budget."""
     if trial.status == TrialStatus.COMPLETED:
         return wording.trial_line(trial.trial_id, Status.COMPLETED, trial.score, record)
     status = Status.PRUNED if record.is_pruned else Status.FAILED
     record = dataclasses.replace(record, reason=record.reason or Reason.ERROR)
-    return wording.trial_line(trial.trial_id, status, None, record)
+    score = trial.score if records.fault_of_score(trial.score) else None
+    return wording.trial_line(trial.trial_id, status, score, record)
 
 
 class _Allowance(int):
-    """`max_trials` plus the pruned trials. keras-tuner pads ids to the length of its text."""
+    """`max_trials` plus the uncounted trials. keras-tuner pads ids to the length of its text."""
 
     _text: str
 
-    def __new__(cls, max_trials: int, pruned: int) -> Self:
-        allowance = super().__new__(cls, max_trials + pruned)
+    def __new__(cls, max_trials: int, uncounted: int) -> Self:
+        allowance = super().__new__(cls, max_trials + uncounted)
         allowance._text = str(max_trials)
         return allowance
 

@@ -10,9 +10,10 @@ import numpy as np
 from memtune.patching import patched
 from memtune.tuning import edge
 from memtune.tuning.edge import Edge
+from memtune.tuning.grid import GridWalk
 from memtune.tuning.oracle import Oracle
 from memtune.tuning.storage import StoredOracle
-from memtune.tuning.upstream import GridHooks, HyperbandHooks, Trial, TrialStatus
+from memtune.tuning.upstream import HyperbandHooks, Trial, TrialStatus
 
 Proposal = dict[str, Any]
 
@@ -28,11 +29,16 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
 
     _cut_to: dict[int, int] | None = None
 
+    def reload(self) -> None:
+        super().reload()
+        for bracket in self.brackets:
+            self._take_out_pruned(bracket["rounds"])
+
     def populate_space(self, trial_id: str) -> Proposal:
         for bracket in self.brackets:
             self._take_out_pruned(bracket["rounds"])
         proposal: Proposal = super().populate_space(trial_id)
-        if proposal["status"] == TrialStatus.STOPPED and self.pruned_records():
+        if proposal["status"] == TrialStatus.STOPPED and self.uncounted_trials():
             # The space has run out of replacements, so the brackets make do with what they have.
             sizes = {one["bracket_num"]: len(one["rounds"][0]) for one in self.brackets}
             with patched(self, "_cut_to", sizes):
@@ -40,9 +46,9 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
         return proposal
 
     def _take_out_pruned(self, rounds: list[list[dict[str, Any]]]) -> None:
-        """Takes out each pruned trial with those it was promoted from, which would be again."""
-        unwanted = set(self.pruned_records())
-        for entries in reversed(rounds):
+        """Takes out each pruned or lost trial, with those that it was promoted from."""
+        unwanted = self.uncounted_trials()
+        for entries in reversed(rounds):  # A parent that stayed would be promoted again.
             unwanted |= {entry["past_id"] for entry in entries if entry["id"] in unwanted}
             entries[:] = [entry for entry in entries if entry["id"] not in unwanted]
 
@@ -81,25 +87,8 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
         return needed
 
 
-class GridSearchOracle(Oracle, GridHooks, StoredOracle):
-    """Resumes, which keras-tuner's grid cannot: it forgets where it was."""
-
-    def populate_space(self, trial_id: str) -> Proposal:
-        for running in self.ongoing_trials.values():
-            self.walk_on_from(running.trial_id)
-        proposal: Proposal = super().populate_space(trial_id)
-        return proposal
-
-    def reload(self) -> None:
-        super().reload()
-        orders = {hp.name: [hp.default, *hp.values] for hp in self.hyperparameters.space}
-
-        def place(trial_id: str) -> list[int]:
-            values = self.with_defaults(self.trials[trial_id].hyperparameters.values)
-            # Another algorithm's trial may be off the grid.
-            return [[*order, values[name]].index(values[name]) for name, order in orders.items()]
-
-        self.restore_walk(sorted(self.trials, key=place), self.end_order)
+class GridSearchOracle(Oracle, GridWalk, StoredOracle):
+    """Resumes, and serves several workers without missing or repeating a combination."""
 
 
 class BayesianOptimizationOracle(

@@ -5,9 +5,11 @@ left to their subclasses, which touch nothing private.
 """
 
 import contextlib
+import errno
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +23,10 @@ from keras_tuner.src.engine import metrics_tracking, tuner_utils
 from keras_tuner.src.engine import oracle as stock_oracle
 from keras_tuner.src.engine.objective import MultiObjective
 from keras_tuner.src.engine.trial import Trial, TrialStatus
-from keras_tuner.src.tuners.gridsearch import LinkedList
 
 from memtune import files
 from memtune.backends import keras_state
-from memtune.errors import ProjectError
+from memtune.errors import MissingFileError, ProjectError
 from memtune.patching import patched
 
 __all__ = ["MultiObjective", "Trial", "TrialStatus"]
@@ -35,6 +36,9 @@ Show = Callable[[Trial, Callable[[], None]], None]
 
 CHECKPOINT_FILE = "checkpoint.weights.h5"
 SAVERS = (tuner_utils.SaveBestEpoch,)
+
+_BUILD_CONFIG_FILE = "build_config.json"
+_SAVE_WEIGHTS = keras.Model.save_weights
 
 # keras-tuner imports this in every trial on TensorFlow. From here, the template does it once.
 if keras.config.backend() == "tensorflow":
@@ -113,7 +117,7 @@ class OracleHooks(keras_tuner.Oracle):
 
     def mark_untried(self, trial: Trial) -> None:
         """Lets a trial's values be drawn again."""
-        self._tried_so_far.discard(self._id_to_hash[trial.trial_id])
+        self._tried_so_far.discard(self._id_to_hash.pop(trial.trial_id, None))
 
     def random_values(self) -> dict[str, Any] | None:
         """Draws values that have not been tried; `None` if there seem to be none left."""
@@ -135,12 +139,20 @@ class OracleHooks(keras_tuner.Oracle):
         """Raises if too many trials in a row have failed."""
         raise NotImplementedError
 
+    def check_score(self, trial: Trial) -> None:
+        """May change the status of a trial that has just been scored."""
+        raise NotImplementedError
+
     def needs_objective(self) -> bool:
         """Tells whether a trial's own metrics must include the objective."""
         raise NotImplementedError
 
     def _save_trial(self, trial: Trial) -> None:
         self.save_trial(trial)
+
+    def _retry(self, trial: Trial) -> bool:
+        self.check_score(trial)
+        return bool(super()._retry(trial))
 
     def _check_consecutive_failures(self) -> None:
         self.check_failures()
@@ -151,13 +163,22 @@ class OracleHooks(keras_tuner.Oracle):
 
 
 class _Display(stock_oracle.Display):
+    """Calls a trial by its id, as the table does. keras-tuner counts from one instead."""
+
     begun: Show
     ended: Show
 
     def on_trial_begin(self, trial: Trial) -> None:
-        stock_report = super().on_trial_begin
+        def report() -> None:
+            print(f"\nSearch: Running Trial #{trial.trial_id}\n")
+            self.show_hyperparameter_table(trial)
+            print()
+
         if self.verbose >= 1:
-            self.begun(trial, lambda: stock_report(trial))
+            self.trial_number[trial.trial_id] = trial.trial_id
+            self.trial_start[trial.trial_id] = now = datetime.now()
+            self.search_start: datetime | None = self.search_start or now
+            self.begun(trial, report)
 
     def on_trial_end(self, trial: Trial) -> None:
         stock_report = super().on_trial_end
@@ -195,32 +216,6 @@ class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
         before = self.brackets
         super()._remove_completed_brackets()
         self._brackets = [one for one in before if one in self.brackets or not self.is_settled(one)]
-
-
-class GridHooks(keras_tuner.oracles.GridSearchOracle):
-    """The grid's place in its walk, which keras-tuner neither saves nor restores."""
-
-    def restore_walk(self, in_grid_order: Iterable[str], ended: Iterable[str]) -> None:
-        """Goes on from these trials."""
-        self._ordered_ids = LinkedList()
-        for trial_id in in_grid_order:
-            self._ordered_ids.insert(trial_id)
-        self._populate_next = list(ended)
-
-    def walk_on_from(self, trial_id: str) -> None:
-        """Lets the combination after a trial's be proposed while that trial is still running."""
-        if trial_id not in self._populate_next:
-            self._populate_next.append(trial_id)
-
-    def with_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Adds the hyperparameters that a trial ended too early to declare."""
-        return {**{hp.name: hp.default for hp in self.hyperparameters.space}, **values}
-
-    def _get_next_combination(self, values: Mapping[str, Any]) -> Any:
-        return super()._get_next_combination(self.with_defaults(values))
-
-    def _compare(self, a: Mapping[str, Any], b: Mapping[str, Any]) -> Any:
-        return super()._compare(a, self.with_defaults(b))
 
 
 class ExactValueHooks(keras_tuner.Oracle):
@@ -267,22 +262,41 @@ def deleting_nothing() -> contextlib.AbstractContextManager[None]:
     return patched(stock_io, "rmtree", lambda path: None)
 
 
-def naming_damaged_checkpoints() -> contextlib.AbstractContextManager[None]:
-    """Makes a trial's weights that cannot be read an error that names the file and the remedy."""
-    load = keras.Model.load_weights
+@contextlib.contextmanager
+def naming_damaged_checkpoints() -> Iterator[None]:
+    """Makes a trial's files that cannot be loaded an error that names the file and the remedy."""
+    load_weights, load_json = keras.Model.load_weights, utils.load_json
+    remedy = "Restore it, or delete the trial's folder to go on without that trial."
+
+    def missing(path: Any) -> MissingFileError:
+        return MissingFileError(
+            f"{path} is missing: it was deleted, or the trial never saved it. Restore it, or train "
+            "the model again from the trial's hyperparameters."
+        )
 
     def load_or_explain(model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return load(model, filepath, *args, **kwargs)
+            return load_weights(model, filepath, *args, **kwargs)
         except OSError as error:
-            if Path(filepath).name != CHECKPOINT_FILE or isinstance(error, FileNotFoundError):
+            if Path(filepath).name != CHECKPOINT_FILE:
                 raise
-            raise ProjectError(
-                f"{filepath} is damaged ({error}). Restore it, or delete the trial's folder to go "
-                "on without that trial."
-            ) from error
+            if isinstance(error, FileNotFoundError):
+                raise missing(filepath) from error
+            raise ProjectError(f"{filepath} is damaged ({error}). {remedy}") from error
 
-    return patched(keras.Model, "load_weights", load_or_explain)
+    def read_or_explain(path: Any) -> Any:
+        if Path(path).name != _BUILD_CONFIG_FILE:
+            return load_json(path)
+        if not os.path.exists(path):
+            raise missing(path)
+        with files.reading_json(path, remedy) as config:
+            return config
+
+    with (
+        patched(keras.Model, "load_weights", load_or_explain),
+        patched(utils, "load_json", read_or_explain),
+    ):
+        yield
 
 
 def tuner_file(tuner: keras_tuner.Tuner) -> str:
@@ -312,15 +326,24 @@ def run_and_report(
     kwargs: dict[str, Any],
     check_results: bool,
 ) -> None:
-    """Calls `run_trial` and gives its results to the oracle. Every file is replaced in one step."""
+    """Calls `run_trial` and gives its results to the oracle. Files are replaced in one step."""
     save_in_place = tuner_utils.SaveBestEpoch._save_model
 
     def save_checkpoint(callback: Any) -> None:
-        with (
-            files.replacing(callback.filepath) as partial,
-            patched(callback, "filepath", os.fspath(partial)),
-        ):
+        if getattr(callback.model.save_weights, "__func__", None) is _SAVE_WEIGHTS:
+            with (
+                files.replacing(callback.filepath) as partial,
+                patched(callback, "filepath", os.fspath(partial)),
+            ):
+                save_in_place(callback)
+            return
+        # A model's own method may derive other names from this one, so it gets the real one.
+        try:
             save_in_place(callback)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise
+            raise files.cannot_write(callback.filepath, error) from error
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(tuner_utils.SaveBestEpoch, "_save_model", save_checkpoint))
