@@ -7,6 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import IO, Any
 
+# In a virtual environment on Windows, `sys.executable` only starts the real one, as its child.
+_HAS_LAUNCHER = sys.platform == "win32"
+
 _BOOT = """\
 import json, os, sys
 module, path, handles = json.loads(sys.argv[1])
@@ -54,5 +57,10 @@ def start_attached(
         handles = options["pass_fds"] = list(descriptors)
     path = [os.path.abspath(entry) for entry in sys.path]
     flags = ["-P", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
-    command = [sys.executable, *flags, "-c", _BOOT, json.dumps([module, path, handles])]
+    python = sys.executable
+    if _HAS_LAUNCHER and (real := getattr(sys, "_base_executable", python)) != python:
+        # As `multiprocessing` does, so that the process that is watched is the one that computes.
+        options["env"] = {**options.get("env", os.environ), "__PYVENV_LAUNCHER__": python}
+        python = real
+    command = [python, *flags, "-c", _BOOT, json.dumps([module, path, handles])]
     return subprocess.Popen(command, **options)
