@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 
 from memtune.backends.base import Backend
@@ -15,6 +16,24 @@ NAMES = tuple(_CLASSES)
 
 def current() -> Backend:
     """Returns the back end that Keras is using, imported but not started.
+
+    Raises:
+        MemtuneError: If memtune does not support it, or `tf.keras` is Keras 2.
+    """
+    backend = of_any_keras()
+    is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+    if is_legacy and backend.name == "tensorflow":
+        raise MemtuneError(
+            "TF_USE_LEGACY_KERAS is set, which makes tf.keras the old Keras 2 (tf_keras). memtune "
+            "needs Keras 3, and so does keras-tuner where Keras 3 is installed. Unset the variable "
+            "before TensorFlow is imported, and build the model with Keras 3. To limit and measure "
+            "Keras 2 code, use memtune.configure, memtune.track or the command memtune run."
+        )
+    return backend
+
+
+def of_any_keras() -> Backend:
+    """Returns the same, for work that touches no model and so suits Keras 2 code too.
 
     Raises:
         MemtuneError: If memtune does not support it.

@@ -39,7 +39,7 @@ def configure(
     """
     global _in_force
     request = Request.parse(max_gpu_mb=max_gpu_mb, allocation=allocation, gpus=gpus)
-    backend = backends.current()
+    backend = backends.of_any_keras()
     if request == _in_force:
         return
     if _in_force is not None:
