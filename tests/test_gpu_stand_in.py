@@ -151,7 +151,9 @@ def test_cuda_is_asked_for_its_own_order_and_for_mig_instances(stand_in_librarie
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_libraries["cuda.c"].parent))
     assert cards.visible_cards() == [
-        nvml.Card("GPU-aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa", "Fast0", 8 * 2**30),
+        nvml.Card(
+            "GPU-aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa", "Fast0", 8 * 2**30, is_integrated=True
+        ),
         nvml.Card("MIG-cccccccc-cccc-cccc-cccc-cccccccccccc", "Fast1", 7 * 2**30),
     ]
 

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import os
+import platform
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from memtune import importing
+from memtune.backends import notes
 from memtune.backends.dataflow import Step
 from memtune.errors import DeviceError
 from memtune.importing import Around
@@ -34,8 +36,8 @@ class Gpus:
     Attributes:
         indices: Each card's place among those that ``CUDA_VISIBLE_DEVICES`` leaves visible.
         limit_bytes: The allocator's cap on each card; empty for no cap.
-        reserve: Whether the cap is taken whole at the start, rather than as needed.
-        are_hidden: Whether the machine has cards, of which the run may use none.
+        reserve: Whether the cap, or with none the GPU, is taken at the start and not as needed.
+        are_hidden: Whether the run must stay on the CPU, though the machine may have accelerators.
     """
 
     cards: tuple[Card, ...] = ()
@@ -122,6 +124,8 @@ class Backend(abc.ABC):
 
     Attributes:
         cuda_advice: How to give it the libraries that it needs for a card.
+        has_cuda_on_windows: Whether it can use a GPU on Windows, outside WSL 2.
+        rounds_peaks_up: Whether its allocator counts the unused end of a block as in use.
         can_reserve: Whether it can take its whole cap at the start.
         array_copies: How many copies of a whole input array `fit` is likely to make.
     """
@@ -129,6 +133,8 @@ class Backend(abc.ABC):
     name: str
     title: str
     cuda_advice: str
+    has_cuda_on_windows = False
+    rounds_peaks_up = False
     can_reserve = True
     can_reset_peaks = True
     array_copies = 0
@@ -183,10 +189,12 @@ class Backend(abc.ABC):
         Raises:
             DeviceError: If it cannot use the cards.
         """
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in gpus.cards)
+        if gpus.cards or gpus.are_hidden:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in gpus.cards)
         self._take_over(settings, seed)
         self.take_cards(dataclasses.replace(gpus, indices=tuple(range(len(gpus.cards)))))
         self.check_usable(self._run_first_operation(), gpus)
+        self._say_what_is_measured(gpus)
 
     def start_in_caller(self, gpus: Gpus) -> None:
         """Starts the back end on those cards with no cap, since a cap could never be lifted.
@@ -197,13 +205,27 @@ class Backend(abc.ABC):
         if not self.has_started():
             self.take_cards(dataclasses.replace(gpus, limit_bytes=()))
         in_use = self._run_first_operation()
-        if in_use > len(gpus.cards):
+        if in_use > len(gpus.cards) and (gpus.cards or gpus.are_hidden):
             raise DeviceError(
                 f'With isolation="inline", gpus= cannot take effect: {self.title} has already '
                 "started in this process, on other cards. Create the tuner before the first tensor "
                 'or model, or use isolation="process".'
             )
         self.check_usable(in_use, gpus)
+        self._say_what_is_measured(gpus)
+
+    def _say_what_is_measured(self, gpus: Gpus) -> None:
+        if gpus.cards and self.rounds_peaks_up:
+            notes.say_once(
+                f"GPU peaks on {self.title} are rounded up: its allocator may count a large tensor "
+                "as up to 128 MiB more than it is."
+            )
+        if not gpus.cards and (accelerator := self._accelerator()):
+            notes.say_once(
+                f"{self.title} computes on {accelerator}, whose memory memtune cannot limit or "
+                'measure. Runs are recorded as "cpu", and their figures and budgets are of host '
+                "memory only. To use the CPU, pass gpus=[]."
+            )
 
     def take_cards(self, gpus: Gpus) -> None:
         """Calls `limit`, and keeps TensorFlow off the cards if it only reads data here."""
@@ -215,9 +237,12 @@ class Backend(abc.ABC):
         """Makes it an error, and not a result, that work for a card would land on the CPU."""
         if usable < len(gpus.cards):
             names = ", ".join(card.name for card in gpus.cards)
+            cause = f"Usually its CUDA libraries are missing: {self.cuda_advice}"
+            if platform.system() == "Windows" and not self.has_cuda_on_windows:
+                cause = "It has no GPU build for native Windows: run your script under WSL 2"
             raise DeviceError(
                 f"{self.title} can use {usable} of the {len(gpus.cards)} visible GPUs ({names}). "
-                f"Usually its CUDA libraries are missing: {self.cuda_advice}. To use the CPU "
+                f"{cause}. To use the CPU "
                 'instead, pass gpus=[] or set CUDA_VISIBLE_DEVICES="".'
             )
 
@@ -236,6 +261,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def _run_first_operation(self) -> int:
         """Starts the back end, and returns the number of cards that it computes on."""
+
+    @abc.abstractmethod
+    def _accelerator(self) -> str | None:
+        """Names what the started backend computes on, unless that is the CPU."""
 
     def arrays_on_host(self) -> AbstractContextManager[None]:
         """Makes `fit` and `evaluate` keep whole input arrays off the card."""

@@ -42,6 +42,10 @@ class Limits:
         )
         return dataclasses.replace(self, gpus=gpus)
 
+    def reserving(self) -> Self:
+        """Returns the limits of a run that takes its whole cap, or with none its GPU, at once."""
+        return dataclasses.replace(self, gpus=dataclasses.replace(self.gpus, reserve=True))
+
     def for_device(self, device: str | None) -> Self | None:
         """Returns the limits that hold for a record of that device; `None` if it is not here."""
         singles = (self.on_cards([place]) for place in range(len(self.gpus.cards)))
@@ -129,7 +133,7 @@ class Request:
         budgets = [(size.bytes_of(total), name) for name, size in host_sizes.items() if size]
         ram_bytes, ram_argument = min(budgets) if budgets else (None, "max_ram_mb")
         caps = tuple(_cap(self.max_gpu, card) for card in cards) if self.max_gpu else ()
-        are_hidden = not cards and bool(nvml.list_cards())
+        are_hidden = not cards and (self.gpus == () or bool(visible or nvml.list_cards()))
         gpus = Gpus(cards, indices, caps, self.reserve and bool(cards), are_hidden)
         return Limits(gpus, ram_bytes, ram_argument, self.seconds)
 

@@ -1,11 +1,10 @@
 """Finding out, before the first run, that a budget cannot be met."""
 
-import functools
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 
+from memtune.backends import notes
 from memtune.backends.base import Gpus
 from memtune.budget import MIB, Size, format_size
 from memtune.errors import BudgetError
@@ -95,12 +94,7 @@ def doubts_about_share(gpus: Gpus, size: Size | None) -> Iterator[str]:
 def say_if_held_against_host(request: Request, limits: Limits) -> None:
     """Says, once in a process, that `max_gpu_mb` means something else here."""
     if request.max_gpu and not limits.gpus.cards:
-        _say_once("No GPU, so max_gpu_mb is held against host memory.")
-
-
-@functools.cache
-def _say_once(text: str) -> None:
-    print(f"memtune: {text}", file=sys.stderr)
+        notes.say_once("No GPU, so max_gpu_mb is held against host memory.")
 
 
 def _check_size(card: Card, cap: int, reserve: bool) -> None:

@@ -25,6 +25,26 @@ def visible_cards() -> list[Card]:
     return _ask_cuda() or _apply(setting, nvml.list_cards())
 
 
+def smallest_size(count: int) -> int | None:
+    """Returns the size of the smallest of the first `count` visible GPUs, if each one's is known.
+
+    CUDA may show a process only one MIG instance, so each that is named is looked at by itself.
+    """
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if "MIG-" in setting:
+        found = []
+        try:
+            for entry in setting.split(",")[:count]:
+                os.environ["CUDA_VISIBLE_DEVICES"] = entry
+                found += visible_cards()
+        finally:
+            os.environ["CUDA_VISIBLE_DEVICES"] = setting
+    else:
+        found = visible_cards()[:count]
+    sizes = [card.total_bytes for card in found if card.total_bytes]
+    return min(sizes) if 0 < count == len(sizes) else None
+
+
 def has_started_cuda() -> bool:
     """Tells whether any library has started the CUDA driver in this process, without doing so."""
     try:

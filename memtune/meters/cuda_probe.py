@@ -11,20 +11,24 @@ import uuid
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
+_ATTRIBUTE_INTEGRATED = 18
 
-def _describe(driver: ctypes.CDLL, ordinal: int) -> tuple[str, str, int | None]:
-    device = ctypes.c_int()
+
+def _describe(driver: ctypes.CDLL, ordinal: int) -> tuple[str, str, int | None, bool]:
+    device, is_integrated = ctypes.c_int(), ctypes.c_int()
     name = ctypes.create_string_buffer(256)
     total = ctypes.c_size_t()
     whole, instance = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
     driver.cuDeviceGet(ctypes.byref(device), ordinal)
     driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    driver.cuDeviceGetAttribute(ctypes.byref(is_integrated), _ATTRIBUTE_INTEGRATED, device)
     # Only the second version tells a MIG instance from the card that it is part of.
     driver.cuDeviceGetUuid(whole, device)
     driver.cuDeviceGetUuid_v2(instance, device)
     prefix = "GPU" if whole.raw == instance.raw else "MIG"
-    return f"{prefix}-{uuid.UUID(bytes=instance.raw)}", name.value.decode(), total.value or None
+    identity = f"{prefix}-{uuid.UUID(bytes=instance.raw)}"
+    return identity, name.value.decode(), total.value or None, bool(is_integrated.value)
 
 
 def _main() -> None:

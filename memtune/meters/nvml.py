@@ -15,11 +15,16 @@ _started_in_pid: int | None = None
 
 @dataclass(frozen=True)
 class Card:
-    """An NVIDIA GPU, or one MIG instance of it."""
+    """An NVIDIA GPU, or one MIG instance of it.
+
+    Attributes:
+        is_integrated: Whether its memory is the host's, as on a Jetson or a GB10.
+    """
 
     uuid: str
     name: str
     total_bytes: int | None
+    is_integrated: bool = False
 
 
 def _start() -> None:

@@ -2,12 +2,16 @@
 
 memtune's own back end code runs unchanged. Only its view of `tf.config` is replaced, with one that
 shows the stand-in cards and passes their limit and statistics on to the CPU's allocator.
+
+Left alone, that allocator always grows and rounds up. With `bfc.c` preloaded, it takes the options
+that TensorFlow would have given to a GPU's.
 """
 
 import os
 from pathlib import Path
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from memtune.backends.tensorflow import backend
 
@@ -47,11 +51,15 @@ class _Overlay:
 
 
 def _uuids():
-    return [uuid for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if uuid]
+    return [uuid for uuid in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if uuid]
 
 
 def _list_physical(kind):
     return _uuids() if kind == "GPU" else tf.config.list_physical_devices(kind)
+
+
+def _get_visible(kind=None):
+    return _uuids() if kind == "GPU" else tf.config.get_visible_devices(kind)
 
 
 def _list_logical(kind):
@@ -79,7 +87,7 @@ def show_cards():
         set_logical_device_configuration=_set_limit,
         get_logical_device_configuration=_get_limit,
         set_visible_devices=lambda devices, kind: None,
-        get_visible_devices=_list_physical,
+        get_visible_devices=_get_visible,
     )
     backend.tf = _Overlay(tf, config=config)
 
@@ -87,6 +95,13 @@ def show_cards():
 class StandInTensorFlow(backend.TensorFlow):
     def __init__(self, **listed_as):
         self.listed_as = listed_as
+
+    def limit(self, gpus):
+        super().limit(gpus)
+        if not gpus.limit_bytes and "STAND_IN_FREE_MIB" in os.environ:  # A GPU's own limit.
+            os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = os.environ["STAND_IN_FREE_MIB"]
+        options = context.context().config.gpu_options.experimental
+        os.environ["STAND_IN_FRAGMENTATION"] = repr(options.internal_fragmentation_fraction)
 
     def start(self, gpus, settings, seed):
         show_cards()

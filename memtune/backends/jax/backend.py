@@ -23,6 +23,7 @@ class Jax(Backend):
     title = "JAX"
     cuda_advice = 'pip install "jax[cuda13]", or "jax[cuda12]" for an older driver'
     can_reset_peaks = False
+    rounds_peaks_up = True
 
     def has_started(self) -> bool:
         return upstream.has_started()
@@ -68,11 +69,16 @@ class Jax(Backend):
                 os.environ.pop(name, None)
             os.environ[_FRACTION] = repr(min(gpus.shares()))  # There is one for all the cards.
         elif _OLD_FRACTION not in os.environ:
-            os.environ.setdefault(_FRACTION, "1.0")  # Or growth would end at three quarters.
+            # Or it would end at three quarters. The CUDA libraries need a part of what is left.
+            os.environ.setdefault(_FRACTION, "0.9" if gpus.reserve else "1.0")
 
     def _run_first_operation(self) -> int:
         [device] = (jax.numpy.zeros(1) + 1).block_until_ready().devices()
         return len(_cards()) if device.platform == "gpu" else 0
+
+    def _accelerator(self) -> str | None:
+        [device] = jax.numpy.zeros(1).devices()
+        return None if device.platform == "cpu" else str(device.device_kind)
 
     def gpu_use(self) -> list[CardUse]:
         statistics = [card.memory_stats() for card in _cards()] if self.has_started() else []

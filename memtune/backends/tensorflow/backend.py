@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from memtune.backends.base import Backend, Gpus, Tracer
-from memtune.backends.tensorflow import upstream
+from memtune.backends.tensorflow import allocator, upstream
 from memtune.budget import MIB
 from memtune.importing import Around
 from memtune.meters.nesting import CardUse
@@ -65,6 +65,7 @@ class TensorFlow(Backend):
         return {
             "tensor_float_32": tf.config.experimental.tensor_float_32_execution_enabled(),
             "eager_functions": tf.config.functions_run_eagerly(),
+            "hides_gpus": self.visible_gpus() == [],
             "logical_cpus": self._count_logical_cpus(),
             **private,
         }
@@ -81,6 +82,8 @@ class TensorFlow(Backend):
         upstream.apply_private_settings(settings)
         if settings["seeded"]:  # A global seed also changes how unseeded operations behave.
             tf.random.set_seed(seed)
+        if settings["hides_gpus"]:
+            tf.config.set_visible_devices([], "GPU")
         if settings["logical_cpus"] > 1:
             tf.config.set_logical_device_configuration(
                 tf.config.list_physical_devices("CPU")[0],
@@ -94,6 +97,11 @@ class TensorFlow(Backend):
             # The other allocators take a limit as a hint, or ignore it.
             os.environ.pop("TF_GPU_ALLOCATOR", None)
         physical = tf.config.list_physical_devices("GPU")
+        if not gpus.cards:  # Apple's and AMD's are of the type "GPU" too, and Intel's of another.
+            for kind in _accelerator_kinds() if gpus.are_hidden else ():
+                tf.config.set_visible_devices([], kind)
+            return
+        allocator.stop_rounding_up()
         chosen = [physical[index] for index in gpus.indices if index < len(physical)]
         self.check_usable(len(chosen), gpus)
         tf.config.set_visible_devices(chosen, "GPU")
@@ -111,17 +119,24 @@ class TensorFlow(Backend):
         (tf.zeros([1]) + 1).numpy()
         return len(tf.config.get_visible_devices("GPU"))
 
+    def _accelerator(self) -> str | None:
+        return " and ".join(f"its {kind} device" for kind in _accelerator_kinds()) or None
+
     def _cards(self) -> list[str]:
         cards = tf.config.list_logical_devices("GPU") if self.has_started() else []
         return [card.name for card in cards]
 
     def gpu_use(self) -> list[CardUse]:
-        statistics = map(tf.config.experimental.get_memory_info, self._cards())
+        try:
+            statistics = list(map(tf.config.experimental.get_memory_info, self._cards()))
+        except ValueError:  # The allocator of a plug-in's device need not keep any.
+            return []
         return [CardUse(one["current"], one["peak"]) for one in statistics]
 
     def reset_gpu_peaks(self) -> None:
         for card in self._cards():
-            tf.config.experimental.reset_memory_stats(card)
+            with contextlib.suppress(ValueError, tf.errors.OpError):
+                tf.config.experimental.reset_memory_stats(card)
 
     def drop_caches(self) -> None:
         """TensorFlow's allocators keep what they have had."""
@@ -144,3 +159,8 @@ class TensorFlow(Backend):
         from memtune.backends.tensorflow.tracer import StepTracer
 
         return StepTracer(before_allocating, need_values)
+
+
+def _accelerator_kinds() -> list[str]:
+    kinds = {device.device_type for device in tf.config.get_visible_devices()}
+    return sorted(kind for kind in kinds if "CPU" not in kind)

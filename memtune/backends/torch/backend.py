@@ -32,6 +32,7 @@ class Torch(Backend):
     name = "torch"
     title = "PyTorch"
     cuda_advice = "install a build of PyTorch for the CUDA that this driver has"
+    has_cuda_on_windows = True
     can_reserve = False
 
     def has_started(self) -> bool:
@@ -50,6 +51,7 @@ class Torch(Backend):
         is_chosen = torch.get_num_threads() != _threads_at_first or "OMP_NUM_THREADS" in os.environ
         return {
             "threads": threads if threads and not is_chosen else torch.get_num_threads(),
+            "is_on_cpu": upstream.default_device() == "cpu",
             "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
             "precision": _read_precision(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -59,6 +61,8 @@ class Torch(Backend):
 
     def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         torch.set_num_threads(settings["threads"])
+        if settings["is_on_cpu"]:
+            upstream.set_default_device("cpu")
         torch.set_default_dtype(getattr(torch, settings["dtype"]))
         _set_precision(settings["precision"])
         if settings["deterministic"]:
@@ -70,7 +74,7 @@ class Torch(Backend):
     def limit(self, gpus: Gpus) -> None:
         global _chosen
         if not gpus.cards:
-            if upstream.default_device().startswith("cuda"):
+            if gpus.are_hidden and upstream.default_device() != "cpu":
                 upstream.set_default_device("cpu")
                 _chosen = []
             return
@@ -86,6 +90,10 @@ class Torch(Backend):
         result = torch.zeros(1, device=upstream.default_device()) + 1
         result.item()
         return len(self._cards()) if result.is_cuda else 0
+
+    def _accelerator(self) -> str | None:
+        device = upstream.default_device()
+        return None if device == "cpu" else device
 
     def _cards(self) -> list[int]:
         if not self.has_started():
