@@ -16,6 +16,18 @@ TENSOR = (
 REFUSED = "failed to allocate 2.00GiB from device: CUDA_ERROR_OUT_OF_MEMORY: out of memory"
 SCRATCH = "Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.5GiB with freed_by_count=0"
 
+HARMLESS = f"{SCRATCH}. The caller indicates that this is not a failure, but this may mean that"
+AT_THE_CAP = (
+    "W0000 00:00:17.8 69 bfc_allocator.cc:598] Allocator (GPU_0_bfc) ran out of memory trying to "
+    "allocate 400.00MiB (rounded to 419430400)requested by op CudnnRNNV3"
+)
+RNN = "Failed to call {} with model config: [rnn_mode, rnn_input_mode, rnn_direction_mode]: 2, 0, 0"
+RNN_CALLS = ("DoRnnForward", "DoRnnBackward", "ThenRnnForward", "ThenRnnBackward")
+ON_MIG = (
+    'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830, '
+    "please report a bug to PyTorch."
+)
+
 
 class OutOfMemoryError(RuntimeError):
     """As PyTorch names and derives it."""
@@ -67,6 +79,18 @@ def while_handling(outer, inner):
         (OSError(errno.ENOMEM, "Cannot allocate memory"), "", Pool.HOST),
         (ValueError("RESOURCE_EXHAUSTED: Out of memory"), "", Pool.ALLOCATOR),
         (OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."), "", Pool.ALLOCATOR),
+        (
+            OutOfMemoryError("Allocation on device 0 would exceed allowed memory"),
+            "",
+            Pool.ALLOCATOR,
+        ),
+        (OutOfMemoryError("Allocation on device "), "", Pool.ALLOCATOR),
+        (OutOfMemoryError(), "", Pool.ALLOCATOR),
+        (RuntimeError(ON_MIG), "", Pool.ALLOCATOR),
+        (RuntimeError("CUDA driver error: out of memory"), "", Pool.CARD),
+        (RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GiB)"), "", Pool.HOST),
+        *[(error("Internal", RNN.format(call)), AT_THE_CAP, Pool.ALLOCATOR) for call in RNN_CALLS],
+        (error("Internal", RNN.format("DoRnnForward")), f"{REFUSED}\n{AT_THE_CAP}", Pool.CARD),
         (RuntimeError("CUDA error: out of memory"), "", Pool.CARD),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"), "", Pool.CARD),
         (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), "", Pool.CARD),
@@ -99,6 +123,11 @@ def test_a_shortage_is_recognised(raised, log, pool):
         (ValueError("Out of memory is what I would like to simulate"), ""),
         (RuntimeError(TENSOR), ""),
         (RuntimeError("CUDA error: device-side assert triggered"), REFUSED),
+        (RuntimeError("CUDA driver error: invalid argument"), ""),
+        (RuntimeError(ON_MIG.replace("CUDACachingAllocator", "PeerToPeerAccess")), ""),
+        (error("Internal", RNN.format("DoRnnForward")), ""),
+        (error("Internal", RNN.format("DoRnnForward")), HARMLESS),
+        (error("Internal", RNN.format("DoRnnForward")), AT_THE_CAP.replace("GPU_0", "gpu_host")),
         (KeyError("units"), f"{REFUSED}\n{SCRATCH}"),
         (error("InvalidArgument", "Incompatible shapes: [32] vs. [8]"), f"{REFUSED}\n{SCRATCH}"),
         (error("ResourceExhausted", "/data/part-7; Too many open files"), ""),

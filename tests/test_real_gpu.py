@@ -66,6 +66,18 @@ def test_growth_takes_little_and_reserve_takes_the_limit():
     assert reserve.gpu_process_mb[0] - growth.gpu_process_mb[0] == pytest.approx(2048, rel=0.1)
 
 
+@pytest.mark.skipif(not CAN_RESERVE, reason="PyTorch reserves nothing")
+def test_large_tensors_that_fit_the_limit_are_not_pruned():
+    def hold(count):
+        tensors = [keras.ops.full((130, MIB // 4), float(number)) for number in range(count)]
+        return float(sum(keras.ops.convert_to_numpy(one[0, 0]) for one in tensors))
+
+    table = run_cases(hold, [1, 3, 4], max_gpu_mb=512, gpus=[0])
+    assert list(table.reason) == [None, None, "over_budget"]
+    if BACKEND == "tensorflow":
+        assert list(table.peak_gpu_mb[:2]) == pytest.approx([130, 390], abs=3)
+
+
 def test_more_than_the_card_has_is_out_of_memory(card):
     def ask_for(share):
         rows = int(share * card.total_bytes) // (4 * MIB)

@@ -4,12 +4,15 @@ A back end has many ways to say that memory ran out, and several of them are als
 plain bugs. Those count only beside a second sign, in the message or in the native log.
 """
 
+import dataclasses
 import enum
 import errno
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from memtune.budget import MIB, format_size
 
 
 class Pool(enum.Enum):
@@ -22,11 +25,18 @@ class Pool(enum.Enum):
 
 @dataclass(frozen=True)
 class Shortage:
-    """A refused allocation, with the line that reported it and its size if that was given."""
+    """A refused allocation, with the line that reported it and its size if that was given.
+
+    Attributes:
+        is_from_torch: Whether PyTorch's allocator refused, which cannot reserve its cap.
+        is_crowded: Whether other processes held the memory, if the error's own figures tell.
+    """
 
     pool: Pool
     detail: str
     request_bytes: int | None = None
+    is_from_torch: bool = False
+    is_crowded: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -39,16 +49,20 @@ class Symptom:
 
 _ALLOCATOR = re.compile(
     r"OOM when allocating|trying to allocate|Failed to allocate request for"
-    r"|failed to allocate memory|Out of memory|CUDA out of memory|Dst tensor is not initialized"
+    r"|failed to allocate memory|Out of memory|Dst tensor is not initialized"
 )
 _CARD = re.compile(
     r"CUBLAS_STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_ALLOC_FAILED"
     r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
-    r"|(?:Status|CUDA error): out of memory"
+    r"|(?:Status|CUDA(?: driver)? error): out of memory"
+)
+# In the log. The allocator also logs refusals of scratch memory, which an operation does without.
+_REFUSAL = re.compile(
+    r"Allocator \((?!cpu\)|mklcpu\)|\w+_host_bfc\))\w+\) ran out of memory(?!.*not a failure)"
 )
 _HOST = re.compile(
     r"std::bad_alloc|MemoryError|LLVM ERROR: out of memory"
-    r"|DefaultCPUAllocator: (?:can't|not enough)"
+    r"|DefaultCPUAllocator: (?:can't|not enough)|MPS backend out of memory"
     r"|by allocator (?:cpu|mklcpu|\w+_host_bfc)\b"
 )
 _NO_ALGORITHM = re.compile(r"No algorithm worked!")
@@ -57,9 +71,17 @@ _AUTOTUNING = re.compile(
     r"Failed to determine best cudnn convolution algorithm|Autotuning failed for"
     r"|All algorithms tried for"
 )
-_GPU_LIBRARY = re.compile(r"(?i)blas|dnn|cuda|stream|launch")
+_GPU_LIBRARY = re.compile(r"(?i)blas|dnn|cuda|stream|launch|Failed to call (?:Do|Then)Rnn")
 # PyTorch has no class of its own for these.
-_FROM_TORCH = re.compile(r"DefaultCPUAllocator: |CUDA error: |cuDNN error: ")
+_FROM_TORCH = re.compile(
+    r"DefaultCPUAllocator: |CUDA(?: driver)? error: |cuDNN error: |MPS backend"
+)
+# On MIG and on Jetson, the assertion fails as PyTorch asks NVML for the figures of its message.
+_TORCH_ALLOCATOR = re.compile(
+    r"CUDA out of memory\. Tried|would exceed allowed memory"
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED at \S*CUDACachingAllocator"
+)
+_ANY = re.compile(r"\S")
 _FATAL_LINE = re.compile(
     r"^(?:F\d{4} |\S+ \S+: F |terminate called|\s+what\(\):|LLVM ERROR).*", re.MULTILINE
 )
@@ -115,8 +137,8 @@ def _diagnose_one(symptom: Symptom, log: str) -> Shortage | None:
     kinds, text = symptom.kinds, symptom.text
     if "MemoryError" in kinds:
         return Shortage(Pool.HOST, text.strip() or "MemoryError", _request_bytes(text))
-    if "OutOfMemoryError" in kinds:
-        return _find(Pool.ALLOCATOR, _ALLOCATOR, text)
+    if "RuntimeError" in kinds and ("OutOfMemoryError" in kinds or _TORCH_ALLOCATOR.search(text)):
+        return _from_torch_allocator(text)
     if "RuntimeError" in kinds and _FROM_TORCH.search(text):
         return _find(Pool.HOST, _HOST, text) or _find(Pool.CARD, _CARD, text)
     is_rewrapped = "RuntimeError" in kinds and "Exception encountered" in text
@@ -134,9 +156,34 @@ def _diagnose_one(symptom: Symptom, log: str) -> Shortage | None:
         return _find(Pool.CARD, _CARD, log) or _find(Pool.ALLOCATOR, _NO_ALGORITHM, text)
     if _AUTOTUNING.search(text):
         return _find(Pool.CARD, _CARD, log) or _find(Pool.ALLOCATOR, _ALLOCATOR, log)
-    if kinds & _VAGUE_ERRORS and _GPU_LIBRARY.search(text):
-        return _find(Pool.CARD, _CARD, log)
+    if _is_told_only_by_the_log(symptom):
+        return _find(Pool.CARD, _CARD, log) or _find(Pool.ALLOCATOR, _REFUSAL, log)
     return None
+
+
+def _is_told_only_by_the_log(symptom: Symptom) -> bool:
+    return bool(symptom.kinds & _VAGUE_ERRORS and _GPU_LIBRARY.search(symptom.text))
+
+
+def needs_the_log(symptoms: tuple[Symptom, ...]) -> bool:
+    """Tells whether an exception is one that only the native log can show to be out-of-memory."""
+    return any(_is_told_only_by_the_log(one) or _AUTOTUNING.search(one.text) for one in symptoms)
+
+
+class Signs:
+    """The latest line of each kind that `diagnose` looks for, however much is logged after it."""
+
+    def __init__(self) -> None:
+        self._lines: dict[re.Pattern[str], str] = {}
+
+    def read(self, lines: str) -> None:
+        """Takes in more whole lines of the log."""
+        for pattern in (_CARD, _REFUSAL, _ALLOCATOR):
+            if pattern.search(lines):
+                self._lines[pattern] = next(filter(pattern.search, reversed(lines.splitlines())))
+
+    def __str__(self) -> str:
+        return "".join(f"{line}\n" for line in self._lines.values())
 
 
 def diagnose_crash(log: str) -> Shortage | None:
@@ -157,10 +204,52 @@ def card_refused(log: str) -> bool:
     return _CARD.search(log) is not None
 
 
+_SIZE = r"([\d.]+) (bytes|[KMGT]iB)"
+# As PyTorch's own allocator words them, and then as the one for `backend:cudaMallocAsync` does.
+_TORCH_FIGURES = {
+    "request": (f"Tried to allocate {_SIZE}", f"Requested +: {_SIZE}"),
+    "total": (f"total capaci?ty of {_SIZE}", f"Device limit +: {_SIZE}"),
+    "free": (f"{_SIZE} is free", rf"Free \(according to CUDA\) *: {_SIZE}"),
+    "cap": (f"{_SIZE} allowed;", rf"memory fraction\)\s*: {_SIZE}"),
+    "tensors": (f"{_SIZE} is allocated by PyTorch", f"Currently allocated +: {_SIZE}"),
+    "cached": (f"{_SIZE} is reserved by PyTorch but unallocated",),
+}
+# The most that a process is taken to hold of a GPU outside PyTorch's allocator.
+_TORCH_CONTEXT_BYTES = 1024 * MIB
+
+
+def _from_torch_allocator(text: str) -> Shortage:
+    """PyTorch raises one error at its cap and on a full GPU. Only the figures in it differ."""
+    figures = {
+        name: int(float(match[1]) * _UNITS[match[2]])
+        for name, patterns in _TORCH_FIGURES.items()
+        for pattern in patterns
+        if (match := re.search(pattern, text))
+    }
+    found = _find(Pool.ALLOCATOR, _TORCH_ALLOCATOR, text) or _find(Pool.ALLOCATOR, _ANY, text)
+    detail, request = found.detail if found else "OutOfMemoryError", figures.get("request")
+    shortage = Shortage(Pool.ALLOCATOR, detail, request, is_from_torch=True)
+    if request is None or not figures.keys() >= {"total", "free", "tensors"}:
+        return shortage
+    total, cached = figures["total"], figures.get("cached", 0)
+    cap, held = min(total, figures.get("cap", total)), figures["tensors"] + cached
+    rounding = min(cap // 100, 16 * MIB)  # The figures have two decimals, and may be in GiB.
+    if held + request <= cap - rounding and ("cap" in figures or figures["free"] < request):
+        others = total - figures["free"] - held
+        is_crowded = others > max(_TORCH_CONTEXT_BYTES, total // 20)
+        return dataclasses.replace(shortage, pool=Pool.CARD, is_crowded=is_crowded)
+    if figures["tensors"] + request < cap < held + request:
+        detail = (
+            f"PyTorch was refused {format_size(request)} while it held {format_size(cached)} in "
+            "unused fragments. It may fit with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )
+    return dataclasses.replace(shortage, detail=detail, is_crowded=False)
+
+
 def _find(pool: Pool, pattern: re.Pattern[str], text: str) -> Shortage | None:
     for line in text.splitlines():
         if pattern.search(line):
-            detail = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", line).strip()
+            detail = re.sub(r"^[IWE]\d{4} .*?:\d+\] |\{\{.*?\}\}|\[Op:.*", "", line).strip()
             return Shortage(pool, detail[:300], _request_bytes(line))
     return None
 

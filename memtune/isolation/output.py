@@ -6,15 +6,17 @@ import os
 import re
 import sys
 
+from memtune.backends import notes, oom
+
 _START = "\0memtune: trial started\0\n"
 _MODULE_LIST = "Extension modules: "
 _TAIL_CHARACTERS = 64 * 1024
 
 # The hundreds of lines with which TensorFlow's allocator describes itself when it is full.
 _ALLOCATOR_DUMP = re.compile(
-    r"^(?:.*bfc_allocator\.cc:\d+\].*|If the cause is memory fragmentation.*"
-    r"|Current allocation summary follows\.|(?:InUse|MaxInUse|NumAllocs|MaxAllocSize|Reserved"
-    r"|PeakReserved|LargestFreeBlock): +\d+)\n",
+    r"^(?:.*bfc_allocator\.cc:\d+\].*|If (?:the cause is|this is caused by) memory fragmentation.*"
+    r"|Current allocation summary follows\. ?|(?:Limit|InUse|MaxInUse|NumAllocs|MaxAllocSize"
+    r"|Reserved|PeakReserved|PeakAllocated|LargestFreeBlock): {2,}[\d.]+(?:B|[KMGT]iB)?)\n",
     re.MULTILINE,
 )
 
@@ -49,23 +51,41 @@ class Relay:
         self._start_up = ""
         self._tail = ""
         self._line_is_open = False
-        self.log = ""
+        self._errors = ""
+        self._signs = oom.Signs()
+        self._held_back = ""
+
+    @property
+    def log(self) -> str:
+        """The end of the trial's standard error, after any signs of a shortage from all of it."""
+        return f"{self._signs}{self._errors}"
 
     def write(self, stream: str, data: bytes) -> None:
         """Passes on what the trial wrote to "stdout" or "stderr"."""
         text = self._decoders[stream].decode(data)
         if stream == "stderr":
-            self.log = (self.log + text)[-_TAIL_CHARACTERS:]
+            lines = self._errors.rpartition("\n")[2] + text
+            self._signs.read(lines.rpartition("\n")[0])
+            self._errors = (self._errors + text)[-_TAIL_CHARACTERS:]
             if not self._started:
                 self._start_up, mark, text = (self._start_up + text).partition(_START)
                 self._started = bool(mark)
-            text = _ALLOCATOR_DUMP.sub("", text)
+                if mark:
+                    notes.repeat_from(self._start_up)
+            text = self._without_dump(text)
         if text:
             self._remember(stream, text)
             self._pass_on(stream, text)
 
+    def _without_dump(self, text: str) -> str:
+        text, dropped = _ALLOCATOR_DUMP.subn("", self._held_back + text)
+        # A long dump comes in several reads, which may end in the middle of one of its lines.
+        end = text.rfind("\n") + 1 if dropped else len(text)
+        self._held_back = text[end:]
+        return text[:end]
+
     def _remember(self, stream: str, text: str) -> None:
-        if stream == "stderr" and _MODULE_LIST in self.log:  # A crash's last, longest line.
+        if stream == "stderr" and _MODULE_LIST in self._errors:  # A crash's last, longest line.
             text = text.partition(_MODULE_LIST)[0] if _MODULE_LIST in text else ""
         self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
 
@@ -81,6 +101,8 @@ class Relay:
 
     def close(self) -> None:
         """Ends a progress bar that the trial was stopped in the middle of."""
+        if self._held_back:
+            self.write("stderr", b"")
         if self._line_is_open:
             _show("stdout", "\n")
         for stream in [stream for stream, rest in self._unfinished.items() if rest]:

@@ -1,7 +1,7 @@
 """From what a run reported and what was seen of it, to one record of how it ended."""
 
 import dataclasses
-import math
+import os
 import signal
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,12 @@ from memtune.isolation.limits import Limits
 from memtune.isolation.plain import Failure
 from memtune.isolation.watchdog import Usage
 from memtune.records import Reason, Record
+
+RUNS_AGAIN_RESERVED = (
+    "was refused GPU memory, which may only have been fragmented. It runs once more, with the "
+    "memory reserved in one piece."
+)
+"""Ends the sentence that tells the user of a second run."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,8 @@ class Outcome:
         error: What the task raised, if it raised.
         card_ran_out: Whether it was a card, and not the host, that had too little memory.
         failure: `error` as plain data.
+        may_fit_reserved: Whether the run is due another, under `Limits.reserving`. An allocator
+            that grows takes memory in separate pieces, and can refuse a model that would fit.
     """
 
     record: Record
@@ -62,6 +70,7 @@ class Outcome:
     error: BaseException | None = None
     card_ran_out: bool = False
     failure: Failure | None = None
+    may_fit_reserved: bool = False
 
 
 def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Outcome:
@@ -75,22 +84,25 @@ def judge(limits: Limits, evidence: Evidence, error: BaseException | None) -> Ou
         seconds=usage.seconds,
         timeline=usage.timeline,
     )
-    on_card = False
+    on_card = may_fit_reserved = False
     if usage.breach:
         record = _stopped(record, usage.breach, limits, evidence)
     elif report and is_over_cap(limits, report.gpu_peaks):
         record = _over_gpu_budget(record, None)
     elif shortage := _find_shortage(evidence):
         if on_card := record.on_gpu and shortage.pool is not Pool.HOST:
-            record = _card_ran_out(record, shortage, evidence)
+            may_fit_reserved = _may_be_fragmentation(limits, shortage)
+            record = _card_ran_out(record, shortage, evidence, may_fit_reserved)
         else:
             record = _ran_out(record, "peak_ram_bytes", shortage, usage.host_crowded)
     elif report is None:
         record = _crashed(record, evidence)
     elif report.failure:
-        record = _end(record, Reason.ERROR, report.failure.traceback)
+        record = _end(record, Reason.ERROR, _describe_error(record, report.failure))
     value, failure = (report.value, report.failure) if report else (None, None)
-    return Outcome(record, value, error, on_card, failure)
+    return Outcome(
+        record, value, error, on_card, failure, may_fit_reserved and not record.crowded_out
+    )
 
 
 def is_over_cap(limits: Limits, gpu_peaks: tuple[int, ...]) -> bool:
@@ -107,16 +119,40 @@ def _find_shortage(evidence: Evidence) -> Shortage | None:
     return oom.diagnose_crash(evidence.log)
 
 
+def _may_be_fragmentation(limits: Limits, shortage: Shortage) -> bool:
+    """A request is a lower bound of the need, so one that is over the cap settles the matter.
+
+    So does a model's own lower bound, but a trial that it rules out is pruned before training.
+    """
+    gpus = limits.gpus
+    if gpus.reserve or shortage.pool is not Pool.ALLOCATOR or shortage.is_from_torch:
+        return False
+    most = max(gpus.limit_bytes or [card.total_bytes or 0 for card in gpus.cards])
+    return not most or (shortage.request_bytes or 0) <= most
+
+
+def _describe_error(record: Record, failure: Failure) -> str:
+    hides_warnings = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "").strip() in ("2", "3")
+    if not (record.on_gpu and hides_warnings and oom.needs_the_log(failure.symptoms)):
+        return failure.traceback
+    return (
+        f"{failure.traceback}This error can also mean that GPU memory ran out. Only the native log "
+        "would say so, and TF_CPP_MIN_LOG_LEVEL hides it. Set that to 1 or 0, and a trial that "
+        "runs out is pruned.\n"
+    )
+
+
 def _end(record: Record, reason: Reason, message: str) -> Record:
     """A run that was cut short might have gone higher, so its peaks read "at least"."""
     return dataclasses.replace(record, reason=reason, message=message, peak_is_lower_bound=True)
 
 
 def _stopped(record: Record, breach: Reason, limits: Limits, evidence: Evidence) -> Record:
-    held = f"{math.ceil((record.peak_ram_bytes or 0) / MIB)} MiB of host memory"
+    held = f"{format_size(record.peak_ram_bytes or 0)} of host memory"
     if breach is Reason.OVER_BUDGET:
         budget = format_size(limits.ram_bytes or 0)
-        over = f"more than the {budget} that {limits.ram_argument} allows"
+        just = "just " * held.startswith(budget)  # Rounded, the two can be the same.
+        over = f"{just}more than the {budget} that {limits.ram_argument} allows"
         return _end(record, breach, f"Stopped on reaching {held}, {over}.")
     if breach is Reason.OUT_OF_MEMORY:
         record = dataclasses.replace(record, crowded_out=evidence.usage.host_crowded)
@@ -125,15 +161,20 @@ def _stopped(record: Record, breach: Reason, limits: Limits, evidence: Evidence)
     return _end(record, breach, _with_output(message, evidence))
 
 
-def _card_ran_out(record: Record, shortage: Shortage, evidence: Evidence) -> Record:
+def _card_ran_out(
+    record: Record, shortage: Shortage, evidence: Evidence, may_fit_reserved: bool
+) -> Record:
     peaks = evidence.report.gpu_peaks if evidence.report else ()
     in_use = {index for index, peak in enumerate(peaks) if peak > MIB} or {0}
     crowded = bool(in_use & evidence.usage.crowded_cards)
     refused = shortage.pool is Pool.CARD or oom.card_refused(evidence.log)
     if record.gpu_budget_bytes and not crowded and not refused:
-        return _over_gpu_budget(record, shortage)
-    # If the driver does not say who holds what, a refusal under the cap tells on a neighbour.
-    crowded |= record.gpu_process_bytes is None and record.gpu_budget_bytes is not None
+        return (_refused_growth if may_fit_reserved else _over_gpu_budget)(record, shortage)
+    if record.gpu_process_bytes is None:
+        # The driver does not say who holds what. The error's figures may; failing those, a refusal
+        # under the cap points to a neighbour.
+        has_cap = record.gpu_budget_bytes is not None
+        crowded |= has_cap if shortage.is_crowded is None else shortage.is_crowded
     return _ran_out(record, "peak_gpu_bytes", shortage, crowded)
 
 
@@ -145,6 +186,18 @@ def _ran_out(record: Record, peak: str, shortage: Shortage, crowded: bool) -> Re
     blame = ", while another process was taking it" if crowded else ""
     message = f"{what} ran out of memory{blame}: {shortage.detail}"
     return _end(dataclasses.replace(record, **changes), Reason.OUT_OF_MEMORY, message)
+
+
+def _refused_growth(record: Record, shortage: Shortage) -> Record:
+    """For a script, which cannot be run again, this is the last word. Its need is not known."""
+    need = max(record.peak_gpu_bytes or 0, shortage.request_bytes or 0) or None
+    least = f"at least {format_size(need)}" if need else "GPU memory"
+    message = (
+        f"Needed {least}, and was refused under the {format_size(record.gpu_budget_bytes or 0)} "
+        "that max_gpu_mb allows. GPU memory that is taken as needed can fragment, so it may yet "
+        f'fit with allocation="reserve". The refusal: {shortage.detail}'
+    )
+    return _end(dataclasses.replace(record, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
 
 
 def _over_gpu_budget(record: Record, shortage: Shortage | None) -> Record:

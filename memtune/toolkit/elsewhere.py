@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from memtune.isolation.launcher import shared_launcher
 from memtune.isolation.limits import Limits
 from memtune.isolation.payload import Task
 from memtune.isolation.process import ProcessRunner
-from memtune.isolation.verdict import Outcome
+from memtune.isolation.verdict import RUNS_AGAIN_RESERVED, Outcome
 
 # Such calls come in loops, and a new template costs seconds.
 _WARM_SECONDS = 60.0
@@ -18,16 +20,39 @@ _WARM_SECONDS = 60.0
 
 def run(task: Task, limits: Limits) -> Outcome:
     """Runs a task. Its seeds are drawn from this process's random generators."""
-    with contextlib.closing(ProcessRunner(backends.current())) as runner:
-        try:
-            return runner.run(task, limits)
-        finally:
-            shared_launcher().linger(_WARM_SECONDS)
+    return _run(task, limits, is_quiet=False)
 
 
 def probe(task: Task, limits: Limits) -> Outcome:
     """Runs a task that only asks a question, and so leaves those generators as they were."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        return run(task, limits)
+    rewind = _note_generators()
+    try:
+        return _run(task, limits, is_quiet=True)
+    finally:
+        rewind()
+
+
+def _run(task: Task, limits: Limits, is_quiet: bool) -> Outcome:
+    rewind = _note_generators()
+    with contextlib.closing(ProcessRunner(backends.current())) as runner:
+        try:
+            outcome = runner.run(task, limits)
+            if not outcome.may_fit_reserved:
+                return outcome
+            if not is_quiet:
+                print(f"memtune: The function {RUNS_AGAIN_RESERVED}", file=sys.stderr)
+            rewind()
+            return runner.run(task, limits.reserving())
+        finally:
+            shared_launcher().linger(_WARM_SECONDS)
+
+
+def _note_generators() -> Callable[[], None]:
+    """Returns a function that puts the global random generators back as they are now."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+
+    def rewind() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+    return rewind

@@ -6,12 +6,14 @@ calls at once. A *slot* stands to the oracle as one of keras-tuner's workers doe
 
 import contextlib
 import dataclasses
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import keras_tuner
 
+from memtune.isolation.verdict import RUNS_AGAIN_RESERVED
 from memtune.meters.machine import usable_cores
 from memtune.records import Reason, Record
 from memtune.tuning.admission import Admission
@@ -34,6 +36,8 @@ class _Slot:
     Attributes:
         ask_at: When to ask the oracle for a trial; `None` if it has none until another has ended.
         ticket: The trial's claim on memory, if there are other slots.
+        is_second_try: Whether the trial has been run again because others crowded it out.
+        reserves: Whether it is being run again with its GPU memory reserved.
     """
 
     tuner_id: str
@@ -43,6 +47,7 @@ class _Slot:
     ticket: Ticket | None = None
     attempt: Attempt | None = None
     is_second_try: bool = False
+    reserves: bool = False
 
 
 class Search:
@@ -97,7 +102,7 @@ class Search:
             slot.ask_at = time.monotonic() + _IDLE_SECONDS
         else:
             self._tuner.on_trial_begin(trial)
-            slot.trial, slot.is_second_try = trial, False
+            slot.trial, slot.is_second_try, slot.reserves = trial, False, False
             records = getattr(self._tuner.oracle, "memory_records", {})
             deaths = records.get(trial.trial_id, Record()).unfinished_runs
             is_suspect = deaths >= _SUSPECT_RUNS
@@ -105,7 +110,7 @@ class Search:
 
     def _queue(self, slot: _Slot, own_card: bool, own_host: bool) -> None:
         if self._admission:
-            slot.ticket = self._admission.enter(own_card, own_host)
+            slot.ticket = self._admission.enter(own_card, own_host, slot.reserves)
 
     def _admit(self) -> None:
         if not self._admission:
@@ -126,6 +131,7 @@ class Search:
         if ticket and ticket.wanted is not None:
             return
         limits = admission.limits_for(ticket) if admission and ticket else self._conductor.limits
+        limits = limits.reserving() if slot.reserves else limits
         attempt = slot.attempt = Attempt(self._tuner, trial, limits, self._conductor.calibration)
         if admission and ticket:
             attempt.desk.doorman = _Doorman(admission, attempt, ticket).may_go_on
@@ -146,6 +152,14 @@ class Search:
             slot.is_second_try = True
             slot.start_at = time.monotonic() + _NEIGHBOUR_SECONDS * (not in_company)
             self._queue(slot, own_card=True, own_host=not outcome.card_ran_out)
+            return
+        # The caller's own allocator has started, and cannot be made to reserve.
+        if outcome.may_fit_reserved and not self._conductor.runner.in_caller:
+            attempt.abandon()
+            slot.reserves = True
+            trial_id = attempt.trial.trial_id
+            print(f"memtune: Trial {trial_id} {RUNS_AGAIN_RESERVED}", file=sys.stderr)
+            self._queue(slot, own_card=slot.is_second_try, own_host=False)
             return
         attempt.conclude(record, outcome.error)
         slot.trial = None
