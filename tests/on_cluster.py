@@ -13,6 +13,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import memtune
+from memtune.isolation.cluster import claim
 from tests import private_network
 from tests.support import (
     MIB,
@@ -171,6 +172,48 @@ def test_a_lost_node_costs_only_its_running_trial_which_runs_again(cluster, tmp_
     assert list(tuner.memory_table().score) == [0, 1, 2, 3]
     assert sorted(starts.read_text().split()) == sorted([*"0123", case])
     assert not is_alive(int(pid))
+
+
+@pytest.mark.timeout(300)
+def test_a_trial_that_rays_memory_monitor_keeps_killing_is_pruned(cluster, monkeypatch):
+    """Only the new node has room for the trial, and Ray takes that node to be always full."""
+    monkeypatch.setenv("RAY_memory_usage_threshold", "0.001")
+    monkeypatch.setenv("RAY_min_memory_free_bytes", "-1")
+    full = cluster.add_node(**{**NODE, "memory": 4096 * MIB})
+    monkeypatch.setattr(claim, "survey", lambda: [claim.Node(1, 0, 4096 * MIB, 8192 * MIB, None)])
+    tuner = tuner_for(lambda case: time.sleep(600), max_ram_mb=3000, **ON_RAY)
+    try:
+        with pytest.raises(memtune.BudgetError, match="Ray gave up on this trial"):
+            tuner.search(verbose=0)
+    finally:
+        cluster.remove_node(full)
+    assert list(tuner.memory_table().reason) == ["out_of_memory"]
+
+
+def test_a_node_sizes_shares_by_its_visible_gpu_and_reserves_for_a_second_run(
+    cluster, driver, stand_in_libraries, monkeypatch
+):
+    driver.add_card("GPU-hidden", 1024)
+    driver.add_card("GPU-given", 8192)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_libraries["nvml.c"].parent))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with_gpu = cluster.add_node(**{**NODE, "num_gpus": 1})
+
+    def work(case):
+        import tensorflow as tf
+
+        if os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true":
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+        return 1.0
+
+    try:
+        assert [node.card_bytes for node in claim.survey() if node.gpus] == [8192 * MIB]
+        tuner = tuner_for(work, max_gpu_mb=2048, **ON_RAY)
+        tuner.search(verbose=0)
+    finally:
+        cluster.remove_node(with_gpu)
+    [row] = tuner.memory_table().itertuples()
+    assert (row.status, row.device) == ("completed", "StandIn")
 
 
 def test_a_trial_that_was_meant_for_a_gpu_does_not_land_on_the_cpu(cluster, monkeypatch):

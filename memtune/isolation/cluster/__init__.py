@@ -5,8 +5,8 @@
     caller (runner)                 Ray                         a node (node)
     ---------------                 ---                         -------------
     packs the task, and asks   ---> places the task, and   ---> starts the same isolated process
-    for its resources (claim)       runs it again if its        as on the caller's machine, under
-    answers its calls          <--- node is lost           <--- the limits, and watches it
+    for its resources (claim)       tells the caller if         as on the caller's machine, under
+    answers its calls          <--- its node is lost       <--- the limits, and watches it
 
 Ray only keeps count of resources, and enforces none. Large arrays go through its object store once,
 and the files that a task writes come back with its result.

@@ -11,7 +11,7 @@ import memtune
 from memtune.budget import MIB, format_size
 from memtune.errors import BudgetError, MemtuneError
 from memtune.isolation.limits import Request
-from memtune.meters import nvml
+from memtune.meters import cards
 from memtune.meters.machine import Machine
 
 # What a run takes beside its budgets: a CUDA context; and the pages of an idle process.
@@ -19,6 +19,8 @@ _CONTEXT_BYTES = 768 * MIB
 _IDLE_BYTES = 128 * MIB
 _RAY_PRECISION = 10_000
 _MOST_RUNS_A_CARD = 8
+# Older versions of Ray would hide every GPU from a task that asks for none.
+_SEE_THE_NODES_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
 class Node(NamedTuple):
@@ -39,14 +41,25 @@ def survey() -> list[Node]:
     """
     listed = [one for one in ray.nodes() if one["Alive"] and one["Resources"].get("CPU")]
     look = ray.remote(num_cpus=0, max_retries=0)(_look)
-    places = (NodeAffinitySchedulingStrategy(one["NodeID"], soft=False) for one in listed)
-    answers = [look.options(scheduling_strategy=place).remote() for place in places]
+    answers = []
+    for one in listed:
+        gpus = int(one["Resources"].get("GPU", 0))
+        place = NodeAffinitySchedulingStrategy(one["NodeID"], soft=False)
+        environment = _SEE_THE_NODES_GPUS if gpus else None
+        answers.append(
+            look.options(scheduling_strategy=place, runtime_env=environment).remote(gpus)
+        )
     nodes = []
     for one, answer in zip(listed, answers, strict=True):
         try:
             version, *sizes = ray.get(answer)
         except (ray.exceptions.RayTaskError, ray.exceptions.RaySystemError) as error:
             version = f"none that works ({str(error).strip().splitlines()[-1]})"
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise MemtuneError(
+                f"Ray cannot set up a task's environment on node {one['NodeManagerAddress']}. "
+                f"Repair that node, or stop it. Ray says: {error}"
+            ) from error
         except ray.exceptions.RayError:  # It has just been lost.
             continue
         if version != memtune.__version__:
@@ -68,9 +81,9 @@ def other_version(address: str, theirs: str, callers: str) -> str:
     )
 
 
-def _look() -> tuple[str, int, int | None]:
-    sizes = [card.total_bytes for card in nvml.list_cards() if card.total_bytes]
-    return memtune.__version__, Machine().total_bytes, min(sizes, default=None)
+def _look(gpus: int) -> tuple[str, int, int | None]:
+    """Ray gives out the first `gpus` of those that the node's ``CUDA_VISIBLE_DEVICES`` names."""
+    return memtune.__version__, Machine().total_bytes, cards.smallest_size(gpus) if gpus else None
 
 
 @dataclass(frozen=True)

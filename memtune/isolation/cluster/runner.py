@@ -1,6 +1,7 @@
 """Running each task on a Ray cluster: the caller's side."""
 
 import dataclasses
+import functools
 import itertools
 import pickle
 from collections.abc import Callable
@@ -31,7 +32,8 @@ class ClusterRunner:
     """Runs tasks wherever Ray puts them. It has the interface of `ProcessRunner`, but for `run`.
 
     Args:
-        request: Each node holds it against itself, so the limits that `start` takes are not used.
+        request: Each node holds it against itself, so of the limits that `start` takes only
+            whether they reserve is used.
         most_at_once: How many runs there will be at once, if the cluster has room.
 
     Raises:
@@ -50,12 +52,8 @@ class ClusterRunner:
         self._request = dataclasses.replace(request, gpus=None if self.claim.gpu_share else ())
         self._dispatcher = Dispatcher(backend, is_local=False)
         # By default Ray ends a worker after each task that had a GPU, and its template with it.
-        options = {
-            "max_calls": 0,
-            "max_retries": _MOST_RETRIES,
-            "retry_exceptions": True,
-            **self.claim.as_options(),
-        }
+        # With any retries at all, it would retry without end a task that its memory monitor kills.
+        options = {"max_calls": 0, "max_retries": 0, **self.claim.as_options()}
         self._task = ray.remote(**options)(node.run)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._switchboard = ray.remote(num_cpus=0, scheduling_strategy=here)(
@@ -89,14 +87,16 @@ class ClusterRunner:
             memtune.__version__,
             key,
             parcel,
-            self._request,
+            dataclasses.replace(self._request, reserve=True)
+            if limits.gpus.reserve
+            else self._request,
             self.claim.cpus,
             label,
             [self._arrays[1]],
             sent,
         )
-        result = self._task.remote(job, self._switchboard)
-        self._runs[key] = _RemoteRun(result, answer, task.folder, limits)
+        submit = functools.partial(self._task.remote, job, self._switchboard)
+        self._runs[key] = _RemoteRun(submit, answer, task.folder, limits)
         return self._runs[key]
 
     def serve(self) -> None:
@@ -133,9 +133,14 @@ class ClusterRunner:
 
 class _RemoteRun(Run):
     def __init__(
-        self, result: Any, answer: Callable[[bytes], bytes], folder: Folder | None, limits: Limits
+        self,
+        submit: Callable[[], Any],
+        answer: Callable[[bytes], bytes],
+        folder: Folder | None,
+        limits: Limits,
     ) -> None:
-        self.result, self.answer = result, answer
+        self.result, self.answer = submit(), answer
+        self._submit, self._retries_left = submit, _MOST_RETRIES
         self._folder, self._limits = folder, limits
 
     def arrive(self, limits: Limits) -> None:
@@ -148,6 +153,10 @@ class _RemoteRun(Run):
         try:
             result: node.Result = ray.get(reference)
         except ray.exceptions.RayError as error:
+            if self._retries_left:
+                self._retries_left -= 1
+                self.result = self._submit()
+                return
             # Ray's own monitor may kill a worker before the machine is as full as memtune allows.
             is_killed = isinstance(error, ray.exceptions.OutOfMemoryError)
             record = dataclasses.replace(
