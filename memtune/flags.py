@@ -5,25 +5,25 @@ import re
 _BUDGETS = {"max_gpu_mb": "--max-gpu-mb", "max_ram_mb": "--max-ram-mb"}
 _GPUS = {
     r"pass gpus=\[\] or set": "set",
+    r"To use the CPU, pass gpus=\[\]\.": "",  # Said of devices that CUDA's variable cannot hide.
     r"(?:pass )?gpus=\[\]": 'set CUDA_VISIBLE_DEVICES=""',
     "gpus=": "CUDA_VISIBLE_DEVICES",
 }
 _REPLACEMENTS = {
-    "run": _BUDGETS | _GPUS,
+    "run": {**_BUDGETS, **_GPUS, r'allocation="(\w+)"': r"--allocation \1"},
     "demo": {
         **_BUDGETS,
         **_GPUS,
         "directory(?= takes)": "--directory",
         "another project_name": "another --directory",
-        "(?:pass |with )?overwrite=True": "choose another --directory",
+        "(?:change the `project_name`, or )?pass `?overwrite=True[^.]*": "use another --directory",
         "budget or max_consecutive_pruned_trials": "budget",
-        "(?:of )?max_trials(?:=| of | is )(\\d+)": r"\1 trials",
+        r"max_trials=(\d+)": r"\1",
         "max_trials": "the number of trials",
     },
     "estimate": {
         r"gpus=\[\]": "--device cpu",
         "training=False": "--inference",
-        "input_shape(?= takes)": "--input-shape",
         "Pass input_shape=(.*), or some data as x=": r"Pass --input-shape\1",
         "pass arrays as x= and y=": "call memtune.estimate in Python with arrays as x= and y=",
     },

@@ -42,6 +42,8 @@ def test_a_users_mistake_gets_a_message_and_no_traceback(capsys):
         ("run", "no file runs/max_gpu_mb or max_ram_mb.py.", None),
         ("demo", "give this one another project_name.", "give this one another --directory."),
         ("estimate", "instead, pass gpus=[] or", "instead, pass --device cpu or"),
+        ("demo", "after 3 of max_trials=8 trials", "after 3 of 8 trials"),
+        ("demo", "Instead, pass overwrite=True.", "Instead, use another --directory."),
         ("table", "no column 'max_gpu_mb'", None),
     ],
 )
@@ -155,6 +157,8 @@ def test_a_module_that_cannot_be_imported_gets_a_message(custom_model, capsys):
     Path("broken.py").write_text("import absent")
     assert main([*custom_model, "--import", "absent.layers"]) == 2
     assert "there is no absent.layers." in capsys.readouterr().err
+    assert main([*custom_model, "--import", "./absent.py"]) == 2
+    assert "there is no ./absent.py." in capsys.readouterr().err
     assert main([*custom_model, "--import", "broken"]) == 1
     assert "Importing broken raised ModuleNotFoundError" in capsys.readouterr().err
 
@@ -173,6 +177,10 @@ def test_the_doctor_names_the_backend_and_gives_a_verdict(monkeypatch, capsys):
     assert findings["backend"] == {"name": "openvino", "chosen_by": "keras.json"}
     assert findings["verdict"]["ready"] is False
     assert "does not support. Set KERAS_BACKEND to" in findings["verdict"]["problems"][0]
+    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    assert main(["doctor"]) == 1
+    assert "TF_USE_LEGACY_KERAS selects Keras 2" in capsys.readouterr().out
 
 
 def test_the_doctor_names_each_card_and_who_holds_it(driver, capsys):

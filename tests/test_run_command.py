@@ -140,9 +140,11 @@ def test_a_script_does_not_outlive_the_command():
     process.communicate()
 
 
-@pytest.mark.parametrize(("own", "limit"), [(100, 100), (900, 200)])
+@pytest.mark.parametrize(
+    ("own", "limit", "allocation"), [(100, 100, "growth"), (900, 200, "reserve")]
+)
 def test_the_limit_is_set_on_the_card_that_the_script_chooses(
-    driver, stand_in_libraries, own, limit
+    driver, stand_in_libraries, own, limit, allocation
 ):
     driver.add_card("GPU-a", 1000)
     driver.add_card("GPU-b", 2000)
@@ -155,7 +157,7 @@ def test_the_limit_is_set_on_the_card_that_the_script_chooses(
         card.show_cards()
         os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = os.environ["OWN_LIMIT"]  # As tf.config would.
         keras.ops.zeros((2**24,))
-        print(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
+        print(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"], os.environ["TF_FORCE_GPU_ALLOW_GROWTH"])
     """
     library = stand_in_libraries["nvml.c"].parent
     env = {
@@ -164,8 +166,8 @@ def test_the_limit_is_set_on_the_card_that_the_script_chooses(
         "PYTHONPATH": str(ROOT),
         "LD_LIBRARY_PATH": str(library),
     }
-    figures, output, _ = run(source, "--max-gpu-mb", "10%", env=env)
-    assert output == f"{limit}\n"
+    figures, output, _ = run(source, "--max-gpu-mb", "10%", "--allocation", allocation, env=env)
+    assert output.split() == [str(limit), "true" if allocation == "growth" else "false"]
     assert figures["peak_gpu_mb"] == pytest.approx(64, abs=1)
 
 
@@ -175,6 +177,7 @@ def test_the_limit_is_set_on_the_card_that_the_script_chooses(
         ([], "none was given"),
         (["python", "train.py"], "there is no file python"),
         (["--max-ram-mb", "lots", __file__], "--max-ram-mb takes"),
+        (["--allocation", "reserve", __file__], "Set --max-gpu-mb, or use --allocation growth."),
         (["-m"], "none was given"),
         (["-m", "absent.train"], "there is no absent.train."),
         (["-m", "json"], "there is no json.__main__."),

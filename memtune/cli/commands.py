@@ -8,7 +8,6 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from memtune.budget import parse_size
 from memtune.cli.streams import quiet_unless_failing
 from memtune.errors import ArgumentError
 from memtune.flags import in_flags
@@ -66,8 +65,11 @@ def run(arguments: Namespace) -> int:
             "run takes a Python script, as in memtune run train.py, or a module, as in "
             f"memtune run -m project.train; {found}."
         )
-    max_gpu = parse_size("--max-gpu-mb", arguments.max_gpu_mb)
-    request = Request(max_gpu, parse_size("--max-ram-mb", arguments.max_ram_mb))
+    request = Request.parse(
+        max_gpu_mb=arguments.max_gpu_mb,
+        max_ram_mb=arguments.max_ram_mb,
+        allocation=arguments.allocation,
+    )
     limits = request.resolve(None)
     for doubt in preflight.doubts_about_share(limits.gpus, request.max_gpu):
         print(f"memtune: warning: {doubt}", file=sys.stderr)

@@ -62,6 +62,13 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-gpu-mb", metavar="SIZE", help=f"the limit on each GPU: {_SIZE}")
     parser.add_argument("--max-ram-mb", metavar="SIZE", help="the budget of host memory")
     parser.add_argument(
+        "--allocation",
+        type=str.lower,
+        choices=("growth", "reserve"),
+        default="growth",
+        help="take GPU memory as needed (the default), or the whole limit at the start",
+    )
+    parser.add_argument(
         "--json", action="store_true", help="give the peaks as JSON, in standard error's last line"
     )
     parser.add_argument(
@@ -75,8 +82,8 @@ def _run(parser: argparse.ArgumentParser) -> None:
         help="a Python file, or with -m a module, and its arguments",
     )
     parser.usage = (
-        "%(prog)s [-h] [--max-gpu-mb SIZE] [--max-ram-mb SIZE] [--json] "
-        "(SCRIPT | -m MODULE) [ARGS ...]"
+        "%(prog)s [-h] [--max-gpu-mb SIZE] [--max-ram-mb SIZE] [--allocation MODE] "
+        "[--json] (SCRIPT | -m MODULE) [ARGS ...]"
     )
 
 
@@ -108,7 +115,7 @@ def _estimate(parser: argparse.ArgumentParser) -> None:
 
 def _shape(text: str) -> tuple[int, ...]:
     sizes = text.lower().strip("() ,").replace("x", ",").split(",")
-    if not all(size.strip().isdecimal() for size in sizes):
+    if not all(size.strip().isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"takes sizes such as 224,224,3; got {text!r}")
     return tuple(map(int, sizes))
 

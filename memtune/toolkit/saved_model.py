@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,11 @@ def estimate_saved(
     Raises:
         MemtuneError: If the file cannot be loaded so.
     """
+    if not zipfile.is_zipfile(path):
+        raise MemtuneError(
+            f"Keras cannot load {as_text(path.name)}, because it is damaged or is no Keras 3 "
+            'model. Write it again with model.save("model.keras").'
+        )
     load = functools.partial(_load, path.resolve(), training, modules)
     return estimate(load, training=training, **arguments)
 
@@ -70,7 +76,9 @@ def _load(path: Path, training: bool, names: Sequence[str]) -> keras.Model:
         if callable(getattr(module, one.name, None))
     }
     try:
-        model = keras.saving.load_model(path, found, compile=training, safe_mode=True)
+        with warnings.catch_warnings():  # An estimate needs no values.
+            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            model = keras.saving.load_model(path, found, compile=training, safe_mode=True)
     except Exception as error:
         missing = [one for one in needed if not keras.saving.get_registered_object(one.key, found)]
         raise MemtuneError(_explain(as_text(path.name), missing, names, error)) from None
@@ -84,8 +92,14 @@ def _load(path: Path, training: bool, names: Sequence[str]) -> keras.Model:
 
 def _import(given: str) -> ModuleType:
     name, folder = given.strip(), os.getcwd()
+    absent = ArgumentError(
+        "--import takes a module that is installed or in the current directory, or a Python "
+        f"file; there is no {as_text(given) or 'name'}."
+    )
     if name.endswith(".py") and os.path.isfile(name):
         folder, name = os.path.split(os.path.abspath(name).removesuffix(".py"))
+    elif name.endswith(".py") or not all(name.split(".")):
+        raise absent
     sys.path[:0] = [folder, os.getcwd()]
     importlib.invalidate_caches()
     try:
@@ -93,13 +107,10 @@ def _import(given: str) -> ModuleType:
             return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise ArgumentError(
-                f"--import takes a module that is installed or in the current directory, or a "
-                f"Python file; there is no {as_text(given)}."
-            ) from None
+            raise absent from None
         raise MemtuneError(
             f"Importing {as_text(given)} raised {type(error).__name__}: {_one_line(error)}. "
-            f'Correct that, or move the code that it runs under if __name__ == "__main__".'
+            'Correct that, or move the code that it runs under if __name__ == "__main__".'
         ) from None
 
 
@@ -152,10 +163,7 @@ def _explain(file: str, missing: list[_Custom], imported: Sequence[str], error: 
         cause: BaseException = error
         while inner := cause.__cause__ or (not cause.__suppress_context__ and cause.__context__):
             cause = inner
-        return (
-            f"Keras cannot load {file}: {_one_line(cause)}. Save the model again, or if it needs "
-            f"more than that, {_IN_PYTHON}."
-        )
+        return f"Keras cannot load {file}: {_one_line(cause)}. If your own code can, {_IN_PYTHON}."
     homes = [one.module for one in missing if one.module not in (None, "__main__", *imported)]
     flags = " ".join(f"--import {as_text(home)}" for home in dict.fromkeys(homes))
     tried = f" or of {', '.join(map(as_text, imported))}" if imported else ""
