@@ -8,7 +8,8 @@ from tests.support import ROOT
 
 LAYERS = (
     "__main__ cli demo tuning toolkit reporting estimation isolation backends meters "
-    "records timeline lock files importing patching flags text arguments budget errors"
+    "epochs records timeline lock files importing patching checksums flags text arguments budget "
+    "errors"
 )
 MODULES = sorted((ROOT / "memtune").rglob("*.py"))
 

@@ -20,6 +20,7 @@ from keras.src.utils import tracking
 from keras.src.utils.backend_utils import DynamicBackend
 
 from memtune.backends.base import Carrier, Reduction
+from memtune.checksums import checksum
 from memtune.patching import patched
 
 _LOCK = type(threading.Lock())
@@ -91,6 +92,13 @@ def _with_keys(index: Any, keys: dict[Any, Any]) -> Any:
     return {keys[key] for key in index if key in keys}
 
 
+def parts_of(model: Any) -> list[Any]:
+    """Returns a model's layers, itself included, its optimizer, and the variables of both."""
+    optimizer = getattr(model, "optimizer", None)
+    state = [optimizer, *optimizer.variables] if isinstance(optimizer, keras.Optimizer) else []
+    return [*model._flatten_layers(), *model.variables, *state]
+
+
 def is_layer(value: object) -> bool:
     """Tells whether `reduce_by_saving` can take a value."""
     return isinstance(value, keras.Layer)
@@ -98,7 +106,8 @@ def is_layer(value: object) -> bool:
 
 def reduce_by_saving(layer: Any, carrier: Carrier) -> Reduction:
     """Sends a layer that holds something that cannot travel, in the hope that it makes it anew."""
-    return _load, carrier.once(layer, lambda: _save(layer))
+    weights = [checksum(keras.ops.convert_to_numpy(one)) for one in layer.variables]
+    return _load, carrier.once(layer, lambda: _save(layer), weights)
 
 
 def _save(value: Any) -> tuple[Any, Any, dict[str, Any]]:

@@ -15,8 +15,8 @@ from memtune.errors import TransferError
 from memtune.isolation import plain
 from memtune.isolation.plain import Failure
 
-RUN, INBOX, FIRST_OF_TASK = range(3)
-"""Whom a call is for: the process's own run, the caller's `Inbox`, or an object of the task."""
+RUN, INBOX, ORIGINALS, FIRST_OF_TASK = range(4)
+"""Whom a call is for: the run, the caller's `Inbox` or `Originals`, or an object of the task."""
 
 _LENGTH = struct.Struct("!Q")
 _CHUNK_BYTES = 2**20

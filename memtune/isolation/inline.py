@@ -5,6 +5,7 @@ that Keras passes between two batches.
 """
 
 import contextlib
+import gc
 import os
 import time
 import traceback
@@ -28,6 +29,8 @@ from memtune.patching import patched
 
 _PAUSES = ("on_train_begin", "on_train_batch_end", "on_test_batch_end", "on_predict_batch_end")
 
+_is_frozen = False
+
 
 class _Stop(BaseException):
     """Unwinds a task that broke a limit. As with Ctrl-C, `except Exception` does not catch it."""
@@ -42,13 +45,16 @@ class InlineRunner:
         self._backend = backend
 
     def close(self) -> None:
-        """Has nothing to free."""
+        """Lets the garbage collector see everything again."""
+        unfreeze()
 
     def check(self, task: Task) -> None:
         """Accepts every task, since none has to travel."""
 
     def start(self, task: Task, limits: Limits, label: str | None = None) -> Run:
-        """Runs a task to its end."""
+        """Runs one of a search's tasks to its end."""
+        self._backend.start_in_caller(limits.gpus)
+        _freeze(self._backend)
         run = Run()
         run.outcome = self.run(task, limits)
         return run
@@ -91,6 +97,26 @@ class InlineRunner:
         evidence = Evidence(Report(value, failure, gpu_peaks if limits.gpus.cards else ()), usage)
         clean(self._backend)
         return verdict.judge(limits, evidence, error)
+
+
+def _freeze(backend: Backend) -> None:
+    """Keeps the garbage collector off all that exists now, unless the user has done so.
+
+    A trial collects four times, and a walk over all that Keras has imported takes about 0.3 s.
+    """
+    global _is_frozen
+    if not gc.get_freeze_count():
+        clean(backend)
+        gc.freeze()
+        _is_frozen = True
+
+
+def unfreeze() -> None:
+    """Undoes what an inline search has frozen. Its next trial freezes anew."""
+    global _is_frozen
+    if _is_frozen:
+        gc.unfreeze()
+        _is_frozen = False
 
 
 def clean(backend: Backend) -> None:

@@ -3,18 +3,21 @@
 Importing a script or its sibling again in every trial would run its top level again: load its data,
 repeat its side effects, and lose whatever the caller has changed since. So the functions, classes
 and globals that a task refers to are pickled as they are now, and in the trial they live in
-stand-in modules under the old names. Installed libraries are simply imported.
+stand-in modules under the old names. Whatever else the trial asks those modules for, it gets from
+the caller then. Installed libraries are simply imported.
 """
 
+import contextlib
 import dis
 import functools
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,6 +25,9 @@ from typing import Any, Self
 _LIBRARIES = frozenset({"memtune", "keras", "keras_tuner", "tensorflow", "numpy"})
 _NAMED_BY_TEXT = (types.FunctionType, types.ModuleType, type, str, int, float)
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+
+# Thousands are loaded, and every trial would look at each again.
+_libraries: dict[str, object] = {}
 
 
 def is_own(module: types.ModuleType) -> bool:
@@ -33,6 +39,17 @@ def is_own(module: types.ModuleType) -> bool:
     if name.partition(".")[0] in _LIBRARIES or not isinstance(names.get("__file__"), str):
         return False
     return _is_own_file(names["__file__"])
+
+
+def loaded_modules() -> dict[str, types.ModuleType]:
+    """Returns the user's modules that this process has imported."""
+    modules = dict(sys.modules)
+    new = [name for name in modules if modules[name] is not _libraries.get(name)]
+    own = [
+        name for name in new if type(modules[name]) is types.ModuleType and is_own(modules[name])
+    ]
+    _libraries.update({name: modules[name] for name in set(new).difference(own)})
+    return {name: modules[name] for name in own if modules[name].__name__ == name}
 
 
 @functools.cache
@@ -60,6 +77,15 @@ def _parts(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _parts(constant)
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    """Returns the variables that a function shares with the one that defined it."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            found[f"{name} (used by {function.__qualname__})"] = cell.cell_contents
+    return found
 
 
 def looked_up_by(function: types.FunctionType) -> Iterator[tuple[types.ModuleType, str]]:
@@ -135,7 +161,70 @@ def reduce_module(module: types.ModuleType) -> tuple[Any, ...]:
 
 # The trial's side.
 
+Fetch = Callable[[str, str | None], bool]
+"""Has the caller send one name of a module, or all. False if the module must be run instead."""
+
 _stand_ins: dict[str, types.ModuleType] = {}
+_fetch: Fetch | None = None
+
+
+def import_from_caller(origins: Mapping[str, Origin], fetch: Fetch) -> None:
+    """Makes importing one of the caller's modules give it as it is there, and not as its file."""
+    global _fetch
+    _fetch = fetch
+    sys.meta_path.insert(0, _Finder(origins))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, origins: Mapping[str, Origin]) -> None:
+        self._origins = origins
+
+    def find_spec(
+        self, fullname: str, path: Any, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        origin = self._origins.get(fullname)
+        is_reload = target is not None
+        return _spec(origin) if origin and origin.file and not is_reload else None
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(origin.name, origin.file or "")
+        self._origin = origin
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+        return stand_in(self._origin)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        self.complete(module, None)
+
+    def complete(self, module: types.ModuleType, name: str | None) -> None:
+        """Adds one of the caller's globals, or all. What the trial already has stays as it is."""
+        if not (_fetch and _fetch(module.__name__, name)) and module.__name__ != "__main__":
+            vars(module).pop("__getattr__", None)
+            with keeping_globals():
+                super().exec_module(module)
+
+
+@contextlib.contextmanager
+def keeping_globals() -> Iterator[None]:
+    """Lets a block add globals to the stand-ins, and puts back any that it replaces."""
+    before = {module: dict(vars(module)) for module in stand_ins()}
+    try:
+        yield
+    finally:
+        for module, known in before.items():
+            vars(module).update(known)
+
+
+def stand_ins() -> list[types.ModuleType]:
+    """Returns the modules that have taken the place of the caller's."""
+    return list(_stand_ins.values())
+
+
+def is_sent(kind: type) -> bool:
+    """Tells whether a class is from one of those."""
+    return kind.__module__ in _stand_ins
 
 
 def stand_in(origin: Origin) -> types.ModuleType:
@@ -152,7 +241,7 @@ def stand_in(origin: Origin) -> types.ModuleType:
         module.__path__ = origin.path
     if origin.name != "__main__" and origin.file is not None:
         module.__spec__ = _spec(origin)
-        vars(module)["__getattr__"] = functools.partial(_find_the_rest, module, origin)
+    vars(module)["__getattr__"] = functools.partial(_find_the_rest, module, origin)
     if origin.parent is not None:
         setattr(stand_in(origin.parent), origin.name.rpartition(".")[2], module)
     return module
@@ -162,26 +251,34 @@ def _namespace(origin: Origin) -> dict[str, Any]:
     return vars(stand_in(origin))
 
 
+@dataclass(frozen=True)
+class Member:
+    """Pickles as a global that a module's stand-in already has."""
+
+    origin: Origin
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _member, (self.origin, self.name)
+
+
+def _member(origin: Origin, name: str) -> Any:
+    return _namespace(origin)[name]
+
+
 def _spec(origin: Origin) -> importlib.machinery.ModuleSpec:
     spec = importlib.util.spec_from_file_location(
-        origin.name, origin.file, submodule_search_locations=origin.path
+        origin.name, origin.file, loader=_Loader(origin), submodule_search_locations=origin.path
     )
     assert spec is not None
     return spec
 
 
 def _find_the_rest(module: types.ModuleType, origin: Origin, name: str) -> Any:
-    """Runs a module's source after all, when a trial asks for something that did not travel."""
+    """Answers a trial that asks for something that was not sent with its task."""
     namespace = vars(module)
     if not is_special(name) or name == "__all__":
-        del namespace["__getattr__"]
-        travelled = dict(namespace)
-        loader = _spec(origin).loader
-        assert loader is not None
-        try:
-            loader.exec_module(module)
-        finally:
-            namespace.update(travelled)
+        _Loader(origin).complete(module, None if name == "__all__" else name)
     if name not in namespace:
         raise AttributeError(f"module {origin.name!r} has no attribute {name!r}")
     return namespace[name]

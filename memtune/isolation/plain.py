@@ -31,7 +31,7 @@ _PLAIN_PACKAGES = frozenset(
         "zoneinfo",
     }
 )
-_BACK_END_PACKAGES = frozenset({"keras", "tensorflow", "jax", "jaxlib", "torch"})
+BACK_END_PACKAGES = frozenset({"keras", "tensorflow", "jax", "jaxlib", "torch"})
 _OWN_MODULES = (
     "memtune.backends.oom",
     "memtune.estimation.result",
@@ -58,11 +58,15 @@ class ValuePickler(PlainPickler):
     """Also pickles the user's own objects, and those of any library but a back end."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) or not is_tensor(value):
-            kinds = (value if isinstance(value, type) else type(value)).__mro__
-            if not _BACK_END_PACKAGES & {str(one.__module__).partition(".")[0] for one in kinds}:
-                return NotImplemented
+        kind = value if isinstance(value, type) else type(value)
+        if not BACK_END_PACKAGES & packages_of(kind) and (kind is value or not is_tensor(value)):
+            return NotImplemented
         return super().reducer_override(value)
+
+
+def packages_of(kind: type) -> set[str]:
+    """Returns the packages that a class and its bases come from."""
+    return {str(base.__module__).partition(".")[0] for base in kind.__mro__}
 
 
 def is_tensor(value: object) -> bool:

@@ -1,7 +1,6 @@
 """Running each task in a fresh process: the caller's side."""
 
 import contextlib
-import functools
 import random
 import threading
 import weakref
@@ -15,6 +14,7 @@ from memtune.isolation import channel
 from memtune.isolation.child import WAKE_SECONDS, ChildRun, Parcel
 from memtune.isolation.launcher import Launcher, shared_launcher
 from memtune.isolation.limits import Limits
+from memtune.isolation.originals import Aftermath, Originals
 from memtune.isolation.payload import Packer, Task
 from memtune.isolation.run import Place, Run
 from memtune.isolation.surroundings import Inbox, Surroundings
@@ -29,11 +29,17 @@ class Dispatcher:
         self.packer = Packer(is_local)
         self._backend = backend
         self._inbox = Inbox()
+        self._aftermath = Aftermath()
+
+    def close(self) -> None:
+        """Ends the search."""
+        self.packer.close()
+        self._aftermath.close()
 
     def check(self, task: Task) -> None:
         """Raises `TransferError` if a task cannot be sent.
 
-        Data and models are read anew, in full. From here on, only arrays are watched for changes.
+        Datasets are read anew, since files that they refer to may have changed.
         """
         self.packer.close()
         self.packer.pack(task)
@@ -46,18 +52,18 @@ class Dispatcher:
         arrays = self.packer.arrays
         # Drawn from the caller's generators, so that seeding the caller seeds every trial.
         seeds = random.getrandbits(31), int(np.random.randint(2**31 - 1))
-        settings = self._backend.settings(threads)
-        setup = Setup(self._backend, settings, *seeds, payload.imports, arrays.size_bytes)
+        settings, imports = self._backend.settings(threads), list(payload.pickler.imports)
+        setup = Setup(self._backend, settings, *seeds, imports, arrays.size_bytes)
         parcel = Parcel(
             self._backend.name,
-            payload.imports,
+            imports,
             Surroundings.capture(),
             cloudpickle.dumps(setup),
             payload.data,
             arrays.size_bytes + arrays.mapped_bytes,
         )
-        servers = [None, self._inbox, *payload.servers]
-        return parcel, functools.partial(channel.answer, servers=servers)
+        own = [None, self._inbox, Originals(task, payload, self.packer, self._aftermath)]
+        return parcel, lambda call: channel.answer(call, [*own, *payload.pickler.servers])
 
 
 class ProcessRunner:
@@ -71,7 +77,7 @@ class ProcessRunner:
         self._news = threading.Event()
         launcher = shared_launcher()
         launcher.hold()
-        self._release = weakref.finalize(self, _release, self._dispatcher.packer, launcher)
+        self._release = weakref.finalize(self, _release, self._dispatcher, launcher)
 
     def close(self) -> None:
         """Frees the shared arrays, and the template unless another runner holds it."""
@@ -117,7 +123,7 @@ class ProcessRunner:
             run.advance()
 
 
-def _release(packer: Packer, launcher: Launcher) -> None:
-    packer.close()
+def _release(dispatcher: Dispatcher, launcher: Launcher) -> None:
+    dispatcher.close()
     if launcher is shared_launcher():  # Not so in a fork of the caller.
         launcher.release()

@@ -5,11 +5,11 @@ changes, without the caller or the next trial seeing any of it.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
 import tempfile
-import zlib
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -18,14 +18,14 @@ from numpy.typing import NDArray
 
 from memtune.backends.base import Reduction
 from memtune.budget import MIB, format_size
+from memtune.checksums import blocks_of, checksum
 from memtune.errors import BudgetError
 from memtune.meters.machine import Machine
 
 Array = NDArray[Any]
 
 _SMALLEST_BYTES = 64 * 1024
-_SAMPLES = 4096
-_WRITE_BYTES = 64 * MIB  # Small enough for Ctrl-C to get a turn.
+_ALWAYS_ROOM_BYTES = 64 * MIB
 
 
 def is_large_array(value: object) -> bool:
@@ -34,11 +34,6 @@ def is_large_array(value: object) -> bool:
         return False
     assert isinstance(value, np.ndarray)
     return value.nbytes >= _SMALLEST_BYTES and not value.dtype.hasobject
-
-
-def fingerprint(array: Array) -> int:
-    """Returns a checksum of a sample of the array: reading it all would cost as much as a copy."""
-    return zlib.crc32(array.flat[:: array.size // _SAMPLES | 1].tobytes())
 
 
 def _span(array: Array) -> tuple[int, int]:
@@ -67,8 +62,8 @@ class _Copy:
     low: int
     high: int
     offset: int
-    checksum: int | None = None
-    used: bool = True
+    checksum: bytes | None = None
+    used: bool = False
 
 
 class SharedArrays:
@@ -147,13 +142,16 @@ class SharedArrays:
                 (array.ctypes.data, array.shape, array.strides), array, 0, array.nbytes
             )
             self._refresh(copy, array)
-            return _view, ((array.shape, array.dtype, copy.offset, None),)
+            packed = array.shape, array.dtype, copy.offset, None
+            return _view, (packed, (packed, copy.checksum))
         if root.flags.forc and 0 < root.nbytes <= 2 * (high - low):  # Its other views may follow.
             low, high = _span(root)
         copy = self._place(id(root), root, low, high)
         raw = (ctypes.c_ubyte * (copy.high - copy.low)).from_address(copy.low)
         self._refresh(copy, np.frombuffer(memoryview(raw), np.uint8))
-        return _view, (_layout(array, copy.offset + array.ctypes.data - copy.low),)
+        whole = (copy.high - copy.low,), np.dtype(np.uint8), copy.offset, None
+        layout = _layout(array, copy.offset + array.ctypes.data - copy.low)
+        return _view, (layout, (whole, copy.checksum))
 
     def _place(self, key: object, source: Array, low: int, high: int) -> _Copy:
         copies = self._copies.setdefault(key, [])
@@ -168,18 +166,17 @@ class SharedArrays:
 
     def _refresh(self, copy: _Copy, contents: Array) -> None:
         """Writes a copy's contents, unless the caller has left them as they were."""
+        if copy.used:  # Another view of the same array came first.
+            return
         copy.used = True
-        checksum = fingerprint(contents)
-        if copy.checksum not in (None, checksum) and not self.may_overwrite:
+        now = checksum(contents)
+        if copy.checksum not in (None, now) and not self.may_overwrite:
             self._is_outdated = True
-        elif checksum != copy.checksum:
+        elif now != copy.checksum:
             self._file.seek(copy.offset)
-            rows = max(1, _WRITE_BYTES * len(contents) // contents.nbytes)
-            for start in range(0, len(contents), rows):
-                block = np.ascontiguousarray(contents[start : start + rows])
-                self._file.write(block.reshape(-1).view(np.uint8).data)
+            self._file.writelines(blocks_of(contents))
             self._file.flush()
-            copy.checksum = checksum
+            copy.checksum = now
             self.version += 1
 
 
@@ -191,7 +188,7 @@ def nameless_file() -> IO[bytes]:
 
 
 def _check_room(size_bytes: int) -> None:
-    if size_bytes > _WRITE_BYTES and size_bytes > (free := Machine().free_bytes()):
+    if size_bytes > _ALWAYS_ROOM_BYTES and size_bytes > (free := Machine().free_bytes()):
         raise BudgetError(
             f"Sharing an array with the trials takes one copy of it, {format_size(size_bytes)}, "
             f"and this machine has {format_size(free)} left. Save the array with numpy.save and "
@@ -213,6 +210,8 @@ def _layout(array: Array, offset: int) -> _Layout:
 # The trial's side.
 
 _mapping: mmap.mmap | None = None
+# By the address of each array that was sent: the copy that holds it, and that copy's checksum.
+_copies_at: dict[int, tuple[_Layout, bytes]] = {}
 
 
 def attach(descriptor: int, size_bytes: int) -> None:
@@ -222,9 +221,35 @@ def attach(descriptor: int, size_bytes: int) -> None:
         _mapping = mmap.mmap(descriptor, size_bytes, access=mmap.ACCESS_COPY)
 
 
-def _view(layout: _Layout) -> Array:
+def _view(layout: _Layout, copy: tuple[_Layout, bytes]) -> Array:
+    array = _in_mapping(layout)
+    _copies_at[array.ctypes.data] = copy
+    return array
+
+
+def _in_mapping(layout: _Layout) -> Array:
     shape, dtype, offset, strides = layout
     return np.ndarray(shape, dtype, _mapping, offset, strides)
+
+
+def describe(array: Array, is_untouched: bool) -> object:
+    """Returns something that differs once a large array has been replaced or written to.
+
+    Args:
+        is_untouched: True before the task has begun, when what was sent need not be read.
+    """
+    place = array.ctypes.data, array.shape, array.strides
+    root = _root(array)
+    if isinstance(root, np.memmap) and root.mode != "c":  # Whatever is written reaches the file.
+        return place
+    if copy := _copies_at.get(array.ctypes.data):
+        return place, not is_untouched and _has_changed(*copy)
+    return place, checksum(array)
+
+
+@functools.cache  # It is asked only once the task is over, for every view of an array.
+def _has_changed(layout: _Layout, as_sent: bytes) -> bool:
+    return checksum(_in_mapping(layout)) != as_sent
 
 
 def _open_mapped(path: str, read_only: bool, layout: _Layout) -> Array:

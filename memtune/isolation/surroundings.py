@@ -6,9 +6,13 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TextIO
 
+import numpy as np
+
+from memtune import importing
 from memtune.backends.base import Handle
 from memtune.isolation import channel, plain
 from memtune.isolation.plain import Lineage
@@ -26,6 +30,8 @@ class Surroundings:
     warning_filters: list[tuple[Any, Any, Lineage, Any, int]]
     log_levels: dict[str, int]
     logging_disabled: int
+    numpy_errors: Mapping[str, Any]
+    sklearn_settings: dict[str, Any]
 
     @classmethod
     def capture(cls) -> Self:
@@ -44,6 +50,8 @@ class Surroundings:
                 if isinstance(one, logging.Logger) and one.level
             },
             logging.root.manager.disable,
+            {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")},
+            sys.modules["sklearn"].get_config() if "sklearn" in sys.modules else {},
         )
 
     def moved_here(self, backend_name: str) -> Self:
@@ -89,6 +97,9 @@ class Surroundings:
         for name, level in self.log_levels.items():
             logging.getLogger(name).setLevel(level)
         logging.disable(self.logging_disabled)
+        np.seterr(**self.numpy_errors)
+        if settings := self.sklearn_settings:
+            importing.after_import("sklearn", lambda: sys.modules["sklearn"].set_config(**settings))
         logging.root.handlers[:] = [_Forwarder(caller)]
         for logger in logging.root.manager.loggerDict.values():
             # A library's own handler is in the caller too, and would print the record again.

@@ -27,7 +27,7 @@ def main(control: int, caller: int) -> None:
     gc.disable()  # Nearly all that importing allocates stays, so collecting is wasted time.
     backend = backends.current()
     backend.warm_up()
-    importlib.import_module("memtune.isolation.payload")
+    importlib.import_module("memtune.isolation.copies")
     with socket.socket(fileno=control) as connection, contextlib.suppress(EOFError):
         while True:
             _, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)

@@ -81,11 +81,8 @@ def _function_steps(function: types.FunctionType, module: str | None) -> Iterato
     if not _travels_by_value(function):
         return
     user = f"(used by {function.__qualname__})"
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield Trail(cell.cell_contents, f"{name} {user}", module)
-        except ValueError:  # Not assigned yet.
-            continue
+    for name, value in own_code.closure_of(function).items():
+        yield Trail(value, name, module)
     yield Trail(function.__defaults__, f"{function.__qualname__}.__defaults__", module)
     owner = _importable(function.__globals__.get("__name__", "")) or module
     for name in own_code.names_in(function.__code__) & function.__globals__.keys():

@@ -18,7 +18,6 @@ import numpy as np
 import threadpoolctl
 
 from memtune.backends.base import Backend
-from memtune.errors import TransferError
 from memtune.isolation import channel, lifeline, measured, output, plain, shared
 from memtune.isolation.channel import Proxy
 from memtune.isolation.plain import Failure
@@ -75,7 +74,7 @@ def _run(
 ) -> Report:
     surroundings.enter()
     setup: Setup = pickle.loads(packed_setup)
-    from memtune.isolation.payload import unpack  # Imports Keras, so only now.
+    from memtune.isolation.copies import Copies  # Imports Keras, so only now.
 
     backend = setup.backend
     backend.warm_up()
@@ -94,18 +93,13 @@ def _run(
     measured.excuse_import("tensorflow")
 
     value, failure = None, None
-    try:
-        task = unpack(payload)
-    except Exception as error:
-        raise TransferError(
-            f"A trial's process could not load what it was sent: {error!r}. Create that object "
-            'inside the function that uses it, or pass isolation="inline".'
-        ) from error
+    copies = Copies(payload, Proxy(channel.ORIGINALS))
     surroundings.report_to(Proxy(channel.INBOX))
     try:
         with _epilogue, backend.arrays_on_host():
+            afterwards(copies.report)
             try:
-                value = task.call(place)
+                value = copies.task.call(place)
             finally:
                 if channel.is_connected():
                     Proxy(channel.RUN).call("stop")

@@ -8,7 +8,7 @@ from typing import Any
 import keras_tuner
 from keras_tuner.errors import FailedTrialError, FatalError
 
-from memtune import files
+from memtune import epochs, files
 from memtune.errors import DeviceError, ProjectError
 from memtune.estimation.calibration import Calibration
 from memtune.isolation.limits import Limits
@@ -35,7 +35,7 @@ class Attempt:
         calibration: Calibration | None,
     ) -> None:
         self.trial = trial
-        self.desk = Desk(tuner)
+        self.desk = Desk(tuner, trial)
         self.run: Run | None = None
         self._tuner, self._calibration = tuner, calibration
         self.begin(limits)
@@ -45,6 +45,8 @@ class Attempt:
         self.limits = limits
         self.desk.refusal = None
         self.desk.estimates.clear()
+        self.desk.executions = 0
+        epochs.forget(self._tuner.get_trial_dir(self.trial.trial_id))
         self._tell(dataclasses.replace(limits.blank_record(), unfinished_runs=1))
 
     def _tell(self, record: Record) -> None:
@@ -87,7 +89,7 @@ class Attempt:
         """Gives the oracle the record, and sets the trial's status as keras-tuner would."""
         self._clear_up()
         self._tell(record)
-        self.trial.message = record.message
+        self.trial.message = record.message or self.trial.message
         self.trial.status = _status(record, error)
         if self._calibration:
             self._calibration.learn(record)

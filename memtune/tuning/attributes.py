@@ -2,28 +2,16 @@
 
 import collections
 import inspect
-import pickle
 import warnings
 from typing import Any
 
 import keras
 import keras_tuner
 
-from memtune.isolation import plain, shared
+from memtune.isolation import changes, copies, plain
 
 Changes = dict[tuple[str, str], Any]
 """New values, by owner and attribute name."""
-
-
-class _Digester(plain.PlainPickler):
-    """Pickles only for comparison, so a large array stands for itself by place and checksum."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if shared.is_large_array(value):
-            return tuple, ((value.ctypes.data, value.shape, shared.fingerprint(value)),)
-        if plain.is_tensor(value):
-            return int, (id(value),)
-        return super().reducer_override(value)
 
 
 def _owners(tuner: keras_tuner.Tuner) -> dict[str, Any]:
@@ -42,13 +30,6 @@ def _values(tuner: keras_tuner.Tuner) -> Changes:
     return values
 
 
-def _digest(value: object) -> bytes | None:
-    try:
-        return plain.dumps(value, _Digester)
-    except pickle.PicklingError:
-        return None
-
-
 def _mark(value: object) -> object:
     """Returns something that changes when a value that is not plain is replaced or trained."""
     weights = value.weights if isinstance(value, keras.Layer) else []
@@ -64,29 +45,29 @@ class Watch:
     def __init__(self, tuner: keras_tuner.Tuner) -> None:
         self._tuner = tuner
         self._before = _values(tuner)
-        self._digests = {key: _digest(self._as_sent(key, one)) for key, one in self._before.items()}
+        self._watch = changes.Watch(lambda: {".".join(k): one for k, one in _values(tuner).items()})
         self._marks = {key: _mark(one) for key, one in self._before.items()}
 
-    def _as_sent(self, key: tuple[str, str], value: object) -> object:
-        is_callers = isinstance(value, collections.defaultdict) and value is self._before.get(key)
-        return dict(value) if is_callers else value  # type: ignore[call-overload]
+    def give_up(self) -> None:
+        """For a run in company, whose changes would undo those of the others."""
+        copies.note_changes(_values(self._tuner).values(), self._watch.changed())
 
     def changes(self) -> Changes:
         """Returns the plain attributes that the run has set or changed."""
+        changed, values = self._watch.changed(), _values(self._tuner)
+        copies.note_changes(values.values())
         changes, staying = {}, []
-        for key, value in _values(self._tuner).items():
-            sent = self._as_sent(key, value)
-            digest, old_digest = _digest(sent), self._digests.get(key)
-            if digest is not None and digest != old_digest and plain.is_plain(sent):
+        for key, value in values.items():
+            before = self._before.get(key)
+            is_changed = ".".join(key) in changed or key not in self._before
+            is_callers = isinstance(value, collections.defaultdict) and value is before
+            sent = dict(value) if is_callers else value
+            if is_changed and plain.is_plain(sent):
                 changes[key] = sent
-            elif digest is None and old_digest is not None and self._before[key] is not None:
-                _warn(
-                    f"What this trial put in {'.'.join(key)} is not plain data, and stays in the "
-                    "trial's process. Store numbers, text, arrays or containers of them (for a "
-                    "History, its .history), or save it to a file."
-                )
-            elif digest is None and _mark(value) != self._marks.get(key):
+            elif is_changed or _mark(value) != self._marks[key]:
                 staying.append(key)
+                if is_changed and before is not None:
+                    warn_not_plain(".".join(key))
         # A flag that says "done already" must not outlive the work that it speaks of.
         flags = [key for key in changes if changes[key] is True and self._before.get(key) is False]
         for flag in flags:
@@ -97,6 +78,15 @@ class Watch:
                     "in the trial's process. Do work that is needed only once before the search."
                 )
         return changes
+
+
+def warn_not_plain(name: str) -> None:
+    """Says that an attribute cannot come back."""
+    _warn(
+        f"What this trial put in {name} is not plain data, and stays in the trial's process. Store "
+        "numbers, text, arrays or containers of them (for a History, its .history), or save it to "
+        "a file."
+    )
 
 
 def _warn(message: str) -> None:

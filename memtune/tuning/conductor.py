@@ -103,7 +103,7 @@ class Conductor:
         self, job: Callable[..., None], tuner: keras_tuner.Tuner, desk: Desk, **arguments: Any
     ) -> Task:
         handle = Remote(desk)
-        oracle = OracleProxy(handle, tuner.oracle.objective)
+        oracle = OracleProxy(handle, tuner.oracle.objective, arguments.get("trial"))
         substitutes = {id(self): None, id(tuner.oracle): oracle}
         return Task(job, {"tuner": tuner, **arguments, "desk": handle}, substitutes)
 
@@ -178,6 +178,8 @@ class Conductor:
             self._task(jobs.run_trial, tuner, attempt.desk, **arguments),
             wants_place=True,
             folder=Folder(Path(tuner.project_dir), f"trial_{attempt.trial.trial_id}", needed),
+            name=attempt.trial.trial_id,
+            in_company=in_company,
         )
         label = f"[{attempt.trial.trial_id}] " if in_company else None
         attempt.run = self.runner.start(task, attempt.limits, label)

@@ -19,7 +19,7 @@ from memtune.isolation import worker
 from memtune.isolation.channel import Remote
 from memtune.isolation.run import Place
 from memtune.patching import patched
-from memtune.tuning import attributes, upstream
+from memtune.tuning import attributes, epoch_logs, link, upstream
 from memtune.tuning.objectives import MemoryObjective
 from memtune.tuning.upstream import Trial
 
@@ -45,11 +45,11 @@ def run_trial(
         tuner.directory, tuner.project_name = os.path.split(place.folder)
     room = Room.under(place.limits) if predict else None
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
-    if not in_company:
-        _return_attributes(tuner, desk)
+    _return_attributes(tuner, desk, in_company)
     with (
-        _reporting_metrics(tuner.oracle, trial, desk),
+        _reporting_writes(trial, tuner.oracle.objective, desk),
         _declaring(trial.hyperparameters, desk),
+        epoch_logs.reporting(tuner, desk),
         _predicting(tuner.hypermodel, room, desk),
         _counting_parameters(tuner.hypermodel, desk),
     ):
@@ -67,7 +67,7 @@ def explore_space(
         with _declaring(hp, desk):
             return build(hp)
 
-    _return_attributes(tuner, desk)
+    _return_attributes(tuner, desk, in_company=False)
     with (
         patched(tuner.hypermodel, "build", build_and_declare),
         tracer.deferring() if weightless else contextlib.nullcontext(),
@@ -81,25 +81,42 @@ def explore_space(
             tuner.hypermodel.build(hp)
 
 
-def _return_attributes(tuner: keras_tuner.Tuner, desk: Handle) -> None:
-    if not isinstance(desk, Remote):  # Inline, this is the caller's own tuner.
-        watch = attributes.Watch(tuner)
+def _return_attributes(tuner: keras_tuner.Tuner, desk: Handle, in_company: bool) -> None:
+    if isinstance(desk, Remote):  # Inline, this is the caller's own tuner.
+        return
+    watch = attributes.Watch(tuner)
+    if in_company:
+        worker.afterwards(watch.give_up)
+    else:
         worker.afterwards(lambda: desk.call("set_attributes", watch.changes()))
 
 
-def _reporting_metrics(
-    oracle: keras_tuner.Oracle, trial: Trial, desk: Handle
-) -> contextlib.AbstractContextManager[None]:
-    """Passes on what is written straight into this process's copy of the trial."""
+@contextlib.contextmanager
+def _reporting_writes(
+    trial: Trial, objective: keras_tuner.Objective, desk: Handle
+) -> Iterator[None]:
+    """Passes on what is written to this process's copy of the trial: metrics at once."""
     if isinstance(desk, Remote):
-        return contextlib.nullcontext()
-    update = trial.metrics.update
+        yield
+        return
+    metrics, hp = trial.metrics, trial.hyperparameters
+    update = metrics.update
 
     def update_both(name: str, value: float, step: int = 0) -> Any:
-        oracle.update_trial(trial.trial_id, {name: value}, step)
-        return update(name, value, step)
+        if name == objective.name and not metrics.exists(name):
+            metrics.register(name, objective.direction)
+        has_improved = update(name, value, step)
+        desk.call("update_metric", name, metrics.get_direction(name), float(value), step)
+        return has_improved
 
-    return patched(trial.metrics, "update", update_both)
+    try:
+        with patched(metrics, "update", update_both):
+            yield
+    finally:
+        for name in link.send_trial(trial, desk):
+            attributes.warn_not_plain(f"trial.{name}")
+        if trial.hyperparameters is not hp:
+            desk.call("declare", trial.hyperparameters.get_config())
 
 
 @contextlib.contextmanager

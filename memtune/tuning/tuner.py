@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +13,9 @@ import pandas as pd
 from memtune import files, lock, records
 from memtune.backends import keras_state
 from memtune.errors import ProjectError
-from memtune.reporting import summary, table
+from memtune.isolation import independent
+from memtune.patching import patched
+from memtune.reporting import epochs, summary, table
 from memtune.reporting.project import Objective
 from memtune.reporting.view import View
 from memtune.tuning import notices, objectives, storage, trade_off, upstream
@@ -197,6 +200,13 @@ class Tuner(TunerHooks):
         """Returns one row per trial: how it ended, its score, its peaks in MiB and its values."""
         return table.memory_table(records.read_trials(self.project_dir))
 
+    def epoch_table(self) -> pd.DataFrame:
+        """Returns one row per epoch: its trial, execution and number, and the metrics in its logs.
+
+        Trials that were pruned, failed or are still running have the epochs that they finished.
+        """
+        return epochs.epoch_table(self.project_dir)
+
     def memory_summary(self) -> None:
         """Prints each trial's peak against the budget."""
         best_id = None if upstream.is_worker() else self.oracle.best_trial_id
@@ -245,7 +255,8 @@ class Tuner(TunerHooks):
     ) -> list[Any]:
         """Returns the best trials' models, chosen as by `get_best_hyperparameters`."""
         best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb)
-        return [self.load_model(trial) for trial in best]
+        with self._building_independently():  # Also for a subclass's own `load_model`.
+            return [self.load_model(trial) for trial in best]
 
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""
@@ -257,8 +268,18 @@ class Tuner(TunerHooks):
                 f"of the best {kept}. Train this one again from its values, which "
                 "you have from get_best_hyperparameters()."
             )
-        with keras_state.preserved(), upstream.naming_damaged_checkpoints():
+        with (
+            keras_state.preserved(),
+            upstream.naming_damaged_checkpoints(),
+            self._building_independently(),
+        ):
             return super().load_model(trial)
+
+    def _building_independently(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps a trial's weights out of the layers that `build` takes from the user's script."""
+        if self.hypermodel is None or isinstance(self.hypermodel.build, _IndependentBuild):
+            return contextlib.nullcontext()
+        return patched(self.hypermodel, "build", _IndependentBuild(self.hypermodel.build))
 
     def save(self) -> None:
         """Saves the tuner and its oracle to the project's directory."""
@@ -273,6 +294,14 @@ class Tuner(TunerHooks):
         remedy = "Delete it: the trials and the oracle's state are in other files."
         with files.reading_json(upstream.tuner_file(self), remedy) as state:
             self.set_state(state)
+
+
+@dataclass(frozen=True)
+class _IndependentBuild:
+    build: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return independent.build(lambda: self.build(*args, **kwargs))
 
 
 def by_keyword(stock: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from memtune.backends.base import Carrier, Handle, Reduction
 from memtune.backends.tensorflow import upstream
 from memtune.backends.tensorflow.tensors import host_tensor
 from memtune.budget import MIB
+from memtune.checksums import checksum
 
 # Writing a graph takes several passing copies of the data in it, and fails at 2 GiB.
 _LARGEST_GRAPH_BYTES = 512 * MIB
@@ -37,7 +38,8 @@ def reduce(dataset: Any, carrier: Carrier) -> Reduction:
     spec = dataset.element_spec
     # Such as the `class_names` of a folder of images.
     attributes = {name: one for name, one in vars(dataset).items() if not name.startswith("_")}
-    if graph := carrier.once(dataset, lambda: _portable_graph(dataset)):
+    variables = [checksum(upstream.view_of(one.value())) for one in upstream.variables_of(dataset)]
+    if graph := carrier.once(dataset, lambda: _portable_graph(dataset), variables):
         return _from_graph, (graph, spec), attributes
 
     def start() -> Iterator[list[Any]]:

@@ -7,16 +7,14 @@ import tensorflow as tf
 
 from memtune.backends.base import Carrier, Reduction
 from memtune.backends.tensorflow import upstream
+from memtune.checksums import checksum
 
 TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
 
-_SAMPLES = 4096
-
 
 def reduce_variable(variable: Any, carrier: Carrier) -> Reduction:
-    """See `backends.transfer.reduce`. It is read again only if a sample of it has changed."""
-    flat = tf.reshape(variable, [-1])
-    sample = upstream.view_of(flat[:: flat.shape[0] // _SAMPLES | 1]).tobytes()
+    """See `backends.transfer.reduce`."""
+    values = upstream.view_of(variable.value())
     make = functools.partial(
         tf.Variable,
         trainable=variable.trainable,
@@ -26,14 +24,19 @@ def reduce_variable(variable: Any, carrier: Carrier) -> Reduction:
         synchronization=variable.synchronization,
         aggregation=variable.aggregation,
     )
-    return make, (carrier.once(variable, lambda: upstream.view_of(variable.value()), sample),)
+    return make, (carrier.once(variable, lambda: values, checksum(values)),)
 
 
 def reduce_table(table: Any, carrier: Carrier) -> Reduction:
     """See `backends.transfer.reduce`."""
-    size = int(table.size())
-    keys, values = carrier.once(table, table.export, size) if size else _nothing_for(table)
     is_static = isinstance(table, tf.lookup.StaticHashTable)
+    if not (size := int(table.size())):
+        keys, values = _nothing_for(table)
+    elif is_static:
+        keys, values = carrier.once(table, table.export, size)
+    else:
+        now = table.export()
+        keys, values = carrier.once(table, lambda: now, list(map(checksum, now)))
     return _table, (keys, values, upstream.default_of(table), is_static)
 
 

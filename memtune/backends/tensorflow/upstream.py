@@ -161,6 +161,12 @@ def held_bytes(dataset: Any) -> int:
     return own + sum(map(held_bytes, dataset._inputs()))
 
 
+def variables_of(dataset: Any) -> list[Any]:
+    """Returns the variables that a dataset's functions read."""
+    own = [variable for one in dataset._functions() for variable in one.function.variables]
+    return own + [variable for one in dataset._inputs() for variable in variables_of(one)]
+
+
 def graph_of(dataset: Any) -> bytes:
     """Returns a dataset's graph, with the present values of the variables and tables in it."""
     ignore = tf.data.experimental.ExternalStatePolicy.IGNORE

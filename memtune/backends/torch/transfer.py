@@ -6,6 +6,7 @@ import torch
 
 from memtune.backends.base import Carrier, Reduction
 from memtune.backends.torch import upstream
+from memtune.checksums import checksum
 
 
 def reduce(value: Any, carrier: Carrier) -> Reduction | None:
@@ -14,13 +15,12 @@ def reduce(value: Any, carrier: Carrier) -> Reduction | None:
         return object.__new__, (type(value),), {**vars(value), "_iterator": None}
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not _is_plain(value):
         return None
-
-    def as_array() -> Any:
-        """NumPy has no `bfloat16`, so those go as integers of their size."""
-        tensor = value.detach().cpu()
-        return tensor.view(torch.int16 if value.dtype == torch.bfloat16 else value.dtype).numpy()
-
-    array = carrier.once(value, as_array, (upstream.version_of(value), value.data_ptr()))
+    # NumPy has no `bfloat16`, so those go as integers of their size.
+    kind = torch.int16 if value.dtype == torch.bfloat16 else value.dtype
+    now = value.detach().cpu().view(kind).numpy()
+    # In host memory the array is a view of the tensor, so it shows every change by itself.
+    version = checksum(now) if value.is_cuda else (value.data_ptr(), now.shape, now.strides)
+    array = carrier.once(value, lambda: now, version)
     is_parameter = isinstance(value, torch.nn.Parameter)
     return _tensor, (array, value.dtype, value.is_cuda, value.requires_grad, is_parameter)
 

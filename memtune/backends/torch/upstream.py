@@ -66,11 +66,6 @@ def drop_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
-def version_of(tensor: Any) -> int:
-    """Returns a number that changes when a tensor is written to."""
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
 def fake_mode() -> Any:
     """Returns a mode in which tensors have shapes, types and devices, but no storage."""
     # It logs what it is about to raise; and its way out for unknown operators is to run them.

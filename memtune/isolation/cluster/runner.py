@@ -66,7 +66,7 @@ class ClusterRunner:
 
     def close(self) -> None:
         """Frees the arrays, here and in the object store."""
-        self._dispatcher.packer.close()
+        self._dispatcher.close()
         self._arrays = None
         if ray.is_initialized():
             ray.kill(self._switchboard)

@@ -1,0 +1,199 @@
+"""Each model that a search returns has its own trial's weights, and is nobody else's."""
+
+import threading
+
+import keras
+import keras_tuner
+import numpy as np
+import pytest
+
+import memtune
+from tests.support import Scripted, digits, only_on, run_script
+
+X, Y = digits()
+RATES = [0.3, 0.01]
+
+
+def compiled(model, hp):
+    model.compile(keras.optimizers.SGD(hp.values.get("case", 0.1)), "mse")
+    return model
+
+
+def on_top_of(base):
+    def build(hp):
+        inputs = keras.Input((8,))
+        return compiled(keras.Model(inputs, keras.layers.Dense(1)(base(inputs))), hp)
+
+    return build
+
+
+def pretrained():
+    layers = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
+    return keras.Sequential([keras.Input((8,)), *layers], name="base")
+
+
+def functional():
+    base = pretrained()
+    return base, on_top_of(base)
+
+
+def continued():
+    base = pretrained()
+
+    def build(hp):
+        model = keras.Model(base.inputs[0], keras.layers.Dense(1)(base.outputs[0]))
+        return compiled(model, hp)
+
+    return base, build
+
+
+def whole():
+    base = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+    return base, lambda hp: compiled(base, hp)
+
+
+def unbuilt():
+    base = keras.layers.Dense(1)
+
+    def build(hp):
+        width = 3 if hp.values.get("case") == RATES[0] else 5
+        return compiled(keras.Sequential([keras.layers.Dense(width), base]), hp)
+
+    return base, build
+
+
+def unbuilt_with_input():
+    base = keras.layers.Dense(1)
+
+    def build(hp):
+        width = 3 if hp.values.get("case") == RATES[0] else 5
+        return compiled(keras.Sequential([keras.Input((8,)), keras.layers.Dense(width), base]), hp)
+
+    return base, build
+
+
+def partly_frozen():
+    base = pretrained()
+
+    def build(hp):
+        if hp.values.get("case") == RATES[0]:
+            base.layers[0].trainable = False
+        return on_top_of(base)(hp)
+
+    return base, build
+
+
+def subclassed():
+    class Headed(keras.Model):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.head, self.lock = base, keras.layers.Dense(1), None
+            self.forward = lambda x: self.head(base(x))
+
+        def call(self, x):
+            return self.forward(x)
+
+    def build(hp):
+        model = compiled(Headed(base), hp)
+        model.lock = threading.Lock()
+        return model
+
+    base = pretrained()
+    return base, build
+
+
+def state_of(layer):
+    weights = [(one.trainable, one.numpy().tolist()) for one in layer.weights]
+    return weights, layer.built, layer.trainable, len(layer.trainable_weights)
+
+
+def searched(build, kind=memtune.Tuner):
+    tuner = kind(Scripted(RATES, objective="val_loss"), build)
+    tuner.search(X, Y, validation_data=(X, Y), verbose=0)
+    return tuner
+
+
+@pytest.mark.filterwarnings("error:This model shares")
+@pytest.mark.parametrize(
+    "make", [functional, continued, whole, unbuilt, unbuilt_with_input, partly_frozen, subclassed]
+)
+def test_models_built_on_the_users_layers_reproduce_their_scores_and_share_nothing(make):
+    base, build = make()
+    before = state_of(base)
+    tuner = searched(build)
+    scores = sorted(tuner.memory_table().score)
+    models = tuner.get_best_models(2)
+    assert scores[0] != scores[1]
+    assert [one.evaluate(X, Y, verbose=0) for one in models] == pytest.approx(scores, rel=1e-4)
+
+    models[0].fit(X, Y, verbose=0)
+    trained = models[0].evaluate(X, Y, verbose=0)
+    assert trained != pytest.approx(scores[0], rel=1e-4)
+    assert models[1].evaluate(X, Y, verbose=0) == pytest.approx(scores[1], rel=1e-4)
+    assert state_of(base) == before
+    if make is partly_frozen:
+        assert sorted(len(model.trainable_weights) for model in models) == [4, 6]
+    if make is not subclassed:
+        models[0].save("best.keras")
+        again = keras.saving.load_model("best.keras")
+        assert again.evaluate(X, Y, verbose=0) == pytest.approx(trained, rel=1e-4)
+
+
+def test_a_subclass_that_loads_models_its_own_way():
+    class Loading(memtune.Tuner):
+        def load_model(self, trial):
+            model = self.hypermodel.build(trial.hyperparameters)
+            model.load_weights(f"{self.get_trial_dir(trial.trial_id)}/checkpoint.weights.h5")
+            return model
+
+    tuner = searched(functional()[1], Loading)
+    losses = [model.evaluate(X, Y, verbose=0) for model in tuner.get_best_models(2)]
+    assert losses == pytest.approx(sorted(tuner.memory_table().score), rel=1e-4)
+
+
+def test_a_model_that_is_all_new_is_the_one_that_build_returned():
+    class Remembering(keras_tuner.HyperModel):
+        def build(self, hp):
+            self.model = on_top_of(keras.layers.Dense(2))(hp)
+            return self.model
+
+    tuner = searched(Remembering())
+    assert tuner.get_best_models()[0] is tuner.hypermodel.model
+
+
+@only_on("tensorflow")
+def test_a_base_that_is_a_saved_model():
+    keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)]).export("exported", verbose=False)
+    base = keras.layers.TFSMLayer("exported")
+    before = base(X).numpy()
+    tuner = searched(on_top_of(base))
+    losses = [model.evaluate(X, Y, verbose=0) for model in tuner.get_best_models(2)]
+    assert losses == pytest.approx(sorted(tuner.memory_table().score), rel=1e-4)
+    np.testing.assert_array_equal(base(X), before)
+
+
+@only_on("tensorflow")
+def test_a_shared_layer_under_a_mirrored_strategy():
+    output = run_script(
+        """
+        import keras, memtune, numpy as np, tensorflow as tf
+
+        [cpu] = tf.config.list_physical_devices("CPU")
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        x, y, scale = np.ones((8, 3)), np.ones(8), keras.layers.Rescaling(0.5)
+
+        def build(hp):
+            model = keras.Sequential([keras.Input((3,)), scale, keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            return model
+
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        tuner = memtune.Tuner(build, "val_loss", max_trials=1, distribution_strategy=strategy)
+        tuner.search(x, y, validation_data=(x, y), verbose=0)
+        [model] = tuner.get_best_models()
+        print(np.isclose(model.evaluate(x, y, verbose=0), tuner.memory_table().score[0]))
+        print(model.fit(x, y, verbose=0).epoch, model.layers[0] is scale)
+        """
+    )
+    assert output.split()[-3:] == ["True", "[0]", "False"]
