@@ -69,6 +69,7 @@ class Record:
         reason: Why the run did not complete; `None` if it did, or has not ended.
         estimated_gpu_bytes: What was predicted before earlier trials corrected it; RAM likewise.
         least_bytes: What the model was known to need for certain, of the memory that it lives in.
+        no_prediction: A clause that says why no peak could be predicted.
         device: The card's name, or `CPU`.
         signal: The name of the signal that ended a crashed trial.
         crowded_out: Whether it ran out of memory because of another process.
@@ -87,6 +88,7 @@ class Record:
     estimated_gpu_bytes: int | None = None
     estimated_ram_bytes: int | None = None
     least_bytes: int | None = None
+    no_prediction: str | None = None
     device: str | None = None
     gpu_budget_bytes: int | None = None
     ram_budget_bytes: int | None = None

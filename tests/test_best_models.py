@@ -53,7 +53,7 @@ def whole():
 
 
 def unbuilt():
-    base = keras.layers.Dense(1)
+    base = keras.layers.Dense(1, name="base")
 
     def build(hp):
         width = 3 if hp.values.get("case") == RATES[0] else 5
@@ -63,7 +63,7 @@ def unbuilt():
 
 
 def unbuilt_with_input():
-    base = keras.layers.Dense(1)
+    base = keras.layers.Dense(1, name="base")
 
     def build(hp):
         width = 3 if hp.values.get("case") == RATES[0] else 5

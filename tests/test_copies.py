@@ -319,7 +319,7 @@ def test_a_library_that_was_given_the_users_functions_has_them_in_a_trial(monkey
 def test_a_patch_that_cannot_be_sent_is_named():
     lock = threading.Lock()
     with (
-        mock.patch("json.load", lambda file: lock),
+        mock.patch.object(json, "load", functools.partial(lambda file: lock)),
         pytest.warns(UserWarning, match=r"replaced json\.load, and .*lock"),
     ):
         assert observe(lambda: json.load.__name__) == "load"
@@ -342,7 +342,7 @@ def test_a_script_that_assigns_to_a_library_and_appends_to_a_global():
 
         note = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: losses.append(logs))
         tuner = memtune.Tuner(build, "loss", max_trials=2)
-        tuner.search(np.ones((4, 2)), np.ones(4), callbacks=[note], verbose=0)
+        tuner.search(np.ones((4, 2)), np.ones((4, 1)), callbacks=[note], verbose=0)
         """
     )
     assert output.count("seen True 6") == output.count("seen") == 3

@@ -66,7 +66,7 @@ def test_a_custom_loop_and_the_folds_of_a_run_trial():
 
     tuner = memtune.Tuner(Scripted([0], objective="loss"), Loop(), project_name="loop")
     tuner.search(verbose=0)
-    assert tuner.epoch_table().to_numpy().tolist() == [["0", 0, 0, 0], ["0", 0, 1, 1]]
+    assert tuner.epoch_table().to_numpy().tolist() == [["0000", 0, 0, 0], ["0000", 0, 1, 1]]
 
     def folds(_):
         for _ in range(2):
@@ -77,13 +77,13 @@ def test_a_custom_loop_and_the_folds_of_a_run_trial():
 
     tuner = tuner_for(folds)
     tuner.search(verbose=0)
-    assert keys_of(tuner.epoch_table()) == [("0", fold, n) for fold in (0, 1) for n in (0, 1)]
+    assert keys_of(tuner.epoch_table()) == [("0000", fold, n) for fold in (0, 1) for n in (0, 1)]
 
 
 def test_a_damaged_line_is_named_and_an_unfinished_one_is_not():
     tuner = tuner_for(lambda _: classifier().fit(*digits(), epochs=2, verbose=0) and 0.0)
     tuner.search(verbose=0)
-    path = Path(tuner.get_trial_dir("0"), "epochs.jsonl")
+    path = Path(tuner.get_trial_dir("0000"), "epochs.jsonl")
     first, second = path.read_bytes().splitlines()
     path.write_bytes(b"\r\n".join([b"\xef\xbb\xbf" + first, b"\xff[", b"", second, second[:20]]))
     with pytest.warns(UserWarning, match=r"Line 2 of .*epochs.jsonl is damaged") as caught:
@@ -118,9 +118,9 @@ def test_what_is_written_to_the_trial_is_kept_as_keras_tuner_keeps_it(writing):
         kind = type("Writing", (writing, base), {})
         tuner = kind(Scripted([0]), project_name=base.__module__)
         tuner.search(verbose=0)
-        saved = kind(Scripted([0]), project_name=base.__module__).oracle.trials["0"].get_state()
+        saved = kind(Scripted([0]), project_name=base.__module__).oracle.trials["0000"].get_state()
         saved["metrics"]["metrics"].pop("peak_ram_mb", None)
-        return saved, getattr(tuner.oracle.trials["0"], "folds", None)
+        return saved, getattr(tuner.oracle.trials["0000"], "folds", None)
 
     ours = ending_of(memtune.Tuner)
     assert ours == ending_of(keras_tuner.Tuner)
@@ -138,4 +138,4 @@ def test_a_killed_trial_keeps_its_metrics_and_what_cannot_come_back_is_named():
     with pytest.warns(UserWarning, match="trial.model is not plain data"):
         tuner.search(verbose=0)
     assert list(tuner.memory_table().status) == ["pruned", "completed"]
-    assert tuner.oracle.trials["0"].metrics.get_last_value("curve") == 3
+    assert tuner.oracle.trials["0000"].metrics.get_last_value("curve") == 3

@@ -1,3 +1,4 @@
+import gc
 import os
 import weakref
 
@@ -73,3 +74,15 @@ def test_a_trials_settings_do_not_leak_into_the_caller():
 
     memtune.Tuner(build, "loss", 1, isolation="inline").search(*digits(), verbose=0)
     assert keras.config.dtype_policy().name == "float32"
+
+
+def test_a_search_keeps_the_garbage_collector_off_what_was_there_before_and_only_meanwhile():
+    seen = []
+
+    def trial(_):
+        seen.append(any(one is vars(keras) for one in gc.get_objects()))
+        return 0.0
+
+    run_cases(trial, [0, 1], isolation="inline")
+    assert seen == [False, False]
+    assert any(one is vars(keras) for one in gc.get_objects())

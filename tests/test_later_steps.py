@@ -132,7 +132,7 @@ def test_unfreezing_without_another_compile_changes_no_step_and_so_no_prediction
 
 def test_a_custom_loop_has_a_reason_for_its_missing_prediction():
     [reason] = guarded(lambda **common: classifier()(np.ones((1, 8))))
-    assert "does not call Model.fit" in reason
+    assert "Model.fit is not called" in reason
 
 
 @pytest.mark.skipif(BACKEND == "torch", reason="PyTorch always runs eagerly")

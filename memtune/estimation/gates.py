@@ -27,6 +27,8 @@ from memtune.patching import patched
 
 _log = logging.getLogger("memtune")
 
+CUSTOM_LOOP = "Model.fit is not called, and a custom training loop cannot be traced"
+
 _MOST_CHARACTERS = 400
 
 
@@ -84,7 +86,7 @@ class Gates:
                 self._say_why_not(
                     "its call of Model.fit came to no training step that could be traced"
                     if self._has_seen_fit
-                    else "it does not call Model.fit, and a custom training loop cannot be traced"
+                    else CUSTOM_LOOP
                 )
 
     def check_weights(self) -> None:

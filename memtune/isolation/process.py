@@ -51,7 +51,11 @@ class Dispatcher:
         payload = self.packer.pack(task, may_overwrite)
         arrays = self.packer.arrays
         # Drawn from the caller's generators, so that seeding the caller seeds every trial.
+        states = random.getstate(), np.random.get_state()
         seeds = random.getrandbits(31), int(np.random.randint(2**31 - 1))
+        if task.is_probe:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
         settings, imports = self._backend.settings(threads), list(payload.pickler.imports)
         setup = Setup(self._backend, settings, *seeds, imports, arrays.size_bytes)
         parcel = Parcel(

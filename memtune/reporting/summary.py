@@ -92,4 +92,4 @@ def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -
         lines.append(f"The memory figures of {bare} of the {len(trials)} trials are missing.")
     if error := wording.prediction_error(trials, "Predicted peaks (pred.)"):
         lines.append(error)
-    return Text("\n".join(["", *lines]))
+    return Text("\n".join(["", *lines, *wording.missing_predictions(records)]))

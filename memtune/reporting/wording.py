@@ -2,11 +2,13 @@
 
 import collections
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from memtune.budget import format_size
 from memtune.records import Reason, Record, SavedTrial, Status
 from memtune.text import as_text
+
+_MOST_REASONS = 3
 
 
 def values(hyperparameters: Mapping[str, object]) -> str:
@@ -77,6 +79,16 @@ def prediction_error(trials: Sequence[SavedTrial], subject: str = "Predictions")
         return ""
     median, worst = statistics.median(errors), max(errors)
     return f"{subject} were off by {median:.0%} in the median, and by {worst:.0%} at most."
+
+
+def missing_predictions(records: Iterable[Record]) -> list[str]:
+    """Says, once for each reason, why some trials have no predicted peak."""
+    reasons = collections.Counter(one.no_prediction for one in records if one.no_prediction)
+    return [
+        f"No peak was predicted for {'one trial' if count == 1 else f'{count} trials'}, "
+        f"because {as_text(reason)}."
+        for reason, count in reasons.most_common(_MOST_REASONS)
+    ]
 
 
 def smallest_need(pruned: Mapping[str, Record]) -> str:

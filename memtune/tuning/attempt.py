@@ -43,7 +43,7 @@ class Attempt:
     def begin(self, limits: Limits) -> None:
         """Starts, or starts over on another machine, with nothing that has been reported so far."""
         self.limits = limits
-        self.desk.refusal = None
+        self.desk.refused_by = None
         self.desk.estimates.clear()
         self.desk.executions = 0
         epochs.forget(self._tuner.get_trial_dir(self.trial.trial_id))
@@ -54,21 +54,28 @@ class Attempt:
 
     def foreseen(self, record: Record) -> Record:
         """Adds to a record what has been estimated, and that it was turned away if it was."""
-        estimates, refusal = self.desk.estimates, self.desk.refusal
+        estimates, room = self.desk.estimates, self.desk.refused_by
         if not (estimates and self._calibration):
             return record
-        largest = estimates[-1] if refusal else max(estimates, key=lambda one: one.peak_bytes or 0)
-        record = dataclasses.replace(
-            record,
-            estimated_gpu_bytes=largest.peak_bytes if record.on_gpu else None,
-            estimated_ram_bytes=largest.host_bytes,
-            least_bytes=largest.least_bytes,
-        )
-        if refusal:
-            record = dataclasses.replace(
-                record, reason=Reason.PREDICTED, message=refusal, peak_is_lower_bound=True
+        largest = estimates[-1] if room else max(estimates, key=lambda one: one.peak_bytes or 0)
+        record = self._calibration.predict(
+            dataclasses.replace(
+                record,
+                estimated_gpu_bytes=largest.peak_bytes if record.on_gpu else None,
+                estimated_ram_bytes=largest.host_bytes,
+                least_bytes=largest.least_bytes,
+                no_prediction=largest.reason,
             )
-        return self._calibration.predict(record)
+        )
+        if room is None:
+            return record
+        # The message gives the prediction that the table does, which earlier trials have corrected.
+        refusal = room.refusal(
+            dataclasses.replace(largest, peak_bytes=record.model_predicted_bytes)
+        )
+        return dataclasses.replace(
+            record, reason=Reason.PREDICTED, message=refusal, peak_is_lower_bound=True
+        )
 
     @property
     def outcome(self) -> Outcome | None:
@@ -88,12 +95,15 @@ class Attempt:
     def conclude(self, record: Record, error: BaseException | None) -> None:
         """Gives the oracle the record, and sets the trial's status as keras-tuner would."""
         self._clear_up()
+        done, planned = self.desk.executions, self._tuner.executions_per_trial
+        if is_left_behind := record.is_pruned and 0 < done < planned:
+            record = dataclasses.replace(record, message=_left_behind(done, planned, record))
         self._tell(record)
         self.trial.message = record.message or self.trial.message
         self.trial.status = _status(record, error)
         if self._calibration:
             self._calibration.learn(record)
-        if record.reason is not None and not record.is_pruned:
+        if is_left_behind or (record.reason is not None and not record.is_pruned):
             print(record.message, file=sys.stderr)
 
     def abandon(self) -> None:
@@ -108,6 +118,15 @@ class Attempt:
         files.remove_partial_files(self._tuner.get_trial_dir(self.trial.trial_id))
         if self.desk.declared is not None:
             self.trial.hyperparameters = self.desk.declared
+
+
+def _left_behind(done: int, planned: int, record: Record) -> str:
+    return (
+        f"The model fitted in {done} of its {planned} executions and not in the next, so memory "
+        "was left behind between them. keras-tuner keeps what HyperModel.fit returns, and a "
+        "History keeps its model: return the metrics instead, and look for a list or a cache that "
+        f"grows. {record.message}"
+    )
 
 
 def _ends_the_search(error: BaseException) -> bool:

@@ -20,6 +20,7 @@ from memtune.isolation.folder import Folder
 from memtune.isolation.inline import InlineRunner
 from memtune.isolation.payload import Task
 from memtune.isolation.process import ProcessRunner
+from memtune.isolation.verdict import Outcome
 from memtune.meters.machine import usable_cores
 from memtune.records import Reason, Record
 from memtune.tuning import jobs, upstream
@@ -148,6 +149,19 @@ class Conductor:
             copied_bytes = inputs.training_bytes + inputs.validation_bytes
             preflight.check_data(self.limits, copied_bytes, inputs.copies)
         self.runner.check(self._task(jobs.run_trial, tuner, Desk(tuner), args=args, kwargs=kwargs))
+
+    def preview(
+        self,
+        tuner: keras_tuner.Tuner,
+        attempt: Attempt,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Outcome:
+        """Runs a trial on this machine, up to its first step."""
+        arguments = {"trial": attempt.trial, "args": args, "kwargs": kwargs}
+        task = self._task(jobs.preview_trial, tuner, attempt.desk, **arguments)
+        task = dataclasses.replace(task, wants_place=True, is_probe=True)
+        return self._local_runner.run(task, attempt.limits)
 
     def _connect(self, tuner: keras_tuner.Tuner) -> None:
         from memtune.isolation.cluster.runner import ClusterRunner

@@ -1,4 +1,4 @@
-"""What runs under the budget: one trial, or one look at the search space."""
+"""What runs under the budget: one trial, its preview, or one look at the search space."""
 
 import contextlib
 import functools
@@ -13,8 +13,8 @@ import keras_tuner
 
 from memtune import backends
 from memtune.backends.base import Handle
-from memtune.estimation.gates import Gates
-from memtune.estimation.result import Room
+from memtune.estimation.gates import CUSTOM_LOOP, Gates
+from memtune.estimation.result import Estimate, Room
 from memtune.isolation import worker
 from memtune.isolation.channel import Remote
 from memtune.isolation.run import Place
@@ -54,6 +54,52 @@ def run_trial(
         _counting_parameters(tuner.hypermodel, desk),
     ):
         upstream.run_and_report(tuner, trial, args, dict(kwargs), check_results)
+
+
+class _Previewed(BaseException):
+    """Unwinds the user's code. As with Ctrl-C, `except Exception` does not catch it."""
+
+
+def preview_trial(
+    tuner: keras_tuner.Tuner,
+    trial: Trial,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    desk: Handle,
+    place: Place,
+) -> None:
+    """Runs a trial until it is about to take its first step."""
+    room, is_known = Room.under(place.limits), False
+
+    def report(estimate: Estimate, refusal: str | None) -> None:
+        nonlocal is_known
+        is_known = True
+        desk.call("foresee", room, estimate)
+
+    def stop_if_known() -> None:
+        if is_known:
+            raise _Previewed
+
+    def stop_custom_loop(*args: Any, **kwargs: Any) -> None:
+        report(Estimate(room.device, reason=CUSTOM_LOOP), None)
+        raise _Previewed
+
+    def fit_unheard(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        """Callbacks open files and start loggers before the first step."""
+        given = keras.tree.flatten(kwargs.pop("callbacks", None))
+        savers = [one for one in given if isinstance(one, upstream.SAVERS)]
+        with patched(keras.Optimizer, "apply", apply):
+            return fit(model, *args, callbacks=savers, **kwargs)
+
+    gates = Gates(backends.current(), room, report, upstream.SAVERS, stop_if_known)
+    with contextlib.suppress(_Previewed), _declaring(trial.hyperparameters, desk), gates.guarding():
+        fit, apply = keras.Model.fit, keras.Optimizer.apply
+        with (
+            patched(keras.Model, "fit", functools.wraps(fit)(fit_unheard)),
+            patched(keras.Optimizer, "apply", stop_custom_loop),
+            _counting_parameters(tuner.hypermodel, desk),
+        ):
+            tuner.run_trial(trial, *args, **kwargs)
 
 
 def explore_space(
@@ -152,7 +198,7 @@ def _predicting(
     gates = Gates(
         backends.current(),
         room,
-        functools.partial(desk.call, "foresee"),
+        lambda estimate, refusal: desk.call("foresee", room, estimate),
         upstream.SAVERS,
         wait_for_room,
     )

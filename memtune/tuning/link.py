@@ -8,7 +8,7 @@ import keras_tuner
 
 from memtune import epochs
 from memtune.backends.base import Handle
-from memtune.estimation.result import Estimate
+from memtune.estimation.result import Estimate, Room
 from memtune.isolation import plain
 from memtune.tuning import attributes, upstream
 from memtune.tuning.upstream import Trial
@@ -28,7 +28,7 @@ class Desk:
         declared: The run's hyperparameters as last heard of, if it declared or changed any.
         parameters: The size of the largest model that it built.
         estimates: One for each model that it was about to train.
-        refusal: Why the last of those cannot fit, if it cannot.
+        refused_by: What the last of those is too large for, if it is.
         doorman: Tells whether the run may take the memory that it is about to.
     """
 
@@ -38,7 +38,7 @@ class Desk:
         self.declared: keras_tuner.HyperParameters | None = None
         self.parameters: int | None = None
         self.estimates: list[Estimate] = []
-        self.refusal: str | None = None
+        self.refused_by: Room | None = None
         self.doorman: Callable[[], bool] = lambda: True
 
     def declare(self, config: dict[str, Any]) -> None:
@@ -49,10 +49,10 @@ class Desk:
         """Takes note of a model's size."""
         self.parameters = max(self.parameters or 0, parameters)
 
-    def foresee(self, estimate: Estimate, refusal: str | None) -> None:
+    def foresee(self, room: Room, estimate: Estimate) -> None:
         """Takes note of what a model is about to need."""
         self.estimates.append(estimate)
-        self.refusal = refusal
+        self.refused_by = room if room.refusal(estimate) else None
         if estimate.parameters:
             self.count(estimate.parameters)
 

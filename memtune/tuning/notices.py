@@ -53,6 +53,9 @@ def after_search(oracle: Oracle) -> None:
         BudgetError: If the budget left it with no result at all.
     """
     budget = _describe(oracle.memory_limits)
+    budgeted = (record for record in oracle.memory_records.values() if record.budget_bytes)
+    for line in wording.missing_predictions(budgeted):
+        _say(f"{line} The budget is enforced all the same.")
     trials = [trial for key, trial in oracle.trials.items() if key not in oracle.lost_trials]
     failures = sum(trial.status == TrialStatus.FAILED for trial in trials)
     too_large = {

@@ -11,14 +11,16 @@ import keras_tuner
 import pandas as pd
 
 from memtune import files, lock, records
+from memtune.arguments import parse_count
 from memtune.backends import keras_state
 from memtune.errors import ProjectError
 from memtune.isolation import independent
 from memtune.patching import patched
 from memtune.reporting import epochs, summary, table
+from memtune.reporting import preview as preview_table
 from memtune.reporting.project import Objective
 from memtune.reporting.view import View
-from memtune.tuning import notices, objectives, storage, trade_off, upstream
+from memtune.tuning import notices, objectives, preview, storage, trade_off, upstream
 from memtune.tuning.adoption import adopt
 from memtune.tuning.conductor import Conductor
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
@@ -195,6 +197,30 @@ class Tuner(TunerHooks):
             self.oracle.verbose = kwargs.get("verbose", self.oracle.verbose)
             self.oracle.is_brief = slots > 1
         Search(self, self._conductor, slots, args, kwargs).run()
+
+    def preview(self, *fit_args: Any, num_samples: int = 20, **fit_kwargs: Any) -> pd.DataFrame:
+        """Prints the predicted peaks of a random sample of the space, and the share that fits.
+
+        Each candidate runs as a trial would, without callbacks, until its first step. Nothing is
+        trained, and the project stays as it is.
+
+        Example:
+            ```python
+            tuner.preview(x, y, batch_size=64, validation_split=0.2)
+            ```
+
+        Args:
+            fit_args, fit_kwargs: As for `search`.
+            num_samples: How many candidates to draw.
+
+        Returns:
+            One row for each candidate, the smallest first.
+        """
+        count = parse_count("num_samples", num_samples)
+        with contextlib.closing(self._conductor):
+            candidates, room = preview.sample(self, self._conductor, count, fit_args, fit_kwargs)
+        preview_table.show(candidates, room)
+        return preview_table.as_table(candidates)
 
     def memory_table(self) -> pd.DataFrame:
         """Returns one row per trial: how it ended, its score, its peaks in MiB and its values."""

@@ -98,6 +98,10 @@ class OracleHooks(keras_tuner.Oracle):
         queue: list[str] = self._retry_queue
         return queue
 
+    def move_to(self, directory: str, project_name: str) -> None:
+        """Says where the project is, as a tuner's constructor does."""
+        self._set_project_dir(directory, project_name)
+
     def trial_path(self, trial_id: str) -> Path:
         """Returns a trial's folder, which is created if need be."""
         path = self.project_path / f"trial_{trial_id}"

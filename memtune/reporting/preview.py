@@ -1,0 +1,94 @@
+"""The predicted peaks of a sample of a search space, as a table and for reading."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from memtune.budget import MIB, format_size, to_mib
+from memtune.estimation.result import Room
+from memtune.records import Record
+from memtune.reporting import wording
+from memtune.text import as_text
+
+_ANSWERS = {True: "yes", False: "no", None: "?"}
+
+
+class Candidate(NamedTuple):
+    """Some values, what was predicted for them, and whether that fits the budget if it is known."""
+
+    values: Mapping[str, Any]
+    record: Record
+    fits: bool | None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The predicted peak of the memory that the model lives in."""
+        return self.record.model_predicted_bytes
+
+    @property
+    def message(self) -> str | None:
+        """Why there is no prediction, or why it does not fit even this whole machine."""
+        return self.record.message or self.record.no_prediction
+
+
+def _by_size(candidates: Sequence[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda one: one.peak_bytes or math.inf)
+
+
+def as_table(candidates: Sequence[Candidate]) -> pd.DataFrame:
+    """Returns one row for each candidate, the smallest first."""
+    rows = [
+        {
+            "fits": one.fits,
+            "predicted_gpu_mb": to_mib(one.record.predicted_gpu_bytes),
+            "predicted_ram_mb": to_mib(one.record.predicted_ram_bytes),
+            "lower_bound_mb": to_mib(one.record.least_bytes),
+            "parameters": one.record.parameters,
+            "message": one.message,
+            **{f"hp_{name}": value for name, value in one.values.items()},
+        }
+        for one in _by_size(candidates)
+    ]
+    figures = ("predicted_gpu_mb", "predicted_ram_mb", "lower_bound_mb", "parameters")
+    return pd.DataFrame(rows).astype({"fits": "boolean", **dict.fromkeys(figures, float)})
+
+
+def show(candidates: Sequence[Candidate], room: Room) -> None:
+    """Prints each candidate's predicted peak, and the share that fits."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("pred.", justify="right", no_wrap=True)
+    table.add_column("fits", no_wrap=True)
+    table.add_column("hyperparameters", overflow="fold")
+    for one in _by_size(candidates):
+        peak = f"{one.peak_bytes / MIB:.0f}" if one.peak_bytes else ""
+        cells = peak, _ANSWERS[one.fits], wording.values(one.values)
+        table.add_row(*map(Text, cells), style="yellow" if one.fits is False else None)
+    heading = Text(f"Predicted peak memory in MiB, on {as_text(room.device)}", style="bold")
+    totals = Text("\n".join(["", *_totals(candidates, room)]))
+    Console(highlight=False).print(Group(heading, table, totals))
+
+
+def _totals(candidates: Sequence[Candidate], room: Room) -> list[str]:
+    lines = []
+    if known := [one.fits for one in candidates if one.fits is not None]:
+        where = "the budget"
+        if math.isfinite(room.model_bytes):
+            where = f"the {format_size(int(room.model_bytes))} {room.limited_by}"
+        share = sum(known) / len(known)
+        lines.append(f"{sum(known)} of {len(known)} ({share:.0%}) are predicted to fit in {where}.")
+    if peaks := sorted(one.peak_bytes for one in candidates if one.peak_bytes):
+        half, most = (format_size(peaks[math.ceil(part * len(peaks)) - 1]) for part in (0.5, 0.9))
+        lines.append(
+            f"Half need at most {half}, nine in ten {most}, and all {format_size(peaks[-1])}."
+        )
+    unknown = [one.record for one in candidates if one.fits is None]
+    if failed := [one.message for one in unknown if one.message]:
+        cause = as_text(failed[0].strip().splitlines()[-1])
+        lines.append(f"{len(failed)} failed before training, the first with: {cause}")
+    return lines + wording.missing_predictions(unknown)

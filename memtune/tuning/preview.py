@@ -1,0 +1,88 @@
+"""The predicted peaks of a sample of a search space, from trials that stop before they train."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import keras_tuner
+
+from memtune import backends
+from memtune.estimation.calibration import Calibration
+from memtune.estimation.result import Room
+from memtune.isolation.limits import Limits
+from memtune.patching import patched
+from memtune.records import Record
+from memtune.reporting.preview import Candidate
+from memtune.tuning.adoption import adopt
+from memtune.tuning.attempt import Attempt
+from memtune.tuning.conductor import Conductor
+from memtune.tuning.upstream import TrialStatus
+
+
+def sample(
+    tuner: keras_tuner.Tuner,
+    conductor: Conductor,
+    count: int,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[list[Candidate], Room]:
+    """Returns some candidates that are drawn at random, and what one can have on this machine.
+
+    Raises:
+        Exception: What the first one raised, if all of them raised.
+    """
+    request, backend = conductor.options.request, backends.current()
+    limits = request.resolve(backend)
+    # The figures are for choosing a budget, so none cuts them short.
+    whole = dataclasses.replace(request, max_gpu=None, max_ram=None, reserve=False).resolve(backend)
+    calibration = Calibration(getattr(tuner.oracle, "memory_records", {}).values())
+    if kwargs.get("callbacks"):  # keras-tuner has TensorBoard's write before `fit` begins.
+        kwargs = {**kwargs, "callbacks": []}
+    candidates, errors = [], []
+    with _in_scratch_project(tuner, count):
+        while (trial := tuner.oracle.create_trial(tuner.tuner_id)).status == TrialStatus.RUNNING:
+            attempt = Attempt(tuner, trial, whole, calibration)
+            outcome = conductor.preview(tuner, attempt, args, kwargs)
+            record = attempt.record(outcome)
+            attempt.abandon()
+            trial.status = TrialStatus.FAILED  # It has no score.
+            tuner.oracle.end_trial(trial)
+            candidates.append(
+                Candidate(trial.hyperparameters.values, record, _fits(record, limits))
+            )
+            if outcome.error and not record.is_pruned:
+                errors.append(outcome.error)
+    if errors and len(errors) == len(candidates):
+        raise errors[0]
+    return candidates, Room.under(limits)
+
+
+@contextlib.contextmanager
+def _in_scratch_project(tuner: keras_tuner.Tuner, count: int) -> Iterator[None]:
+    """Gives a tuner an oracle that draws at random, and a directory that is deleted afterwards."""
+    names = ("seed", "allow_new_entries", "tune_new_entries")
+    settings = {name: getattr(tuner.oracle, name) for name in names if hasattr(tuner.oracle, name)}
+    space = tuner.oracle.get_space()
+    oracle = keras_tuner.oracles.RandomSearchOracle(
+        tuner.oracle.objective,
+        count,
+        hyperparameters=space,
+        max_consecutive_failed_trials=0,
+        **settings,
+    )
+    with tempfile.TemporaryDirectory(prefix="memtune-") as directory:
+        adopt(oracle).move_to(directory, tuner.project_name)
+        oracle.verbose = 0
+        with patched(tuner, "oracle", oracle), patched(tuner, "directory", directory):
+            yield
+
+
+def _fits(record: Record, limits: Limits) -> bool | None:
+    if record.is_pruned:
+        return False
+    if record.model_predicted_bytes is None:
+        return None
+    is_over_ram = (record.predicted_ram_bytes or 0) > (limits.ram_bytes or float("inf"))
+    return record.model_predicted_bytes <= Room.under(limits).model_bytes and not is_over_ram
