@@ -1,6 +1,7 @@
-"""Whether a 2 GiB input slows the start of a trial, and how many copies of it are made.
+"""Whether a 1 GiB input slows the start of a trial, and how many copies of it are made.
 
-Each trial reads all of the array. Copies are counted from the memory in use on the whole machine,
+memtune reads the whole array before each trial, to see whether it has changed, and after it, to see
+whether the trial has written to its copy. Each trial reads all of the array too. Copies are counted from the memory in use on the whole machine,
 read inside the trial and compared with that before the search.
 
 Usage: python benchmarks/large_array.py
@@ -12,7 +13,7 @@ import time
 import harness
 import psutil
 
-TRIALS, LARGE_MIB = 20, 2048
+TRIALS, LARGE_MIB = 20, 1024
 
 
 def used_mib():
@@ -42,8 +43,9 @@ def side(library, mib):
     before, began = used_mib(), time.time()
     type(tuner).on_search_begin = lambda self: setattr(self, "setup", time.time() - began)
     tuner.search(x, verbose=0)
+    whole = (time.time() - began - tuner.setup) / TRIALS
     added = statistics.median(tuner.used) - before
-    harness.report(wait=statistics.median(tuner.waits), added=added, setup=tuner.setup)
+    harness.report(wait=statistics.median(tuner.waits), added=added, whole=whole, setup=tuner.setup)
 
 
 def compare():
@@ -53,6 +55,7 @@ def compare():
             f"{library}: user's code is reached in {tiny['wait'] * 1000:.1f} ms with 1 MiB and "
             f"{large['wait'] * 1000:.1f} ms with {LARGE_MIB} MiB "
             f"({large['wait'] / tiny['wait']:.2f} times); "
+            f"a whole trial takes {tiny['whole'] * 1000:.0f} and {large['whole'] * 1000:.0f} ms; "
             f"{(large['added'] - tiny['added']) / LARGE_MIB:.2f} copies added, "
             f"in {large['setup'] - tiny['setup']:.1f} s before the first trial"
         )

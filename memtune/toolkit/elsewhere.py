@@ -1,11 +1,8 @@
 """One task in a fresh process, for a caller that has no search to keep a runner open."""
 
 import contextlib
-import random
+import dataclasses
 import sys
-from collections.abc import Callable
-
-import numpy as np
 
 from memtune import backends
 from memtune.isolation.launcher import shared_launcher
@@ -20,39 +17,18 @@ _WARM_SECONDS = 60.0
 
 def run(task: Task, limits: Limits) -> Outcome:
     """Runs a task. Its seeds are drawn from this process's random generators."""
-    return _run(task, limits, is_quiet=False)
-
-
-def probe(task: Task, limits: Limits) -> Outcome:
-    """Runs a task that only asks a question, and so leaves those generators as they were."""
-    rewind = _note_generators()
-    try:
-        return _run(task, limits, is_quiet=True)
-    finally:
-        rewind()
-
-
-def _run(task: Task, limits: Limits, is_quiet: bool) -> Outcome:
-    rewind = _note_generators()
     with contextlib.closing(ProcessRunner(backends.current())) as runner:
         try:
             outcome = runner.run(task, limits)
             if not outcome.may_fit_reserved:
                 return outcome
-            if not is_quiet:
+            if not task.is_probe:
                 print(f"memtune: The function {RUNS_AGAIN_RESERVED}", file=sys.stderr)
-            rewind()
             return runner.run(task, limits.reserving())
         finally:
             shared_launcher().linger(_WARM_SECONDS)
 
 
-def _note_generators() -> Callable[[], None]:
-    """Returns a function that puts the global random generators back as they are now."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-
-    def rewind() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-    return rewind
+def probe(task: Task, limits: Limits) -> Outcome:
+    """Runs a task that only asks a question, and so leaves those generators as they were."""
+    return run(dataclasses.replace(task, is_probe=True), limits)
