@@ -1,13 +1,13 @@
 """Fits the estimator's overheads, on architectures that no benchmark reports on.
 
 It prints figures for `memtune/estimation/overheads.py`, for the back end and device that it runs
-on. TensorFlow has three sets: as it is, with TF_ENABLE_ONEDNN_OPTS=0, and with XLA=1.
+on. TensorFlow has three sets: with TF_ENABLE_ONEDNN_OPTS=1, with that 0, and with XLA=1.
+ARCHITECTURES come from `architectures.py`, and FAMILIES more from `layer_families.py`.
 
-Usage: python benchmarks/fit_overheads.py [ARCHITECTURES [XLA [PROCESSES]]]
+Usage: python benchmarks/fit_overheads.py [ARCHITECTURES [XLA [PROCESSES [FAMILIES]]]]
 """
 
 import dataclasses
-import os
 
 import harness
 import keras
@@ -18,7 +18,10 @@ from scipy.optimize import nnls
 from memtune.backends.dataflow import Runtime
 from memtune.estimation import overheads
 
-NAMES_ON_HOST = ("fixed", "per_operation", "per_step_byte")
+NAMES_ON_HOST = (
+    *("fixed", "per_operation", "per_weight"),
+    *("per_step_byte", "per_largest_byte", "per_list_byte"),
+)
 NAMES_ON_CARD = ("fixed_on_card", "per_step_byte")
 
 
@@ -39,19 +42,21 @@ def fit(runs, present, names):
 
 
 def terms_of(estimate):
-    step_bytes = trial_estimates.step_mb(estimate) * 2**20
-    return {
-        "fixed": 1,
-        "fixed_on_card": 1,
-        "per_operation": estimate.operations,
-        "per_step_byte": step_bytes,
-    }
+    return {**estimate.overhead_terms, "fixed_on_card": 1}
 
 
-def compare(count=78, xla=0, processes=1):
+def pools_host_memory():
+    """oneDNN is on by default only on some CPUs."""
+    from memtune.backends.tensorflow import upstream
+
+    return upstream.pools_host_memory()
+
+
+def compare(count=78, xla=0, processes=1, families=72):
     runs = trial_estimates.run_all(range(count), processes, bool(xla))
+    runs += trial_estimates.run_all(range(families), processes, bool(xla), source=1)
     runtime = Runtime[keras.config.backend().upper()]
-    if runtime is Runtime.TENSORFLOW and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0":
+    if runtime is Runtime.TENSORFLOW and pools_host_memory():
         runtime = Runtime.TENSORFLOW_POOLED
     if runs[0].record.on_gpu:
         fit(runs, overheads.on_card(runtime), NAMES_ON_CARD)

@@ -3,7 +3,9 @@
 Each architecture runs once, as a search would run it. `KERAS_BACKEND` chooses the back end, and a
 card is used if there is one. Seeds from 1000 on are those that no overhead was fitted on.
 
-Usage: python benchmarks/trial_estimates.py [ARCHITECTURES [FIRST_SEED [PROCESSES]]]
+SOURCE is 0 for `architectures.py`, 1 for `layer_families.py` and 2 for `unseen.py`.
+
+Usage: python benchmarks/trial_estimates.py [ARCHITECTURES [FIRST_SEED [PROCESSES [SOURCE]]]]
 """
 
 import functools
@@ -12,7 +14,9 @@ from typing import NamedTuple
 
 import architectures
 import harness
+import layer_families
 import numpy as np
+import unseen
 
 from memtune.estimation.result import Estimate
 from memtune.isolation.launcher import shared_launcher
@@ -24,6 +28,7 @@ MIB = 2**20
 SMALLEST_MIB = 250
 # On a card, autotuning borrows whatever it may. A cap lets several processes share it.
 CAP_MIB = 6144
+SOURCES = (architectures, layer_families, unseen)
 
 
 class Run(NamedTuple):
@@ -36,9 +41,9 @@ def step_mb(estimate):
     return sum(estimate.breakdown[name] for name in ("gradients", "activations", "backward pass"))
 
 
-def run_one(seed, xla=False):
+def run_one(seed, xla=False, source=0):
     shared_launcher().hold()
-    case, estimates = architectures.draw(seed), [None]
+    case, estimates = SOURCES[source].draw(seed), [None]
     foresee = Desk.foresee
 
     def note(desk, estimate, refusal):
@@ -47,14 +52,14 @@ def run_one(seed, xla=False):
 
     with patched(Desk, "foresee", note):
         record = architectures.run_trial(case, xla, max_gpu_mb=CAP_MIB)
-    return Run(case.name, record, estimates[-1])
+    return Run(case.name, record, next(filter(None, estimates), None))
 
 
-def run_all(seeds, processes=1, xla=False):
+def run_all(seeds, processes=1, xla=False, source=0):
     """Returns the runs that completed with an estimate, and prints a line for every run."""
     runs = []
     with multiprocessing.get_context("spawn").Pool(processes) as pool:
-        for run in pool.imap_unordered(functools.partial(run_one, xla=xla), seeds):
+        for run in pool.imap_unordered(functools.partial(run_one, xla=xla, source=source), seeds):
             record, estimate = run.record, run.estimate
             if record.reason or not estimate or estimate.reason:
                 print(f"{run.name}: {record.reason or 'unknown'} {(record.message or '')[-300:]}")
@@ -70,8 +75,8 @@ def run_all(seeds, processes=1, xla=False):
     return runs
 
 
-def compare(count=26, first_seed=1000, processes=1):
-    runs = run_all(range(first_seed, first_seed + count), processes)
+def compare(count=26, first_seed=1000, processes=1, source=0):
+    runs = run_all(range(first_seed, first_seed + count), processes, source=source)
     peaks = np.array([run.record.model_peak_bytes for run in runs])
     errors = np.abs([run.estimate.peak_bytes for run in runs] / peaks - 1)
     bounds = [run.estimate.least_bytes for run in runs] / peaks
@@ -80,6 +85,8 @@ def compare(count=26, first_seed=1000, processes=1):
         ("All", peaks > 0),
         (f"Over {SMALLEST_MIB} MiB", peaks > SMALLEST_MIB * MIB),
     ):
+        if not chosen.any():
+            continue
         median, ninetieth, worst = np.percentile(errors[chosen], [50, 90, 100])
         print(
             f"{name} ({chosen.sum()}): median error {median:.1%}, 90th percentile {ninetieth:.1%}, "

@@ -190,8 +190,8 @@ class Batches(keras.utils.PyDataset):
 @pytest.mark.parametrize(
     ("data", "copied_mib"),
     [
-        (lambda: {"x": X, "y": Y}, 14),
-        (lambda: {"x": pd.DataFrame(X)}, 8),
+        (lambda: {"x": X, "y": Y}, 7),
+        (lambda: {"x": pd.DataFrame(X)}, 4),
         (lambda: {"x": tf.data.Dataset.from_tensor_slices((X[:9], Y[:9])).batch(5)}, 0),
         (lambda: {"x": Batches()}, 0),
     ],
@@ -199,7 +199,7 @@ class Batches(keras.utils.PyDataset):
 def test_data_gives_the_shapes_and_its_copies_count(data, copied_mib):
     breakdown = parts(lambda: compiled(*wide().layers), **data())
     assert breakdown["activations"] == pytest.approx(100, abs=1)
-    assert breakdown["input data"] == pytest.approx(copied_mib, abs=0.1)
+    assert 0 < breakdown["input data"] - copied_mib < 0.15  # Three batches.
 
 
 def test_an_existing_model_is_accepted_and_left_as_it_was():

@@ -141,6 +141,32 @@ def test_so_has_a_step_that_cannot_be_traced():
     assert ("it runs eagerly" in reason, step) == (True, "step")
 
 
+@only_on("tensorflow")
+@pytest.mark.parametrize("ragged", [False, True], ids=["of unknown rank", "ragged"])
+def test_validation_batches_of_unknown_shape_fail_no_fit(ragged):
+    import tensorflow as tf
+
+    class Dense(keras.Sequential):
+        def test_step(self, data):
+            x = data[0].to_tensor() if ragged else data[0]
+            return super().test_step((tf.reshape(x, (-1, 8)), tf.reshape(data[1], (-1,))))
+
+    x, y = digits(64)
+    if ragged:
+        batches = tf.data.Dataset.from_tensors((tf.RaggedTensor.from_tensor(x), y))
+    else:
+        specs = tf.TensorSpec(None), tf.TensorSpec(None, tf.int32)
+        batches = tf.data.Dataset.from_generator(lambda: [(x, y)], output_signature=specs).repeat()
+
+    def train(**common):
+        model = Dense(classifier().layers)
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        history = model.fit(*digits(8), validation_data=batches, validation_steps=1, **common)
+        assert history.history["val_loss"][0] > 0
+
+    assert kinds(guarded(train))[:2] == ["estimate", "step"]
+
+
 class Stop(BaseException):
     pass
 

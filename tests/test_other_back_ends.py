@@ -5,6 +5,7 @@ import json
 import sys
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 
@@ -12,6 +13,7 @@ import memtune
 from memtune import backends
 from memtune.backends.base import Gpus
 from memtune.meters.nvml import Card
+from tests.estimated import compiled, trial_peak
 from tests.support import (
     BACKEND,
     MIB,
@@ -164,3 +166,32 @@ def test_pytorchs_newer_way_to_choose_precision_reaches_a_trial():
         return torch.backends.cuda.matmul.fp32_precision
 
     assert observe(choose_and_ask) == "tf32"
+
+
+@only_on("torch")
+def test_the_gaps_that_an_unrolled_recurrent_layer_leaves_in_the_heap_are_likely():
+    def build():
+        return compiled(keras.Input((80, 16)), layers.SimpleRNN(256), layers.Dense(1))
+
+    x, y = np.ones((3 * 768, 80, 16), np.float32), np.ones((3 * 768, 1), np.float32)
+    estimate = memtune.estimate(build, batch_size=768, x=x, y=y)
+    assert estimate.peak_mb > 3 * estimate.breakdown["activations"]
+    assert estimate.lower_bound_mb < trial_peak(build, x, y, 768) < 1.35 * estimate.peak_mb
+
+
+@only_on("torch")
+@pytest.mark.parametrize("library", ["cuDNN", "oneDNN"])
+def test_a_fused_recurrent_kernels_reserve_space_is_likely_and_not_certain(library):
+    from memtune.backends.torch import recorder, upstream
+
+    torch = sys.modules["torch"]
+    with upstream.fake_mode() as fake_mode, recorder.Recorder(fake_mode) as seen:
+        x, state = torch.ones(200, 512, 64), torch.ones(1, 512, 256)
+        if library == "cuDNN":
+            options = 2, 256, 0, 1, False, 0.0, True, False, [], None
+            torch.ops.aten._cudnn_rnn(x, [x], 4, x, state, state, *options)
+        else:
+            torch.nn.LSTM(64, 256)(x)
+    reserve = max((one for each in seen.operations for one in each.writes), key=lambda b: b.size)
+    assert reserve.size >= 400 * MIB  # Its four gates.
+    assert not reserve.is_certain

@@ -65,6 +65,7 @@ class Operation:
         in_place: Whether it can write over an input that nothing else still needs.
         keeps_inputs: Whether its inputs and outputs are certain to exist side by side.
         scratch: What it probably takes, in bytes, only while it runs.
+        body: For a loop, the operations of one turn.
     """
 
     kind: str
@@ -74,6 +75,7 @@ class Operation:
     in_place: bool = False
     keeps_inputs: bool = False
     scratch: int = 0
+    body: Sequence["Operation"] = ()
 
 
 class Runtime(enum.Enum):
@@ -97,6 +99,7 @@ class Step:
             returns the bytes that it takes beyond variables and inputs, or `None` if not told.
         certain_share: The part of its tensors that is left after the optional rewrites that the
             user has switched on.
+        calls_compiler: Whether a function inside it is compiled on its own.
     """
 
     operations: Sequence[Operation]
@@ -106,3 +109,4 @@ class Step:
     runtime: Runtime
     ask_compiler: Callable[[], int | None] | None = None
     certain_share: float = 1.0
+    calls_compiler: bool = False

@@ -24,7 +24,8 @@ from memtune.records import CPU
 _LEAST_OVERHEAD_BYTES = 12 * MIB  # About what the smallest `fit` takes, give or take as much.
 # The back end rewrites a graph in more ways than are followed here.
 _CERTAIN_SHARE_OF_STEP = 0.95
-_BATCHES_IN_FLIGHT = 2
+_BATCHES_IN_FLIGHT = 3
+_XLA_COMPILER_BYTES = 25 * MIB  # To compile one layer, such as a grouped convolution.
 _LISTED = 5
 
 
@@ -109,22 +110,22 @@ class _Run:
         if compiled_bytes is not None:
             block = Buffer(compiled_bytes, "")
             events, step_bytes = [(block, True), (block, False)], compiled_bytes
-        overheads = self._overheads
-        traced = sum(one.traced for one in (*self._earlier, step))
-        graph_bytes = overheads.fixed + overheads.per_operation * traced
-        graph_bytes = max(graph_bytes, _LEAST_OVERHEAD_BYTES)
-        batches = min(_BATCHES_IN_FLIGHT, self._inputs.batches or _BATCHES_IN_FLIGHT)
-        data = [self._inputs.training_bytes] * self._inputs.copies + [step.batch_bytes] * batches
-        later = [self._inputs.validation_bytes] * self._inputs.copies
+        overheads, inputs = self._overheads, self._inputs
+        graph_terms = self._graph_terms()
+        graph_bytes = max(overheads.total(graph_terms), _LEAST_OVERHEAD_BYTES)
+        graph_bytes += _XLA_COMPILER_BYTES * (step.calls_compiler and not self._is_compiled)
+        step_terms = {"per_step_byte": step_bytes, **self._tensor_terms(events)}
+        batches = min(_BATCHES_IN_FLIGHT, inputs.batches or _BATCHES_IN_FLIGHT)
+        data_bytes = inputs.training_bytes + inputs.validation_bytes + step.batch_bytes * batches
         creation = _creation([*self._weights, *self._slots])
         if on_host:
-            peak = self._play_on_host([*_taking(data), *creation], events, _taking(later))
-            host = peak = peak + graph_bytes + int(overheads.per_step_byte * step_bytes)
-            data_bytes = sum(data + later)
+            peak = self._play_on_host(creation, [step.batch_bytes] * batches, events)
+            host = peak = peak + graph_bytes + overheads.total(step_terms)
         else:
             peak = _sum(liveness.fullest([*creation, *_taking([step.batch_bytes]), *events]))
-            peak += overheads.fixed_on_card + int(overheads.per_step_byte * step_bytes)
-            host = graph_bytes + sum(data + later) + self._checkpoint_bytes
+            peak += overheads.fixed_on_card + overheads.total(step_terms)
+            passing = inputs.training_bytes * (inputs.copies - 1)
+            host = graph_bytes + data_bytes + max(passing, self._checkpoint_bytes)
             data_bytes = step.batch_bytes
         least = self._least_bytes(compiled_bytes)
         peak = max(peak, least)
@@ -142,6 +143,7 @@ class _Run:
             breakdown=self._breakdown(peak, step_bytes, data_bytes),
             layers=_costliest_layers(self._model, self._at_peak),
             tensors=_largest_tensors(self._weights, self._suspects()),
+            overhead_terms={**graph_terms, **step_terms},
         )
 
     def _suspects(self) -> list[Buffer]:
@@ -150,13 +152,40 @@ class _Run:
         first = heapq.nlargest(1, named, key=lambda buffer: buffer.size)
         return [*first, *(one for one in self._at_peak if one not in first)]
 
-    def _play_on_host(self, before: list[Event], step: list[Event], later: list[Event]) -> int:
-        if self._is_pooled:  # A second step finds the pool as the first has cut it up.
-            for one in self._earlier:
-                before += liveness.likely_events(one.operations)
-            return pool.touched_bytes([*before, *step, *step, *later]) + self._checkpoint_bytes
-        checkpoint = _taking([self._checkpoint_bytes])
-        return _sum(liveness.fullest([*before, *step, *later, *checkpoint]))
+    def _graph_terms(self) -> dict[str, int]:
+        steps = (*self._earlier, self._step)
+        return {
+            "fixed": 1,
+            "per_operation": sum(step.traced for step in steps),
+            "per_weight": len(self._weights),
+        }
+
+    @staticmethod
+    def _tensor_terms(events: list[Event]) -> dict[str, int]:
+        taken = [one for one, is_taken in events if is_taken and one.name]
+        lists = [one for one in taken if one.pieces > 1 and pool.is_in_heap(one)]
+        return {
+            "per_largest_byte": max((one.size // one.pieces for one in taken), default=0),
+            "per_list_byte": _sum(lists),
+        }
+
+    def _play_on_host(self, creation: list[Event], batches: list[int], step: list[Event]) -> int:
+        inputs = self._inputs
+
+        def copying(size: int) -> list[Event]:
+            """Keras makes a second iterator, and its copy, before it drops the first."""
+            return _replacing(size, inputs.copies - 1)
+
+        events = [*copying(inputs.training_bytes), *creation, *_taking(batches)]
+        for one in self._earlier:
+            events += liveness.likely_events(one.operations)
+        # A second step finds the allocator as the first has left it.
+        events += [*step, *step, *copying(inputs.validation_bytes), *step * inputs.repeats]
+        if self._is_pooled:
+            return pool.touched_bytes(events) + self._checkpoint_bytes
+        is_eager = self._step.runtime is Runtime.TORCH and self._step.is_training
+        gaps = pool.gap_bytes(step) if is_eager else 0
+        return pool.unpooled_bytes([*events, *_taking([self._checkpoint_bytes])]) + gaps
 
     def _least_bytes(self, compiled_bytes: int | None) -> int:
         step, resident = self._step, _sum(self._certain)
@@ -202,12 +231,14 @@ def _taking(sizes: Iterable[int]) -> list[Event]:
     return [(Buffer(size, ""), True) for size in sizes if size]
 
 
+def _replacing(size: int, copies: int) -> list[Event]:
+    """Returns the making of a tensor that stays, by way of some passing copies."""
+    passing = _taking([size] * copies)
+    return [*passing, *_taking([size]), *((one, False) for one, _ in passing)]
+
+
 def _creation(weights: Iterable[Weight]) -> list[Event]:
-    events = []
-    for weight in weights:
-        passing = _taking([weight.size] * weight.creation.likely)
-        events += [*passing, *_taking([weight.size]), *((one, False) for one, _ in passing)]
-    return events
+    return [event for one in weights for event in _replacing(one.size, one.creation.likely)]
 
 
 def _costliest_layers(model: keras.Model, buffers: Iterable[Buffer]) -> dict[str, float]:

@@ -130,7 +130,8 @@ class Gates:
         with contextlib.ExitStack() as stack:
             with self._never_failing():
                 stack.enter_context(self._tracer.watching(model, inputs.rows, check_training))
-                stack.enter_context(patched(model, "test_step", test_step))
+                if inputs.validation_batch is None:
+                    stack.enter_context(patched(model, "test_step", test_step))
                 is_validation_due = True
             if not is_validation_due:
                 self._wait_for_room()
@@ -153,9 +154,8 @@ class Gates:
 
     def _check_validation(self, model: keras.Model, inputs: Inputs, batch: Any) -> None:
         """Tracing takes time, and a batch that is no larger than the training step's needs less."""
-        steps = self._steps.get(model)
-        if steps and batch_bytes(batch) > steps[-1].batch_bytes:
-            shapes = keras.tree.map_structure(as_symbolic, batch)
+        steps, shapes = self._steps.get(model), as_symbolic(batch)
+        if steps and batch_bytes(shapes) > steps[-1].batch_bytes:
             self._check_step(model, inputs, lambda: self._tracer.trace_validation(model, shapes))
 
     def _pass(self, estimate: Estimate) -> None:

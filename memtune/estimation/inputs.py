@@ -26,6 +26,7 @@ class Inputs:
         rows: The size of the first batch, unless the data comes in batches of its own.
         batches: How many there are in an epoch, if that is known.
         saves_weights: Whether a checkpoint is certain to be written.
+        repeats: Whether it has several epochs, so that training follows validation.
         validation_batch: The first one, as `KerasTensor`s, if it comes from arrays and is certain
             to follow the first epoch.
     """
@@ -35,11 +36,12 @@ class Inputs:
     rows: int | None = None
     batches: int | None = None
     saves_weights: bool = False
+    repeats: bool = False
     validation_batch: Any = None
 
     @property
     def copies(self) -> int:
-        """How many of those copies there are likely to be at once."""
+        """How many of those copies there are likely to be as an epoch starts. One of them stays."""
         return backends.current().array_copies or 1
 
     @classmethod
@@ -76,13 +78,14 @@ class Inputs:
             size = given.get("batch_size") or (math.ceil(samples / steps) if steps else None)
             rows = min(samples, size or _DEFAULT_BATCH_SIZE)
             batches = math.ceil(samples / rows)
+        repeats = given.get("epochs", 1) - given.get("initial_epoch", 0) > 1
         if given.get("validation_freq", 1) != 1:
-            return cls(training, 0, rows, batches, saves)
+            return cls(training, 0, rows, batches, saves, repeats)
         size = given.get("validation_batch_size") or given.get("batch_size")
         if not size and given.get("validation_steps"):  # Keras then divides the data among those.
-            return cls(training, validation, rows, batches, saves)
+            return cls(training, validation, rows, batches, saves, repeats)
         first = _first_batch(held_out, size or _DEFAULT_BATCH_SIZE, held_out_rows)
-        return cls(training, validation, rows, batches, saves, first)
+        return cls(training, validation, rows, batches, saves, repeats, first)
 
 
 def _first_batch(data: Any, size: int, samples: int | None) -> Any:
@@ -90,6 +93,8 @@ def _first_batch(data: Any, size: int, samples: int | None) -> Any:
     arrays = [one for one in keras.tree.flatten(data) if one is not None]
     kinds = np.ndarray | pd.DataFrame | pd.Series
     if not arrays or not all(isinstance(one, kinds) or keras.ops.is_tensor(one) for one in arrays):
+        return None
+    if any(_is_sparse(one) for one in arrays if not isinstance(one, kinds)):
         return None
     rows = min(size, arrays[0].shape[0] if samples is None else samples)
 
@@ -105,24 +110,35 @@ def _first_batch(data: Any, size: int, samples: int | None) -> Any:
 
     parts = keras.utils.unpack_x_y_sample_weight(data)
     batch = keras.utils.pack_x_y_sample_weight(*parts)
-    return keras.tree.map_structure(like, batch) if rows else None
+    return as_symbolic(keras.tree.map_structure(like, batch)) if rows else None
 
 
-def as_symbolic(tensor: Any) -> Any:
-    """Returns a `KerasTensor` like a backend's tensor. Anything else is returned as it is."""
-    if not keras.ops.is_tensor(tensor):
-        return tensor
-    return keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
+def as_symbolic(batch: Any) -> Any:
+    """Returns `KerasTensor`s like a batch's, or `None` unless all are dense and of known shape."""
+
+    def like(tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        if _is_sparse(tensor) or None in tuple(tensor.shape):
+            raise ValueError
+        return keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
+
+    try:
+        return keras.tree.map_structure(like, batch)
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+def _is_sparse(tensor: Any) -> bool:
+    """Goes by what TensorFlow's, JAX's and PyTorch's sparse tensors have."""
+    has_indices = hasattr(tensor, "dense_shape") or hasattr(tensor, "nse")
+    return has_indices or getattr(tensor, "is_sparse", False) is True
 
 
 def batch_bytes(batch: Any) -> int:
-    """Returns the size of a batch's tensors, leaving out those whose shapes are unknown."""
-    tensors = [one for one in keras.tree.flatten(batch) if hasattr(one, "dtype")]
-    known = [one for one in tensors if one.shape is not None and None not in tuple(one.shape)]
-    kinds = [keras.backend.standardize_dtype(one.dtype) for one in known]
-    return sum(
-        math.prod(one.shape) * item_bytes(kind) for one, kind in zip(known, kinds, strict=True)
-    )
+    """Returns the size of what `as_symbolic` has returned."""
+    tensors = [one for one in keras.tree.flatten(batch) if one is not None]
+    return sum(math.prod(one.shape) * item_bytes(one.dtype) for one in tensors)
 
 
 def _bytes_as_tensor(value: object) -> int:

@@ -27,6 +27,9 @@ def likely_events(operations: Sequence[Operation]) -> Iterator[Event]:
                 yield one, False
         scratch = [Buffer(operation.scratch, "", is_gradient=True)] * bool(operation.scratch)
         yield from ((one, True) for one in (*operation.writes, *scratch))
+        if operation.body:  # Its last turn, when its lists are full.
+            own = {one for each in operation.body for one in each.writes}
+            yield from (one for one in likely_events(operation.body) if one[0] in own)
         yield from ((one, False) for one in (*scratch, *spent))
 
 

@@ -1,6 +1,7 @@
 """What the events of a run do not explain. `benchmarks/fit_overheads.py` fits it."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from memtune.backends.dataflow import Runtime
@@ -20,6 +21,10 @@ class Overheads:
         certain_per_operation: The part of `per_operation` that no measured run was below.
         checkpoint: The copies of one variable at a time, on its way into the file.
         fixed_on_card: Bytes of the card for any run.
+        per_weight: Bytes of host memory for a layer's objects, its initializers' kernels and its
+            part of the validation graph. A frozen layer has these, and few operations.
+        per_largest_byte: The same as `per_step_byte`, as a share of the step's largest tensor.
+        per_list_byte: The gaps in the heap between a loop's results, as a share of those.
         is_fitted: Whether the figures come from measured runs of this kind.
     """
 
@@ -30,12 +35,31 @@ class Overheads:
     certain_per_operation: int = 0
     checkpoint: Copies = Copies(0, 1)  # noqa: RUF009 - immutable
     fixed_on_card: int = 0
+    per_weight: int = 0
+    per_largest_byte: float = 0.0
+    per_list_byte: float = 0.0
     is_fitted: bool = True
+
+    def total(self, terms: Mapping[str, int]) -> int:
+        """Returns the bytes for so many of each thing, named as its overhead is here."""
+        return int(sum(getattr(self, name) * count for name, count in terms.items()))
 
 
 _ON_HOST = {
-    Runtime.TENSORFLOW_POOLED: Overheads(0, 28_000, 0.15, (0.88, 1.19), 18_000, Copies(2, 2)),
-    Runtime.TENSORFLOW: Overheads(2 * MIB, 26_000, 0.08, (0.9, 1.39), 18_000, Copies(2, 2)),
+    Runtime.TENSORFLOW_POOLED: Overheads(
+        3 * MIB,
+        24_000,
+        0.12,
+        (0.88, 1.19),
+        18_000,
+        Copies(2, 2),
+        per_weight=190_000,
+        per_largest_byte=0.2,
+        per_list_byte=0.2,
+    ),
+    Runtime.TENSORFLOW: Overheads(
+        0, 31_000, 0.14, (0.88, 1.2), 18_000, Copies(2, 2), per_weight=36_000
+    ),
     Runtime.JAX: Overheads(99 * MIB, 63_000, 0.17, (0.85, 1.48)),
     Runtime.TORCH: Overheads(5 * MIB, 24_000, 0.0, (0.96, 1.2)),
 }
@@ -50,5 +74,10 @@ def on_host(runtime: Runtime, is_compiled: bool) -> Overheads:
 def on_card(runtime: Runtime) -> Overheads:
     """Returns a guess: on a card, autotuning borrows whatever is free, which no fit can foresee."""
     return dataclasses.replace(
-        _ON_HOST[runtime], per_step_byte=0.15, spread=(0.7, 2.0), is_fitted=False
+        _ON_HOST[runtime],
+        per_step_byte=0.15,
+        per_largest_byte=0.0,
+        per_list_byte=0.0,
+        spread=(0.7, 2.0),
+        is_fitted=False,
     )

@@ -1,18 +1,55 @@
-"""The host memory that an allocator touches when it keeps what it has had, as oneDNN's does.
+"""The host memory that allocators hold, which is more than the tensors in it ever add up to.
 
-It is TensorFlow's best-fit allocator with coalescing. A freed block stays in memory and is of use
-only to a later request that fits it, so the process holds more than its tensors ever add up to.
+With oneDNN, large tensors come from TensorFlow's best-fit allocator with coalescing. A freed block
+stays in memory and is of use only to a later request that fits it. Otherwise they come straight
+from the system, and go back at once. Small ones always come from the C library's heap.
 """
 
 import bisect
 from collections.abc import Iterable
 
+from memtune.backends.dataflow import Buffer
 from memtune.budget import MIB
-from memtune.estimation.liveness import Event
+from memtune.estimation.liveness import Event, fullest
 
 # Smaller requests go to the C library, which has its own heap.
 _POOLED_FROM_BYTES = 256 * 1024
 _MOST_WASTED_BYTES = 128 * MIB
+_MAPPED_FROM_BYTES = 1 * MIB  # As `meters.heap` sets it for a trial.
+# How much heap PyTorch's forward pass can leave in gaps, for each byte that it keeps.
+_MOST_GAPS_PER_BYTE = 2.2
+
+
+def unpooled_bytes(events: Iterable[Event]) -> int:
+    """Returns the peak without a pool. What the heap has had is of no use to a large tensor."""
+    small = large = most_small = peak = 0
+    for buffer, is_taken in events:
+        change = buffer.size if is_taken else -buffer.size
+        if is_in_heap(buffer):
+            small += change
+            most_small = max(most_small, small)
+        else:
+            large += change
+        peak = max(peak, most_small + large)
+    return peak
+
+
+def is_in_heap(buffer: Buffer) -> bool:
+    """Tells whether a buffer's blocks are too small to come straight from the system."""
+    return buffer.size // buffer.pieces < _MAPPED_FROM_BYTES
+
+
+def gap_bytes(events: Iterable[Event]) -> int:
+    """Returns the heap that an eager forward pass frees and cannot use again.
+
+    An aligned request asks the heap for a little more than its size, so it does not fit in the gap
+    that a tensor of the same size has left between two that are kept for the backward pass. An
+    unrolled recurrent layer leaves such gaps in every time step.
+    """
+    small = [one for one in events if is_in_heap(one[0]) and not one[0].is_gradient]
+    kept = sum(buffer.size for buffer in fullest(small))
+    taken = sum(buffer.size for buffer, is_taken in small if is_taken)
+    return min(taken - kept, int(_MOST_GAPS_PER_BYTE * kept))
 
 
 def touched_bytes(events: Iterable[Event]) -> int:

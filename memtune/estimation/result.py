@@ -52,6 +52,7 @@ class Estimate:
     breakdown: Mapping[str, float] = field(default_factory=dict)
     layers: Mapping[str, float] = field(default_factory=dict)
     tensors: tuple[Tensor, ...] = ()
+    overhead_terms: Mapping[str, int] = field(default_factory=dict)  # For fitting the overheads.
 
     @property
     def peak_mb(self) -> float | None:

@@ -4,6 +4,7 @@ TensorFlow rewrites a graph before it runs it. The rewrites that matter to memor
 calls are inlined, repeated operations are merged, and those that nothing needs are dropped.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from memtune.backends.dataflow import GATES, Buffer, Operation, Untraceable, cudnn_reserve_bytes
+from memtune.backends.dataflow import Buffer, Operation, Untraceable
 from memtune.backends.tensorflow import kernels, upstream
+from memtune.backends.tensorflow.sizes import likely_size, scratch_of, size_of
 
 # Tensors below this size decide nothing, and most tensors are below it.
 _SMALL_BYTES = 4096
+# A sum of more than this makes Grappler think that memory is short.
+_LONG_SUM_BYTES = 128 * 2**20
 
 
 class _Value(NamedTuple):
@@ -30,8 +34,10 @@ class _Value(NamedTuple):
         return sum(buffer.size for buffer in self.buffers)
 
 
-def operations_of(graph: Any, layers: Mapping[str, str], rows: int) -> tuple[list[Operation], int]:
-    """Returns a function graph's operations, and how many were traced.
+def operations_of(
+    graph: Any, layers: Mapping[str, str], rows: int
+) -> tuple[list[Operation], int, bool]:
+    """Returns a function graph's operations, how many were traced, and whether XLA compiles some.
 
     Args:
         layers: The name of the layer that each name scope belongs to.
@@ -47,24 +53,48 @@ def operations_of(graph: Any, layers: Mapping[str, str], rows: int) -> tuple[lis
     lasting = {buffer for operation in unfused for buffer in operation.reads}
     for buffer in (buffer for operation in operations for buffer in operation.writes):
         buffer.is_certain &= buffer.is_gradient or buffer in lasting
-    # When memory is short, Grappler adds each term of a long sum to a total as soon as it exists.
+    return _with_running_totals(operations), reader.traced, reader.calls_compiler
+
+
+def _with_running_totals(operations: list[Operation]) -> list[Operation]:
+    """When memory is short, Grappler adds each term of a long sum to a total once it exists.
+
+    The additions lag behind, so about half of the terms are likely to be there together.
+    """
+    readers = collections.Counter(one for operation in operations for one in operation.reads)
+    rewritten = []
     for operation in operations:
-        if operation.kind == "AddN" and len(operation.reads) > 2:
-            for buffer in operation.reads[1:]:
-                buffer.is_certain = False
-    return operations, reader.traced
+        terms = operation.reads
+        if operation.kind == "AddN" and len(terms) > 2:
+            for term in terms[1:]:
+                term.is_certain = False
+            if sum(one.size for one in terms) > _LONG_SUM_BYTES:
+                early = {one for one in terms[2::2] if readers[one] == 1}
+                writers = [one for one in operation.after if early.intersection(one.writes)]
+                additions = [
+                    Operation("AssignAdd", [*early.intersection(one.writes)], after=[one])
+                    for one in dict.fromkeys(writers)
+                ]
+                added = {term for one in additions for term in one.reads}
+                operation.reads = [one for one in terms if one not in added]
+                operation.after = [*operation.after, *additions]
+                rewritten += additions
+        rewritten.append(operation)
+    return rewritten
 
 
 class _Reader:
     def __init__(self, layers: Mapping[str, str], rows: int, prefix: str = "") -> None:
         self.operations: list[Operation] = []
         self.traced = 0
+        self.calls_compiler = False
         self.appended: list[_Value] = []
         self.backward: set[Operation] = set()
         self._layers = layers
         self._rows = rows
         self._prefix = prefix
         self._is_certain = True
+        self._is_eigen = upstream.convolves_with_eigen()
         self._effects: list[Operation] = []
         self._seen: dict[Any, list[_Value]] = {}
 
@@ -99,7 +129,7 @@ class _Reader:
             return self._read_branches(op, inputs) or [_Value()]
         if kind in kernels.SHAPES and op.inputs[0].shape.is_fully_defined():
             inputs = []
-        sizes = [_size_of(tensor) for tensor in op.outputs]
+        sizes = [size_of(tensor) for tensor in op.outputs]
         viewed = _viewed_input(op, sizes)
         if not waits and kind == "IdentityN":
             return inputs
@@ -133,9 +163,9 @@ class _Reader:
     @staticmethod
     def _identify(tensor: Any, value: _Value) -> Any:
         """Returns something that is equal for two tensors that will be merged."""
-        if tensor.op.type == "Const":
-            return upstream.attributes(tensor.op)
-        return value.source or tensor.ref(), value.place
+        is_size = tensor.dtype.is_integer and not value.buffers
+        formula = _formula(tensor) if is_size or tensor.op.type == "Const" else None
+        return formula or (value.source or tensor.ref(), value.place)
 
     def _outputs(
         self, op: Any, operation: Operation, inputs: list[_Value], sizes: list[int | None]
@@ -145,36 +175,29 @@ class _Reader:
         if kind == "IdentityN":
             return [value.buffers for value in inputs]
         if kind in kernels.APPENDS:
-            self.appended.append(inputs[kernels.APPENDS[kind]])
+            if _makes_list_grow(op):
+                self.appended.append(inputs[kernels.APPENDS[kind]])
             return [_buffers(inputs)]
         if kind in ("ReadVariableOp", "Placeholder"):
             return [()]
         if kind.startswith("Optional") or kind in ("TensorListPopBack", "TensorListGetItem"):
             return [_buffers(inputs)] * len(sizes)
-        if kind == "TensorListFromTensor" and (size := _size_of(op.inputs[0])):
+        if kind == "TensorListFromTensor" and (size := size_of(op.inputs[0])):
             operation.writes = self._new(op, op.inputs[0], size, is_known=True)
             for buffer in operation.writes:
                 buffer.pieces = buffer.shape[0] or 1
             return [operation.writes]
-        guesses = {}
-        if kind in kernels.CUDNN_RECURRENT | kernels.CUDNN_RECURRENT_GRADIENTS:
-            is_forward = kind in kernels.CUDNN_RECURRENT
-            cell, output_bytes = op.get_attr("rnn_mode").decode(), _recurrent_output_bytes(op)
-            operation.scratch = GATES.get(cell, 1) * output_bytes  # All gates, or their gradients.
-            if is_forward:
-                guesses[3] = cudnn_reserve_bytes(cell, output_bytes) * op.get_attr("is_training")
         kept = [
             self._new(
                 op,
                 tensor,
-                guesses.get(tensor.value_index) or self._guess_size(op, tensor, inputs)
-                if size is None
-                else size,
+                self._guess_size(op, tensor, inputs) if size is None else size,
                 is_known=size is not None,
             )
             for tensor, size in zip(op.outputs, sizes, strict=True)
         ]
         operation.writes = [buffer for buffers in kept for buffer in buffers]
+        operation.scratch = scratch_of(op, self._is_eigen)
         return kept
 
     def _new(self, op: Any, tensor: Any, size: int, is_known: bool) -> tuple[Buffer, ...]:
@@ -196,8 +219,10 @@ class _Reader:
 
     def _guess_size(self, op: Any, tensor: Any, inputs: list[_Value]) -> int:
         """Returns a likely size for a tensor whose shape is known only as the step runs."""
+        if (size := likely_size(op, tensor)) is not None:
+            return size
         shape = upstream.shape_of(tensor) or (None, None)
-        sizes = [0, *(_size_of(one) or 0 for one in op.inputs), *(one.size for one in inputs)]
+        sizes = [0, *(size_of(one) or 0 for one in op.inputs), *(one.size for one in inputs)]
         layer, is_gradient = self._place(op)
         is_large = tensor.dtype.is_floating and len(shape) > 2 and op.type not in kernels.IN_PLACE
         if None not in shape[1:]:  # The batch, which a ragged tensor or a function has lost.
@@ -210,20 +235,27 @@ class _Reader:
         prefix, self._prefix = self._prefix, f"{self._prefix}{op.name}/"
         was_certain = self._is_certain
         # A branch may not be taken, and XLA rewrites a function at will.
-        self._is_certain &= op.type in kernels.CALLS and not upstream.is_compiled(op, attribute)
+        is_compiled = op.type in kernels.CALLS and upstream.is_compiled(op, attribute)
+        self.calls_compiler |= is_compiled
+        self._is_certain &= op.type in kernels.CALLS and not is_compiled
         results = self.read(upstream.function_graph(op, attribute), arguments)
         self._prefix, self._is_certain = prefix, was_certain
         return results
 
     def _read_branches(self, op: Any, inputs: list[_Value]) -> list[_Value]:
-        """Follows the longer branch."""
-        longer = max(
-            ("then_branch", "else_branch"),
-            key=lambda name: len(upstream.function_graph(op, name).get_operations()),
-        )
+        """Follows the longer branch, unless that one handles exceptional values.
+
+        When Keras divides an embedding's sparse gradient, one branch searches for zeros and NaNs.
+        """
+
+        def likelihood(name: str) -> tuple[bool, int]:
+            kinds = [one.type for one in upstream.function_graph(op, name).get_operations()]
+            return "Where" not in kinds, len(kinds)
+
+        likely = max(("then_branch", "else_branch"), key=likelihood)
         gate = Operation("Switch", after=[one.source for one in inputs if one.source])
         self.operations.append(gate)
-        return self._inline(op, longer, [one._replace(source=gate) for one in inputs[1:]])
+        return self._inline(op, likely, [one._replace(source=gate) for one in inputs[1:]])
 
     def _read_loop(
         self, op: Any, operation: Operation, inputs: list[_Value]
@@ -257,13 +289,12 @@ class _Reader:
                 grown = tuple({lists[one]: None for one in made if one in lists})
                 kept.append(grown + _buffers(borrowed))
             else:
-                kept.append(self._new(op, tensor, _size_of(tensor) or 0, False) if made else ())
+                kept.append(self._new(op, tensor, size_of(tensor) or 0, False) if made else ())
                 writes += kept[-1]
             if result.buffers == (carried[len(kept) - 1],):  # It only passes through.
                 kept[-1] = value.buffers
         operation.writes = writes
-        body = reader.needed_for(results)
-        operation.scratch = sum(one.size for each in body for one in each.writes)
+        operation.body = reader.needed_for(results)
         return kept
 
     def _in_every_turn(self, loop: Any, buffer: Buffer) -> Buffer:
@@ -277,6 +308,29 @@ class _Reader:
         )
 
 
+def _formula(tensor: Any, depth: int = 4) -> Any:
+    """Returns how a tensor is worked out from constants in a few steps, or `None` if it is not."""
+    op = tensor.op
+    if op.type == "Const":
+        return upstream.attributes(op)
+    if not (depth and op.inputs) or upstream.is_stateful(op):
+        return None
+    operands = tuple(_formula(one, depth - 1) for one in op.inputs)
+    return (
+        (op.type, tensor.value_index, upstream.attributes(op), operands) if all(operands) else None
+    )
+
+
+def _makes_list_grow(op: Any) -> bool:
+    """Tells an item that is added in each turn of a loop from one that replaces another."""
+    if op.type != "TensorListSetItem":
+        return True
+    # A recurrent layer that returns only its last output writes each one to the same place, and
+    # the gradient of a list puts zeros where it has taken an item out.
+    _, index, item = op.inputs
+    return index.op.type != "Const" and item.op.type not in ("Fill", "ZerosLike")
+
+
 def _may_be_elsewhere(op: Any, tensor: Any) -> bool:
     """Tells whether a tensor may be optimised away, or stay on the host while the model is not."""
     is_avoidable = op.type in kernels.AVOIDABLE
@@ -287,27 +341,8 @@ def _may_be_elsewhere(op: Any, tensor: Any) -> bool:
     return is_avoidable or is_on_host or upstream.is_in_jit_scope(op)
 
 
-def _recurrent_output_bytes(op: Any) -> int:
-    """Returns the size of a cuDNN layer's output at all time steps, from its input and state."""
-    sequence, state = (upstream.shape_of(one) or (None,) for one in op.inputs[:2])
-    size: int = math.prod(one or 0 for one in (*sequence[:2], state[-1])) * op.inputs[0].dtype.size
-    return size
-
-
 def _buffers(values: Sequence[_Value]) -> tuple[Buffer, ...]:
     return tuple(dict.fromkeys(buffer for value in values for buffer in value.buffers))
-
-
-def _size_of(tensor: Any) -> int | None:
-    """Returns a tensor's size in bytes, if its shape is known. A handle or a list has none."""
-    dtype = tensor.dtype
-    if dtype in (tf.resource, tf.variant):
-        return 0
-    shape = upstream.shape_of(tensor)
-    if shape is None or None in shape:
-        return 0 if dtype.is_integer and (shape is None or len(shape) == 1) else None
-    size: int = math.prod(one or 0 for one in shape) * dtype.size
-    return size
 
 
 def _viewed_input(op: Any, sizes: list[int | None]) -> int | None:
@@ -318,7 +353,7 @@ def _viewed_input(op: Any, sizes: list[int | None]) -> int | None:
     if kind in kernels.VIEWS_IF_WHOLE and (kind != "AddN" or len(op.inputs) == 1):
         index = {"Split": 1, "StridedSliceGrad": 4}.get(kind, 0)
         source = op.inputs[index]
-        if source.dtype == op.outputs[0].dtype and sizes[0] and _size_of(source) == sizes[0]:
+        if source.dtype == op.outputs[0].dtype and sizes[0] and size_of(source) == sizes[0]:
             return index
     if kind in kernels.NEUTRAL_OPERANDS and (sizes[0] or 0) >= _SMALL_BYTES:
         for index, operand in enumerate(op.inputs):

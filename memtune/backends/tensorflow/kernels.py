@@ -51,6 +51,18 @@ LOOPS = _types("StatelessWhile While")
 COUNTING = _types("Const Identity Less LogicalAnd NoOp Placeholder")
 """A loop's condition with nothing else in it only counts."""
 
+LOOKUPS = _types("GatherV2 ResourceGather")
+"""They yield a row for each element of their second input."""
+
+NO_LONGER = _types("Cast Identity Reshape Unique")
+"""Their outputs have no more elements than their first input."""
+
+REDUCTIONS = _types("Max Mean Min Prod Sum")
+
+CONVOLUTION_GRADIENTS = _types(
+    "Conv2DBackpropFilter Conv2DBackpropInput Conv3DBackpropFilterV2 Conv3DBackpropInputV2"
+)
+
 CUDNN_RECURRENT = _types("CudnnRNN CudnnRNNV2 CudnnRNNV3")
 """Their fourth output is cuDNN's reserve space, whose shape is known only as they run."""
 

@@ -165,7 +165,7 @@ class StepTracer(Handles):
         if not all(map(_is_fixed, specs)):
             raise Untraceable(_NOT_FIXED)
         rows = next((one.shape[0] for one in specs if one.shape.rank), 1)
-        operations, traced = graphs.operations_of(function.graph, layers, rows)
+        operations, traced, calls_xla = graphs.operations_of(function.graph, layers, rows)
         batch_bytes = sum(one.shape.num_elements() * one.dtype.size for one in specs)
 
         def ask_compiler() -> int | None:
@@ -176,7 +176,7 @@ class StepTracer(Handles):
         compiler = ask_compiler if model.jit_compile else None
         runtime = Runtime.TENSORFLOW_POOLED if upstream.pools_host_memory() else Runtime.TENSORFLOW
         share = _share_left_by_rewrites(bool(model.jit_compile))
-        return Step(operations, traced, batch_bytes, training, runtime, compiler, share)
+        return Step(operations, traced, batch_bytes, training, runtime, compiler, share, calls_xla)
 
 
 def _share_left_by_rewrites(is_compiled: bool) -> float:
@@ -216,6 +216,8 @@ def _check_traceable(model: keras.Model) -> None:
 
 def _as_spec(tensor: Any, rows: int | None = None) -> Any:
     if not isinstance(tensor, keras.KerasTensor | tf.TensorSpec):
+        return tensor
+    if isinstance(tensor, tf.TensorSpec) and tensor.shape.rank is None:
         return tensor
     shape = list(tensor.shape)
     if shape and shape[0] is None:

@@ -225,6 +225,11 @@ def pools_host_memory() -> bool:
     return by_choice or bool(_pywrap_util_port.IsMklEnabled())
 
 
+def convolves_with_eigen() -> bool:
+    """Tells whether convolutions use TensorFlow's own kernels, and neither oneDNN nor cuDNN."""
+    return not (_pywrap_util_port.IsMklEnabled() or context.num_gpus())
+
+
 @functools.cache
 def check_types_quickly() -> None:
     """Saves an eighth of all tracing, in which TensorFlow words errors that it does not raise."""

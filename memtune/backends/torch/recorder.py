@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 
-from memtune.backends.dataflow import Buffer, Operation, Untraceable
+from memtune.backends.dataflow import Buffer, Operation, Untraceable, cudnn_reserve_bytes
 from memtune.backends.torch import upstream
 from memtune.backends.torch.rehearsal import package_of
 
 _MOST_OPERATIONS = 100_000  # A long sequence is unrolled, and each operation takes its time here.
 _LAYER = "memtune layer"
+_CELLS = {2: "lstm", 3: "gru"}  # By PyTorch's numbers for them.
+# What oneDNN touches of an LSTM's workspace, as a multiple of the output at all time steps.
+_WORKSPACE_PER_BYTE = 12
 
 
 class Recorder(upstream.TorchDispatchMode):
@@ -51,8 +54,10 @@ class Recorder(upstream.TorchDispatchMode):
             if func is not upstream.READ_NUMBER:
                 raise Untraceable(f"the result of {func} depends on the data") from None
             return self.guess(args[0])
+        kind = func.__name__.partition(".")[0]
+        result, reserve = _with_reserve_space(kind, args, result)
         if fresh := self._fresh_storages(result, (args, kwargs)):
-            self._note(func.__name__.partition(".")[0], fresh)
+            self._note(kind, fresh, reserve)
         return result
 
     def _as_fake(self, tensor: Any) -> Any:
@@ -82,7 +87,7 @@ class Recorder(upstream.TorchDispatchMode):
         known = tensors(inputs) if outputs else {}
         return [one for key, one in outputs.items() if key not in known and key not in self._alive]
 
-    def _note(self, kind: str, tensors: Sequence[Any]) -> None:
+    def _note(self, kind: str, tensors: Sequence[Any], guessed: Any) -> None:
         node = upstream.autograd_node()
         self._is_backward |= node is not None
         layer = node.metadata.get(_LAYER, "") if node else self.layer
@@ -92,7 +97,7 @@ class Recorder(upstream.TorchDispatchMode):
             shape = tuple(tensor.shape)
             buffer = Buffer.of_kernel(storage.nbytes(), kind, layer, shape, self._is_backward)
             # Memory that is never written to is never resident.
-            buffer.is_certain = self.is_sure and "empty" not in kind
+            buffer.is_certain = self.is_sure and "empty" not in kind and tensor is not guessed
             self._follow(storage, buffer)
             writes.append(buffer)
         # Autograd adds up real gradients in place, and those of a fake mode into a new tensor.
@@ -126,3 +131,19 @@ class Recorder(upstream.TorchDispatchMode):
         """Ends what is still alive."""
         for key in list(self._alive):
             self._end(key)
+
+
+def _with_reserve_space(kind: str, args: Any, result: Any) -> tuple[Any, Any]:
+    """Returns a kernel's result, and the tensor in it whose size is a guess, if there is one.
+
+    A fused recurrent kernel keeps its gates for the backward pass in its fourth output. Only the
+    library behind it knows that one's size, so without storage it is empty.
+    """
+    if kind == "_cudnn_rnn" and args[12]:  # In training.
+        size = args[9] * cudnn_reserve_bytes(_CELLS.get(args[6], ""), result[0].nbytes)
+    elif kind == "mkldnn_rnn_layer" and args[15]:
+        size = _WORKSPACE_PER_BYTE * result[0].nbytes
+    else:
+        return result, None
+    reserve = result[3].new_empty(size)
+    return (*result[:3], reserve, *result[4:]), reserve
