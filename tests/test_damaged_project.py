@@ -134,6 +134,14 @@ def test_a_trial_whose_file_is_missing_is_named_and_replaced(kind, lost, remove)
         assert sorted(one.value for one in tuner.study.trials) == [1, 2, 3, 4]
 
 
+def test_a_tuner_that_is_already_open_replaces_it_too():
+    tuner = search(max_trials=2)
+    shutil.rmtree(PROJECT / "trial_0")
+    with pytest.warns(UserWarning, match="trial 0 is left out"):
+        tuner.search(verbose=0)
+    assert list(tuner.memory_table().trial_id) == ["1", "2"]
+
+
 def test_a_file_that_is_restored_later_brings_its_trial_back():
     search(max_trials=2)
     (PROJECT / "trial_0/trial.json").rename("backup.json")
@@ -182,20 +190,15 @@ def test_without_its_oracles_file_a_search_goes_on_from_its_trials(names):
     assert (table.hp_x.nunique(), table.seconds.count()) == (26, 1)
 
 
-class Unbuilt(keras.Model):
+def unbuilt(hp):
     """It has no `Input`, so loading it takes ``build_config.json``."""
-
-    def __init__(self):
-        super().__init__()
-        self.dense = keras.layers.Dense(1)
-        self.compile("sgd", "mse")
-
-    def call(self, x):
-        return self.dense(x)
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
 
 
 def test_each_file_of_a_saved_model_is_named_with_a_remedy():
-    tuner = memtune.Tuner(lambda hp: Unbuilt(), "loss", max_trials=1)
+    tuner = memtune.Tuner(unbuilt, "loss", max_trials=1)
     tuner.search(*digits(), verbose=0)
     for name in ("checkpoint.weights.h5", "build_config.json"):
         path = PROJECT / "trial_0" / name

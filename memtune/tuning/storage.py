@@ -160,6 +160,10 @@ class StoredOracle(OracleHooks):
         files.remove_partial_files(self.project_path)
         if not self.trials and records.has_lost_oracle(self.project_path):
             self.reload()  # Or the search would write over the trials.
+        elif (self.project_path / ORACLE_FILE).exists():
+            saved = {path.parent.name for path in records.trial_files(self.project_path)}
+            if any(f"trial_{one}" not in saved for one in self.start_order):
+                self.reload()  # A file has gone since the project was opened.
         for trial_id in list(self.retry_queue):
             files.remove_partial_files(self.trial_path(trial_id))
             record = self.memory_records.get(trial_id, Record())
