@@ -1,8 +1,9 @@
 """Whether a 1 GiB input slows the start of a trial, and how many copies of it are made.
 
 memtune reads the whole array before each trial, to see whether it has changed, and after it, to see
-whether the trial has written to its copy. Each trial reads all of the array too. Copies are counted from the memory in use on the whole machine,
-read inside the trial and compared with that before the search.
+whether the trial has written to its copy. Each trial reads all of the array too. Copies are counted
+from the memory in use on the whole machine, read inside the trial and compared with that before the
+search.
 
 Usage: python benchmarks/large_array.py
 """

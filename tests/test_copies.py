@@ -471,3 +471,14 @@ def test_what_cannot_be_loaded_is_named(culprit, cause):
         tuner.search(callbacks=[callback], verbose=0)
     assert raised.match(rf"kwargs\['callbacks'\]\[0\].bar.stream, a {cause}")
     assert raised.match('cannot be loaded in a trial.*isolation="inline"')
+
+
+def test_running_out_of_memory_while_loading_prunes_the_trial():
+    class Huge:
+        def __reduce__(self):
+            return bytearray, (2**50,)
+
+    tuner = tuner_for(lambda _, huge: 0.0)
+    with pytest.raises(memtune.BudgetError):
+        tuner.search(Huge(), verbose=0)
+    assert list(tuner.memory_table().reason) == ["out_of_memory"]

@@ -11,6 +11,7 @@ from typing import Any
 
 from memtune.backends import generators
 from memtune.backends.base import Handle
+from memtune.errors import TransferError
 from memtune.isolation import changes, channel, own_code, pickling
 from memtune.isolation.payload import Task
 
@@ -47,8 +48,8 @@ class Copies:
             unpickler.load().take_over()
             (function, arguments, wants_place), contents = pickling.load(unpickler)
         except Exception as error:
-            originals.call("refuse", _place_of_culprit(unpickler, error), repr(error))
-            raise
+            message = originals.call("explain", _place_of_culprit(unpickler, error), repr(error))
+            raise TransferError(message) from error  # The cause may be that memory ran out.
         del unpickler  # Its memo holds a second copy of much that it has loaded.
         self.task = Task(function, arguments, wants_place=wants_place)
         self._note_loaded(0, contents)

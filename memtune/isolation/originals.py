@@ -134,8 +134,8 @@ class Originals:
             return False
         return self._note_sent(contents.generators), data
 
-    def refuse(self, place: int, cause: str) -> None:
-        """Raises the error for an object that could not be loaded, given its place in the memo."""
+    def explain(self, place: int, cause: str) -> str:
+        """Says which object could not be loaded, given its place in the memo."""
         sent = dict(self._payload.pickler.memo.copy().values())
         found = trail.find(self._payload.roots, [sent[place]]) if place in sent else None
-        raise self._packer.refusal(found, "cannot be loaded in", cause)
+        return str(self._packer.refusal(found, "cannot be loaded in", cause))
