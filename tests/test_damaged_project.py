@@ -190,6 +190,13 @@ def test_without_its_oracles_file_a_search_goes_on_from_its_trials(names):
     assert (table.hp_x.nunique(), table.seconds.count()) == (26, 1)
 
 
+def test_without_both_state_files_a_tuner_knows_its_trials_before_it_searches():
+    spoil("oracle.json", None)
+    (PROJECT / "tuner0.json").unlink()
+    with pytest.warns(UserWarning, match="oracle.json is missing"):
+        assert sorted(tuner_for(float).oracle.trials) == IDS
+
+
 def unbuilt(hp):
     """It has no `Input`, so loading it takes ``build_config.json``."""
     model = keras.Sequential([keras.layers.Dense(1)])

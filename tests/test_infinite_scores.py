@@ -76,3 +76,10 @@ def test_a_stored_study_that_holds_one_is_not_used_again(monkeypatch):
         assert search().study.best_value == -inf
     assert search().study.best_value == 1
     assert len(optuna.get_all_study_names("sqlite:///study.db")) == 2
+
+
+def test_an_infinite_hyperparameter_is_not_printed_as_unknown(capsys):
+    run_cases(lambda case: 0.0, [1.0, float("inf")])
+    capsys.readouterr()
+    assert main(["table", ".", "--json"]) == 0
+    assert [row["hp_case"] for row in json.loads(capsys.readouterr().out)] == [1, "inf"]

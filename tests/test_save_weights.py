@@ -38,7 +38,8 @@ def in_a_folder(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("{}.npz".format, {}), (in_a_folder, {"keep_checkpoints": 1})]
+    ("name", "options"),
+    [("{}.npz".format, {"keep_checkpoints": 2}), (in_a_folder, {"keep_checkpoints": 1})],
 )
 def test_weights_under_another_name_come_back(name, options):
     tuner = tuner_of(
@@ -50,7 +51,7 @@ def test_weights_under_another_name_come_back(name, options):
     assert list(table.status) == ["completed"] * 2
     loss = tuner.get_best_models()[0].evaluate(*digits(), verbose=0)
     assert loss == pytest.approx(table.score.min())
-    assert len(list(Path().rglob("*.npz"))) == options.get("keep_checkpoints", 2)
+    assert len(list(Path().rglob("*.npz"))) == options["keep_checkpoints"]
 
 
 def test_a_model_may_save_nothing():

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import math
 import os
 import sys
 from argparse import Namespace
@@ -28,6 +29,7 @@ def table(arguments: Namespace) -> None:
     if arguments.csv:
         sys.stdout.buffer.write(selection.to_csv(rows).encode(errors="backslashreplace"))
     elif arguments.json:
+        rows = rows.replace({math.inf: "inf", -math.inf: "-inf"})  # Or they would read as unknown.
         print(rows.to_json(orient="records", double_precision=15))
     elif rows.empty and project.trials:
         print(f"None of the {len(project.trials)} trials meets the conditions.")

@@ -33,16 +33,6 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Recor
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
 
 
-def script_line(record: Record) -> str:
-    """Writes a script's peaks against their budgets, and why it was stopped if it was."""
-    parts = [_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record)]
-    if record.peak_gpu_bytes is not None:
-        parts.insert(0, _peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
-    if record.gpu_process_bytes is not None:
-        parts.append(f"{format_size(record.gpu_process_bytes)} of the card with its context")
-    return ", ".join(parts) + (f". {record.message}" if record.is_pruned else ".")
-
-
 def _peak(kind: str, peak: int | None, budget: int | None, record: Record) -> str:
     if peak is None:
         figure = "unknown"

@@ -13,7 +13,7 @@ import pandas as pd
 from memtune import files, lock, records
 from memtune.arguments import parse_count
 from memtune.backends import keras_state
-from memtune.errors import ProjectError
+from memtune.errors import MissingFileError, ProjectError
 from memtune.isolation import independent
 from memtune.patching import patched
 from memtune.reporting import epochs, summary, table
@@ -137,7 +137,8 @@ class Tuner(TunerHooks):
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
-        if self._look_at_project() and not self._starts_afresh and not upstream.is_worker():
+        exists = self._look_at_project() or records.has_lost_oracle(self.project_dir)
+        if exists and not self._starts_afresh and not upstream.is_worker():
             self.oracle.reload()
         elif self.hypermodel is not None:
             self._conductor.explore_space(self)
@@ -287,19 +288,24 @@ class Tuner(TunerHooks):
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""
         kept = self._conductor and self._conductor.options.keep_checkpoints
-        path = Path(self.get_trial_dir(trial.trial_id), upstream.CHECKPOINT_FILE)
-        if kept and not path.exists():
+        try:
+            with (
+                keras_state.preserved(),
+                upstream.naming_damaged_checkpoints(),
+                self._building_independently(),
+            ):
+                return super().load_model(trial)
+        except MissingFileError as error:
+            if (
+                not kept
+                or Path(self.get_trial_dir(trial.trial_id), upstream.CHECKPOINT_FILE).exists()
+            ):
+                raise
             raise ProjectError(
                 f"Trial {trial.trial_id} has no weights: keep_checkpoints={kept} keeps only those "
                 f"of the best {kept}. Train this one again from its values, which "
                 "you have from get_best_hyperparameters()."
-            )
-        with (
-            keras_state.preserved(),
-            upstream.naming_damaged_checkpoints(),
-            self._building_independently(),
-        ):
-            return super().load_model(trial)
+            ) from error
 
     def _building_independently(self) -> contextlib.AbstractContextManager[None]:
         """Keeps a trial's weights out of the layers that `build` takes from the user's script."""
