@@ -49,6 +49,7 @@ def cluster():
 def _clean_room(tmp_path, monkeypatch):
     """The usual one would take the nodes, which are this process's children, for trials."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def test_records_and_weights_come_back_and_earlier_weights_travel_out():
