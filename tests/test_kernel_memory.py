@@ -57,14 +57,15 @@ def test_group_normalisation_copies_its_input_to_reduce_it():
     assert estimate(4) - estimate(1) == pytest.approx(64, abs=2)
 
 
-def test_the_gradients_of_a_3d_convolution_may_unfold_their_input():
+@pytest.mark.parametrize("rows", [32, 128])
+def test_the_gradients_of_a_3d_convolution_may_unfold_their_input(rows):
     def build():
         stack = [layers.Conv3D(8, 3, padding="same") for _ in range(2)]
         return compiled(keras.Input((16, 16, 16, 1)), *stack, *head())
 
-    x, y = np.ones((128, 16, 16, 16, 1), np.float32), np.ones((128, 1), np.float32)
-    estimate = memtune.estimate(build, batch_size=64, x=x, y=y)
-    assert estimate.peak_mb == pytest.approx(trial_peak(build, x, y, 64), rel=0.5)
+    x, y = np.ones((rows, 16, 16, 16, 1), np.float32), np.ones((rows, 1), np.float32)
+    estimate = memtune.estimate(build, batch_size=rows, x=x, y=y)
+    assert estimate.peak_mb == pytest.approx(trial_peak(build, x, y, rows), rel=0.35)
 
 
 def test_what_the_heap_has_had_is_of_no_use_to_a_large_tensor():

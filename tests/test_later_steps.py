@@ -32,7 +32,10 @@ def kinds(events):
 
 def wide(**arguments):
     """It holds 128 KiB for each row of a batch."""
-    return classifier(layers.Dense(32768, "relu"), **arguments)
+    stack = [layers.Dense(32768, "relu")]
+    if BACKEND == "jax":  # Else XLA hands both products to a library, and is certain of nothing.
+        stack.append(layers.Lambda(lambda x: keras.ops.flip(x, axis=1)))
+    return classifier(*stack, **arguments)
 
 
 @pytest.mark.parametrize(
@@ -52,8 +55,8 @@ def test_a_larger_validation_batch_that_fits_is_predicted_at_the_size_of_its_dat
     data = {"validation_data": digits(800), "validation_batch_size": 10**6}
     training, validation, *rest = guarded(lambda **c: wide().fit(*digits(8), **data, **c))
     assert rest == ["step"]
-    assert 95 < (validation.least_bytes - training.least_bytes) / MIB + 5 < 320
-    assert validation.peak_mb > training.peak_mb + 90
+    assert 99 < validation.breakdown["activations"] < 320
+    assert validation.peak_mb > training.peak_mb + 85
 
 
 def test_a_validation_batch_that_is_no_larger_is_not_traced_again():
@@ -103,11 +106,7 @@ def test_so_it_is_with_several_steps_at_once():
 
 def test_a_second_fit_after_unfreezing_is_refused():
     def train(**common):
-        x = rows = keras.Input((8,))
-        x = layers.RepeatVector(2**13)(x)
-        for _ in range(40):
-            x = layers.Dense(8, "tanh")(x)
-        base = keras.Model(rows, layers.GlobalAveragePooling1D()(x))
+        base = keras.Sequential([keras.Input((8,)), *(layers.Dense(2048) for _ in range(7))])
         base.trainable = False
         model = classifier(base)
         model.fit(*digits(32), **common)

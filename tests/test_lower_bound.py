@@ -1,5 +1,8 @@
 """What TensorFlow can do to make a step smaller than its graph, and what a GPU adds to it."""
 
+import os
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -62,12 +65,12 @@ def test_but_a_recurrent_layers_lists_are():
 
 
 @pytest.mark.parametrize("way", ["set_jit", "flags", "scope"])
-def test_with_auto_clustering_no_tensor_is_certain(way, monkeypatch):
+def test_with_auto_clustering_no_tensor_is_certain(way):
     def build():
         if way == "set_jit":
             tf.config.optimizer.set_jit("autoclustering")
         if way == "flags":
-            monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_cpu_global_jit --tf_xla_auto_jit=2")
+            os.environ["TF_XLA_FLAGS"] = "--tf_xla_cpu_global_jit --tf_xla_auto_jit=2"
         model = deep()
         if way == "scope":
             model.train_step = tf.xla.experimental.jit_scope()(model.train_step)
@@ -100,7 +103,7 @@ def test_the_terms_of_a_long_sum_need_not_exist_together():
 def test_cudnns_reserve_space_is_likely_and_not_certain(kind, gates):
     def build():
         # Keras then traces cuDNN's kernel. Nothing runs it.
-        keras.src.backend.tensorflow.rnn._is_gpu_available = lambda: True
+        sys.modules["keras.src.backend.tensorflow.rnn"]._is_gpu_available = lambda: True
         return compiled(keras.Input((200, 64)), kind(256), layers.Dense(1))
 
     result = estimate_on("GPU", build, (200, 64), 512)

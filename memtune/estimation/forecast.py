@@ -107,7 +107,9 @@ class _Run:
         """Returns the estimate, with what the compiler says of the step if it was asked."""
         step, on_host = self._step, self._device == CPU
         events, step_bytes = self._events, _sum(self._at_peak)
-        if compiled_bytes is not None:
+        # On the CPU, XLA can hand a forward pass to a library whose scratch it does not count.
+        may_be_hidden = on_host and not step.is_training and step_bytes > (compiled_bytes or 0)
+        if compiled_bytes is not None and not may_be_hidden:
             block = Buffer(compiled_bytes, "")
             events, step_bytes = [(block, True), (block, False)], compiled_bytes
         overheads, inputs = self._overheads, self._inputs

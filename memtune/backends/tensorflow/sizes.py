@@ -116,9 +116,11 @@ def _unfolded_bytes(op: Any) -> int:
     at_once = math.ceil((_cache_bytes() if is_3d else _UNFOLDED_BYTES) / item_bytes / work)
     if is_for_input and not is_3d and work >= _LARGE_IMAGE:
         at_once = 1
-    size: int = min(images, at_once) * patches * item_bytes
     operands = sum(size_of(one) or 0 for one in (*op.inputs, *op.outputs))
-    return 0 if is_3d and size > _MOST_UNFOLDED_PER_BYTE * operands else size
+    if is_3d and at_once * patches * item_bytes > _MOST_UNFOLDED_PER_BYTE * operands:
+        return 0
+    size: int = min(images, at_once) * patches * item_bytes  # The rest is never touched.
+    return size
 
 
 def _cache_bytes() -> int:
