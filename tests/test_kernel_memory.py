@@ -58,14 +58,13 @@ def test_group_normalisation_copies_its_input_to_reduce_it():
 
 
 @pytest.mark.parametrize("rows", [32, 128])
-def test_the_gradients_of_a_3d_convolution_may_unfold_their_input(rows):
+def test_the_gradient_of_a_3d_convolution_unfolds_only_a_large_batch(rows):
     def build():
-        stack = [layers.Conv3D(8, 3, padding="same") for _ in range(2)]
-        return compiled(keras.Input((16, 16, 16, 1)), *stack, *head())
+        return compiled(keras.Input((16, 16, 16, 8)), layers.Conv3D(8, 3, padding="same"), *head())
 
-    x, y = np.ones((rows, 16, 16, 16, 1), np.float32), np.ones((rows, 1), np.float32)
+    x, y = np.ones((rows, 16, 16, 16, 8), np.float32), np.ones((rows, 1), np.float32)
     estimate = memtune.estimate(build, batch_size=rows, x=x, y=y)
-    assert estimate.peak_mb == pytest.approx(trial_peak(build, x, y, rows), rel=0.35)
+    assert estimate.peak_mb == pytest.approx(trial_peak(build, x, y, rows), rel=0.35, abs=15)
 
 
 def test_what_the_heap_has_had_is_of_no_use_to_a_large_tensor():

@@ -67,7 +67,12 @@ def scratch_of(op: Any, is_eigen: bool) -> int:
     if kind in kernels.REDUCTIONS:
         return (size_of(op.inputs[0]) or 0) if _must_transpose(op) else 0
     if kind in kernels.CONVOLUTION_GRADIENTS and is_eigen:
-        return _unfolded_bytes(op)
+        # A layer's two gradients become ready together, and run side by side. In two dimensions
+        # the second one's scratch is small, and is left to the overheads.
+        is_3d_pair = kind == "Conv3DBackpropInputV2" and any(
+            one.type == "Conv3DBackpropFilterV2" for one in op.inputs[2].consumers()
+        )
+        return _unfolded_bytes(op) * (1 + is_3d_pair)
     if kind == "MaxPoolGrad":  # It pools again, and notes where each maximum was in 8 bytes.
         return 3 * (size_of(op.inputs[1]) or 0)
     return 0
