@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import random
 import sys
+
+import numpy as np
 
 from memtune import backends
 from memtune.isolation.launcher import shared_launcher
@@ -17,6 +20,7 @@ _WARM_SECONDS = 60.0
 
 def run(task: Task, limits: Limits) -> Outcome:
     """Runs a task. Its seeds are drawn from this process's random generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with contextlib.closing(ProcessRunner(backends.current())) as runner:
         try:
             outcome = runner.run(task, limits)
@@ -24,6 +28,8 @@ def run(task: Task, limits: Limits) -> Outcome:
                 return outcome
             if not task.is_probe:
                 print(f"memtune: The function {RUNS_AGAIN_RESERVED}", file=sys.stderr)
+            random.setstate(python_state)  # So that the second run gets the seeds of the first.
+            np.random.set_state(numpy_state)
             return runner.run(task, limits.reserving())
         finally:
             shared_launcher().linger(_WARM_SECONDS)
