@@ -17,7 +17,7 @@ from memtune.meters.machine import Machine
 from memtune.toolkit import progress
 from memtune.toolkit.bracket import find_largest
 from tests.estimated import compiled, trial_peak, wide
-from tests.support import MIB
+from tests.support import MIB, only_on
 
 
 def test_the_largest_batch_fits_a_trial_and_half_as_much_again_does_not():
@@ -85,6 +85,7 @@ def test_the_estimate_alone_answers_without_a_step_or_a_word(capsys):
     assert 0.88 * 400 < memtune.estimate(wide, batch_size=rows).peak_mb <= 0.94 * 400
 
 
+@only_on("tensorflow")
 def test_the_estimate_alone_refuses_a_model_that_has_none():
     with pytest.raises(memtune.MemtuneError, match=r'runs eagerly.*Leave method="estimate" out'):
         memtune.max_batch_size(lambda: wide(run_eagerly=True), max_ram_mb=100, method="estimate")

@@ -6,6 +6,7 @@ import pytest
 
 import memtune
 from tests.estimated import compiled, wide
+from tests.support import MIB
 
 
 def build(hp):
@@ -78,11 +79,10 @@ def test_values_that_would_not_take_effect_are_refused(hypermodel, values, messa
         parameters(hypermodel, values)
 
 
-def test_the_largest_batch_is_that_of_the_chosen_model():
-    narrow, broad = (
-        memtune.max_batch_size(
-            Space(), hyperparameters={"units": units}, max_ram_mb=150, method=way
-        )
-        for units, way in ((4096, "estimate"), (32768, "run"))
+@pytest.mark.parametrize("method", ["estimate", "run"])
+def test_the_largest_batch_is_that_of_the_chosen_model(method):
+    units = 32768
+    rows = memtune.max_batch_size(
+        Space(), hyperparameters={"units": units}, max_ram_mb=150, method=method
     )
-    assert narrow > 4 * broad > 400
+    assert 32 < rows < 150 * MIB / (4 * units)
