@@ -46,9 +46,9 @@ def run_one(seed, xla=False, source=0):
     case, estimates = SOURCES[source].draw(seed), [None]
     foresee = Desk.foresee
 
-    def note(desk, estimate, refusal):
+    def note(desk, room, estimate):
         estimates.append(estimate)
-        foresee(desk, estimate, refusal)
+        foresee(desk, room, estimate)
 
     with patched(Desk, "foresee", note):
         record = architectures.run_trial(case, xla, max_gpu_mb=CAP_MIB)

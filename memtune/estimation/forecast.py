@@ -186,7 +186,9 @@ class _Run:
         if self._is_pooled:
             return pool.touched_bytes(events) + self._checkpoint_bytes
         is_eager = self._step.runtime is Runtime.TORCH and self._step.is_training
-        gaps = pool.gap_bytes(step) if is_eager else 0
+        # The overhead for each operation was fitted on runs that had some gaps too.
+        usual = self._overheads.per_operation * self._step.traced
+        gaps = max(0, pool.gap_bytes(step) - usual) if is_eager else 0
         return pool.unpooled_bytes([*events, *_taking([self._checkpoint_bytes])]) + gaps
 
     def _least_bytes(self, compiled_bytes: int | None) -> int:

@@ -16,8 +16,8 @@ from memtune.estimation.liveness import Event, fullest
 _POOLED_FROM_BYTES = 256 * 1024
 _MOST_WASTED_BYTES = 128 * MIB
 _MAPPED_FROM_BYTES = 1 * MIB  # As `meters.heap` sets it for a trial.
-# How much heap PyTorch's forward pass can leave in gaps, for each byte that it keeps.
-_MOST_GAPS_PER_BYTE = 2.2
+# The heap that PyTorch leaves in gaps for each byte that it keeps. Simple cells show 2.2 to 3.4.
+_MOST_GAPS_PER_BYTE = 2.8
 
 
 def unpooled_bytes(events: Iterable[Event]) -> int:
