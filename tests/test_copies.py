@@ -293,6 +293,15 @@ def test_a_module_that_cannot_be_sent_is_imported_afresh_with_a_warning(write_mo
         assert observe(lambda: importlib.import_module("cfg").LR) == 1
 
 
+def test_a_library_that_is_installed_in_any_folder_is_imported(write_module):
+    Path("library-1.0.dist-info").mkdir()
+    Path("library-1.0.dist-info/RECORD").write_text("library.py,,\n")
+    library = write_module("library", "import os\nPID = os.getpid()")
+    own = write_module("beside", "import os\nPID = os.getpid()")
+    is_callers = observe(lambda pid: [pid == one.PID for one in (library, own)], os.getpid())
+    assert is_callers == [False, True]
+
+
 def test_the_settings_of_numpy_and_scikit_learn_go_in():
     def look():
         with pytest.raises(FloatingPointError):

@@ -10,7 +10,7 @@ import pytest
 
 import memtune
 from memtune.cli import main
-from tests.support import Scripted, scoring, tuner_for
+from tests.support import Scripted, run_cases, scoring, tuner_for
 
 SCORES = [-inf, inf, inf, 2.0, 1.0]
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import keras
 import pytest
 
 import memtune
@@ -145,18 +144,36 @@ def test_a_node_is_sized_by_the_gpus_that_ray_gives_out(setting, count, mib, mon
 
 
 @only_on("tensorflow")
-def test_keras_2_is_refused_before_anything_is_written(tmp_path, monkeypatch):
-    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
-    for call in (
-        lambda: memtune.Tuner(build_small, "loss"),
-        lambda: memtune.run_isolated(float),
-        lambda: memtune.estimate(keras.Sequential, batch_size=1),
-    ):
-        with pytest.raises(memtune.MemtuneError, match=r"TF_USE_LEGACY_KERAS .* Unset"):
+def test_a_missing_keras_2_is_refused_before_anything_is_written():
+    output = run_script(
+        """
+        import keras, memtune
+
+        for call in (
+            lambda: memtune.Tuner(lambda hp: keras.Sequential(), "loss"),
+            lambda: memtune.run_isolated(float),
+            lambda: memtune.estimate(keras.Sequential, batch_size=1),
+        ):
+            try:
+                call()
+            except memtune.MemtuneError as error:
+                print(error)
+        with memtune.track():
+            pass
+        """,
+        env={"TF_USE_LEGACY_KERAS": "1"},
+    )
+    assert output.count("TF_USE_LEGACY_KERAS selects Keras 2, which is not installed") == 3
+    assert os.listdir() == ["script.py"]
+
+
+def test_a_model_of_keras_2_is_refused_by_name():
+    def build(hp=None):
+        return type("Sequential", (), {"__module__": "tf_keras.src.engine.sequential"})()
+
+    for call in (lambda: memtune.Tuner(build), lambda: memtune.estimate(build, batch_size=1)):
+        with pytest.raises(memtune.MemtuneError, match=r"Keras 2 .*TF_USE_LEGACY_KERAS.* Unset"):
             call()
-    assert not list(tmp_path.iterdir())
-    with memtune.track():
-        assert backends.of_any_keras().name == "tensorflow"
 
 
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras is using TensorFlow")

@@ -9,6 +9,10 @@ from memtune.backends.base import Backend
 from memtune.errors import MemtuneError
 
 _CLASSES = {"tensorflow": "TensorFlow", "jax": "Jax", "torch": "Torch"}
+_USE_KERAS_3 = (
+    "memtune's models need Keras 3. Unset the variable before TensorFlow is imported, and build "
+    "them with Keras 3."
+)
 
 NAMES = tuple(_CLASSES)
 """As Keras calls them, and as they are imported."""
@@ -18,18 +22,30 @@ def current() -> Backend:
     """Returns the back end that Keras is using, imported but not started.
 
     Raises:
-        MemtuneError: If memtune does not support it, or `tf.keras` is Keras 2.
+        MemtuneError: If memtune does not support it, or `tf.keras` is a Keras 2 that is missing.
     """
     backend = of_any_keras()
-    is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
-    if is_legacy and backend.name == "tensorflow":
-        raise MemtuneError(
-            "TF_USE_LEGACY_KERAS is set, which makes tf.keras the old Keras 2 (tf_keras). memtune "
-            "needs Keras 3, and so does keras-tuner where Keras 3 is installed. Unset the variable "
-            "before TensorFlow is imported, and build the model with Keras 3. To limit and measure "
-            "Keras 2 code, use memtune.configure, memtune.track or the command memtune run."
-        )
+    if problem := missing_keras_2(backend.name):
+        raise MemtuneError(problem)
     return backend
+
+
+def missing_keras_2(name: str) -> str | None:
+    """Says what is wrong if `tf.keras` cannot be imported, which TensorFlow does as it traces."""
+    is_chosen = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+    if not is_chosen or name != "tensorflow" or importlib.util.find_spec("tf_keras"):
+        return None
+    return f"TF_USE_LEGACY_KERAS selects Keras 2, which is not installed. {_USE_KERAS_3}"
+
+
+def refuse_keras_2(model: object) -> None:
+    """Raises a `MemtuneError` for a model of Keras 2."""
+    if any(str(kind.__module__).startswith("tf_keras.") for kind in type(model).__mro__):
+        raise MemtuneError(
+            "The model was built with Keras 2 (tf_keras), which TF_USE_LEGACY_KERAS makes of "
+            f"tf.keras. {_USE_KERAS_3} To limit and measure Keras 2 code, use memtune.run_isolated "
+            "or the command memtune run."
+        )
 
 
 def of_any_keras() -> Backend:

@@ -1,17 +1,18 @@
 """Noticing what a task has changed in its copies of the caller's objects."""
 
-import collections
 import contextlib
 import pickle
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import keras
 import xxhash
 
 from memtune.backends import generators
 from memtune.isolation import measured, own_code, plain, shared
+
+Key = TypeVar("Key")
 
 # Models, datasets and their like change whenever they are used.
 _NOT_LOOKED_INTO = plain.BACK_END_PACKAGES | {"keras_tuner", "memtune"}
@@ -56,16 +57,16 @@ def _digest(value: object, is_untouched: bool) -> bytes | None:
     return total.digest()
 
 
-class Watch:
+class Watch(Generic[Key]):
     """Some variables as they were when the task got them.
 
     Args:
-        read: Returns their present values, by the names that the user knows them by.
+        read: Returns their present values.
     """
 
-    def __init__(self, read: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, read: Callable[[], Mapping[Key, Any]]) -> None:
         self._read = read
-        self._digests: dict[str, bytes | None] = {}
+        self._digests: dict[Key, bytes | None] = {}
         self.add_new()
 
     def add_new(self) -> None:
@@ -74,42 +75,41 @@ class Watch:
             new = {name: one for name, one in self._read().items() if name not in self._digests}
             self._digests |= _digests(new, is_untouched=True)
 
-    def changed(self) -> dict[str, Any]:
+    def changed(self) -> dict[Key, Any]:
         """Returns the present values of the watched variables that have changed."""
         values = {name: one for name, one in self._read().items() if name in self._digests}
         now = _digests(values, is_untouched=False)
         return {name: one for name, one in values.items() if now[name] != self._digests[name]}
 
 
-def _digests(values: Mapping[str, Any], is_untouched: bool) -> dict[str, bytes | None]:
+def _digests(values: Mapping[Key, Any], is_untouched: bool) -> dict[Key, bytes | None]:
     distinct = {id(value): value for value in values.values()}
     by_id = {key: _digest(value, is_untouched) for key, value in distinct.items()}
     return {name: by_id[id(value)] for name, value in values.items()}
 
 
-def variables_of(code: list[Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the user's globals, what the user's functions and classes hold, and the arguments."""
-    found = collections.defaultdict(list)
-    for name, value in _variables(code, arguments):
-        found[name].append(value)
-    return {name: values[0] if len(values) == 1 else values for name, values in found.items()}
+def variables_of(code: list[Any], arguments: Mapping[str, Any]) -> dict[tuple[str, int], Any]:
+    """Returns the user's globals, what the user's functions and classes hold, and the arguments.
 
-
-def _variables(code: list[Any], arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for owner in (*own_code.stand_ins(), *code):
-        title = "" if owner.__name__ == "__main__" else f"{owner.__name__}."
-        for name, value in list(vars(owner).items()):
-            if not own_code.is_special(name):
-                yield title + name, value
-        if isinstance(owner, types.FunctionType):
-            yield from own_code.closure_of(owner).items()
-            yield (
-                f"a default argument of {owner.__name__}",
-                (owner.__defaults__, owner.__kwdefaults__),
-            )
+    Each key is a name that the user would know, and what tells two of one name apart.
+    """
+    owners = (*own_code.stand_ins(), *code)
+    found = {(name, id(owner)): value for owner in owners for name, value in _held_by(owner)}
     for name, value in arguments.items():
         if isinstance(value, tuple | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}[{key!r}]", item) for key, item in items)
+            found |= {(f"{name}[{key!r}]", 0): item for key, item in items}
         else:
-            yield name, value
+            found[name, 0] = value
+    return found
+
+
+def _held_by(owner: Any) -> Iterator[tuple[str, Any]]:
+    title = "" if owner.__name__ == "__main__" else f"{owner.__name__}."
+    for name, value in list(vars(owner).items()):
+        if not own_code.is_special(name):
+            yield title + name, value
+    if isinstance(owner, types.FunctionType):
+        yield from own_code.closure_of(owner).items()
+        defaults = owner.__defaults__, owner.__kwdefaults__
+        yield f"a default argument of {owner.__qualname__}", defaults

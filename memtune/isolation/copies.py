@@ -41,7 +41,7 @@ class Copies:
         self._originals = originals
         self._generators: dict[int, list[tuple[object, bytes]]] = {}
         self._code: list[Any] = []
-        self._watch: changes.Watch | None = None
+        self._watch: changes.Watch[tuple[str, int]] | None = None
         unpickler = pickle.Unpickler(io.BytesIO(data))
         try:
             own_code.import_from_caller(unpickler.load(), self._fetch)
@@ -97,7 +97,7 @@ class Copies:
                     self._originals.call("take_states", number, [old for _, old in sent], after)
         assert self._watch is not None
         known = set(map(id, _watched))
-        names = [name for name, one in self._watch.changed().items() if id(one) not in known]
+        names = [name for (name, _), one in self._watch.changed().items() if id(one) not in known]
         if names or _lost:
             self._originals.call("warn_of_changes", [*_lost, *names])
 

@@ -70,7 +70,7 @@ class Originals:
 
     def warn_of_changes(self, names: Sequence[str]) -> None:
         """Says, once for each variable, that the task's changes to it do not come back."""
-        names = [name for name in names if name not in self._aftermath.named]
+        names = [name for name in dict.fromkeys(names) if name not in self._aftermath.named]
         if self._task.is_probe or not names:
             return
         self._aftermath.named.update(names)

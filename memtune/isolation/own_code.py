@@ -12,6 +12,7 @@ import dis
 import functools
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -19,6 +20,7 @@ import sysconfig
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 # A checkout of one of these is still a library, and the trial has imported it already.
@@ -59,7 +61,16 @@ def _is_own_file(filename: str) -> bool:
         *path.split(os.sep),
         *filename.split(os.sep),
     }
-    return path.endswith(".py") and not is_installed and not path.startswith(_STANDARD_LIBRARY)
+    if is_installed or not path.endswith(".py") or path.startswith(_STANDARD_LIBRARY):
+        return False
+    return not any(path in _installed_in(folder) for folder in Path(path).parents)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """Returns the files that an installer has put in a folder, as `pip install --target` does."""
+    found = (importlib.metadata.Distribution.at(one) for one in folder.glob("*.dist-info"))
+    return frozenset(str(folder / file) for one in found for file in one.files or ())
 
 
 def is_special(name: str) -> bool:

@@ -97,8 +97,8 @@ def _problems(findings: dict[str, Any]) -> Iterator[str]:
             else f"Install one of {', '.join(backends.NAMES)}"
         )
         yield f"Keras is set to use the backend {name!r}, which {what}. {remedy}."
-    if name == "tensorflow" and os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
-        yield "TF_USE_LEGACY_KERAS selects Keras 2, and a search needs Keras 3. Unset it."
+    if problem := backends.missing_keras_2(name):
+        yield problem
     for package in ("keras", "keras-tuner"):
         if findings["versions"][package] is None:
             yield f"{package} is not installed. Run pip install {package}."

@@ -148,6 +148,7 @@ def estimate_sizes(
 def model_from(build: Build, training: bool) -> keras.Model:
     """Builds the model, in the process that is to use it."""
     model = build if isinstance(build, keras.Model) else build()
+    backends.refuse_keras_2(model)
     if not isinstance(model, keras.Model):
         raise ArgumentError(f"build must return a keras.Model; it returned {model!r}.")
     if training and not model.compiled:

@@ -45,12 +45,12 @@ class Watch:
     def __init__(self, tuner: keras_tuner.Tuner) -> None:
         self._tuner = tuner
         self._before = _values(tuner)
-        self._watch = changes.Watch(lambda: {".".join(k): one for k, one in _values(tuner).items()})
+        self._watch = changes.Watch(lambda: _values(tuner))
         self._marks = {key: _mark(one) for key, one in self._before.items()}
 
     def give_up(self) -> None:
         """For a run in company, whose changes would undo those of the others."""
-        copies.note_changes(_values(self._tuner).values(), self._watch.changed())
+        copies.note_changes(_values(self._tuner).values(), map(".".join, self._watch.changed()))
 
     def changes(self) -> Changes:
         """Returns the plain attributes that the run has set or changed."""
@@ -59,7 +59,7 @@ class Watch:
         changes, staying = {}, []
         for key, value in values.items():
             before = self._before.get(key)
-            is_changed = ".".join(key) in changed or key not in self._before
+            is_changed = key in changed or key not in self._before
             is_callers = isinstance(value, collections.defaultdict) and value is before
             sent = dict(value) if is_callers else value
             if is_changed and plain.is_plain(sent):

@@ -111,7 +111,10 @@ def explore_space(
 
     def build_and_declare(hp: keras_tuner.HyperParameters) -> Any:
         with _declaring(hp, desk):
-            return build(hp)
+            model = build(hp)
+        if upstream.checks_models(tuner):
+            backends.refuse_keras_2(model)
+        return model
 
     _return_attributes(tuner, desk, in_company=False)
     with (

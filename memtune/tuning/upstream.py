@@ -24,7 +24,7 @@ from keras_tuner.src.engine import oracle as stock_oracle
 from keras_tuner.src.engine.objective import MultiObjective
 from keras_tuner.src.engine.trial import Trial, TrialStatus
 
-from memtune import files
+from memtune import backends, files
 from memtune.backends import keras_state
 from memtune.errors import MissingFileError, ProjectError
 from memtune.patching import patched
@@ -42,6 +42,7 @@ _SAVE_WEIGHTS = keras.Model.save_weights
 
 # keras-tuner imports this in every trial on TensorFlow. From here, the template does it once.
 if keras.config.backend() == "tensorflow":
+    backends.current()  # It says why, where `tf.keras` and so the next line cannot be imported.
     import tensorboard.plugins.hparams.api  # noqa: F401
 
 
@@ -307,6 +308,11 @@ def tuner_file(tuner: keras_tuner.Tuner) -> str:
     """Returns the path of a tuner's own state."""
     path: str = tuner._get_tuner_fname()
     return path
+
+
+def checks_models(tuner: keras_tuner.Tuner) -> bool:
+    """Tells whether trials go through keras-tuner's own `run_trial`, which takes only Keras 3."""
+    return str(tuner.run_trial.__module__).startswith("keras_tuner.")
 
 
 def trains_as_stock(tuner: keras_tuner.Tuner) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from memtune.backends.base import Backend, Gpus, Tracer
-from memtune.backends.tensorflow import allocator, upstream
+from memtune.backends.tensorflow import upstream
 from memtune.budget import MIB
 from memtune.importing import Around
 from memtune.meters.nesting import CardUse
@@ -101,7 +101,7 @@ class TensorFlow(Backend):
             for kind in _accelerator_kinds() if gpus.are_hidden else ():
                 tf.config.set_visible_devices([], kind)
             return
-        allocator.stop_rounding_up()
+        upstream.stop_rounding_up()
         chosen = [physical[index] for index in gpus.indices if index < len(physical)]
         self.check_usable(len(chosen), gpus)
         tf.config.set_visible_devices(chosen, "GPU")

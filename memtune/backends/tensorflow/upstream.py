@@ -31,6 +31,8 @@ from memtune.importing import Around
 from memtune.patching import patched
 
 _REGISTER_XLA_KERNELS = "_ZN10tensorflow13XlaOpRegistry26RegisterCompilationKernelsEv"
+# Of the allocator's limit: under 1 MiB of 80 GiB. Zero would mean the default, which is 128 MiB.
+_MOST_UNUSED_SHARE = 1e-5
 
 _generated = itertools.count()
 
@@ -58,6 +60,20 @@ def around_start(around: Around) -> None:
             register_kernels()
 
     context.Context.ensure_initialized = start_inside
+
+
+def stop_rounding_up() -> None:
+    """Has the allocator split each block to the size that was asked for, once TensorFlow starts.
+
+    By default a tensor may get a block of nearly twice its size, all of which counts as in use:
+    towards the peak, and towards the cap.
+    """
+    current = context.context()
+    config = current._config or tf.compat.v1.ConfigProto()
+    options = config.gpu_options.experimental
+    if not options.internal_fragmentation_fraction:
+        options.internal_fragmentation_fraction = _MOST_UNUSED_SHARE
+    current._config = config
 
 
 def private_settings() -> dict[str, Any]:
