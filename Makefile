@@ -35,7 +35,7 @@ lint: .venv/installed
 
 benchmarks: .venv/installed build/wide/installed build/oldest/installed
 	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
-	            pruned_search estimates edge; do $(BIN)/python benchmarks/$$name.py || exit; done
+	            pruned_search estimates edge batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/pruned_search.py 5
 	KERAS_BACKEND=jax $(WIDE)/python benchmarks/trial_estimates.py
 	KERAS_BACKEND=torch $(WIDE)/python benchmarks/trial_estimates.py

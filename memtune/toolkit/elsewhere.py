@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
 import random
 import sys
+import time
 
 import numpy as np
 
@@ -16,25 +18,36 @@ from memtune.isolation.verdict import RUNS_AGAIN_RESERVED, Outcome
 
 # Such calls come in loops, and a new template costs seconds.
 _WARM_SECONDS = 60.0
+_SHORTEST_SECONDS = 0.001
 
 
-def run(task: Task, limits: Limits) -> Outcome:
-    """Runs a task. Its seeds are drawn from this process's random generators."""
+def run(task: Task, limits: Limits, deadline: float = math.inf) -> Outcome:
+    """Runs a task. Its seeds are drawn from this process's random generators.
+
+    Args:
+        deadline: By `time.monotonic`. Unlike the time limit, it holds for a second run too.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with contextlib.closing(ProcessRunner(backends.current())) as runner:
         try:
-            outcome = runner.run(task, limits)
+            outcome = runner.run(task, _until(deadline, limits))
             if not outcome.may_fit_reserved:
                 return outcome
             if not task.is_probe:
                 print(f"memtune: The function {RUNS_AGAIN_RESERVED}", file=sys.stderr)
             random.setstate(python_state)  # So that the second run gets the seeds of the first.
             np.random.set_state(numpy_state)
-            return runner.run(task, limits.reserving())
+            return runner.run(task, _until(deadline, limits.reserving()))
         finally:
             shared_launcher().linger(_WARM_SECONDS)
 
 
-def probe(task: Task, limits: Limits) -> Outcome:
+def probe(task: Task, limits: Limits, deadline: float = math.inf) -> Outcome:
     """Runs a task that only asks a question, and so leaves those generators as they were."""
-    return run(dataclasses.replace(task, is_probe=True), limits)
+    return run(dataclasses.replace(task, is_probe=True), limits, deadline)
+
+
+def _until(deadline: float, limits: Limits) -> Limits:
+    left = max(deadline - time.monotonic(), _SHORTEST_SECONDS)
+    is_sooner = left < (limits.seconds or math.inf)
+    return dataclasses.replace(limits, seconds=left) if is_sooner else limits

@@ -1,6 +1,5 @@
 """The runs of a search for a size: what each tried, and the time that is left for the rest."""
 
-import dataclasses
 import math
 import sys
 import time
@@ -48,12 +47,10 @@ class Progress:
         Raises:
             OutOfTime: If that was too little.
         """
-        left = (self.seconds or math.inf) - self._elapsed()
-        if left >= (limits.seconds or math.inf):
-            return elsewhere.probe(task, limits)
-        if left > 0:
-            outcome = elsewhere.probe(task, dataclasses.replace(limits, seconds=left))
-            if outcome.record.reason is not Reason.TIMEOUT:
+        deadline = self._began + (self.seconds or math.inf)
+        if time.monotonic() < deadline:
+            outcome = elsewhere.probe(task, limits, deadline)
+            if outcome.record.reason is not Reason.TIMEOUT or time.monotonic() < deadline:
                 return outcome
         raise OutOfTime
 
