@@ -6,9 +6,9 @@ OLDEST := build/oldest/bin
 TORCH ?= torch==2.13.0
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
-CONTRACT := tests/test_contract.py tests/test_other_back_ends.py
+CONTRACT := $(addprefix tests/test_,contract.py other_back_ends.py later_steps.py best_models.py)
 CORE := $(addprefix tests/test_,contract.py drop_in.py estimate.py batch_size.py prediction.py \
-                            captured_objects.py)
+                            captured_objects.py later_steps.py lower_bound.py)
 
 .PHONY: demo test test-back-ends test-cluster test-oldest lint benchmarks
 
@@ -37,6 +37,8 @@ benchmarks: .venv/installed build/wide/installed build/oldest/installed
 	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
 	            pruned_search estimates edge batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/pruned_search.py 5
+	$(BIN)/python benchmarks/trial_estimates.py 36 1008 1 1
+	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2
 	KERAS_BACKEND=jax $(WIDE)/python benchmarks/trial_estimates.py
 	KERAS_BACKEND=torch $(WIDE)/python benchmarks/trial_estimates.py
 	$(WIDE)/python tests/private_network.py $(WIDE)/python benchmarks/cluster.py

@@ -105,6 +105,10 @@ class Tracer(abc.ABC):
         """
 
     @abc.abstractmethod
+    def trace_validation(self, model: Any, batch: Any) -> Step:
+        """Like `trace`, for the `test_step` of a model whose training step has been traced."""
+
+    @abc.abstractmethod
     def watching(
         self, model: Any, rows: int | None, on_step: Callable[[Callable[[], Step]], None]
     ) -> AbstractContextManager[None]:

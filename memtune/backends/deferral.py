@@ -18,7 +18,6 @@ from typing import Any
 import keras
 
 from memtune.backends.base import Tracer
-from memtune.backends.dataflow import Step
 from memtune.backends.keras_weights import Copies, Weight, naming_from_the_start
 from memtune.patching import patched
 
@@ -42,10 +41,6 @@ class DeferredWeights(Tracer):
         self._created: list[tuple[weakref.ref[Any], Weight]] = []
         self._deferred: list[weakref.ref[Any]] = []
         self._turn = threading.RLock()
-
-    @abc.abstractmethod
-    def trace_validation(self, model: Any, batch: Any) -> Step:
-        """Like `trace`, for the `test_step` of a model whose training step has been traced."""
 
     @abc.abstractmethod
     def allows_hollow(self) -> bool:

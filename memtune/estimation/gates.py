@@ -13,13 +13,12 @@ import logging
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import keras
 
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Step, Untraceable
-from memtune.backends.deferral import DeferredWeights
 from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs, as_symbolic, batch_bytes
 from memtune.estimation.result import Estimate, Room
@@ -58,8 +57,7 @@ class Gates:
         self._savers = savers
         self._wait_for_room = wait_for_room
         self._report = report
-        tracer = backend.tracer(self._before_allocating, need_values=True)
-        self._tracer = cast(DeferredWeights, tracer)
+        self._tracer = backend.tracer(self._before_allocating, need_values=True)
         self._has_reported = self._has_seen_fit = False
         # Each model's last two training steps.
         self._steps: weakref.WeakKeyDictionary[Any, list[Step]] = weakref.WeakKeyDictionary()
