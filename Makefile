@@ -6,11 +6,14 @@ OLDEST := build/oldest/bin
 TORCH ?= torch==2.13.0
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
-CONTRACT := $(addprefix tests/test_,contract.py other_back_ends.py later_steps.py best_models.py)
-CORE := $(addprefix tests/test_,contract.py drop_in.py estimate.py batch_size.py prediction.py \
-                            captured_objects.py later_steps.py lower_bound.py)
+CONTRACT := $(addprefix tests/,backends/test_contract.py backends/test_other_backends.py \
+                               estimation/test_later_steps.py serialize/test_best_models.py)
+CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tools/test_batch_size.py \
+                           serialize/test_captured_objects.py estimation/test_estimate.py \
+                           estimation/test_prediction.py estimation/test_later_steps.py \
+                           estimation/test_lower_bound.py)
 
-.PHONY: demo test test-back-ends test-cluster test-oldest lint benchmarks
+.PHONY: demo test test-backends test-cluster test-oldest lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/memtune demo
@@ -18,12 +21,12 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/$(PYTEST)
 
-test-back-ends: build/wide/installed
+test-backends: build/wide/installed
 	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) $(CONTRACT)
 	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) $(CONTRACT)
 
 test-cluster: build/wide/installed
-	$(WIDE)/$(PYTEST) tests/test_cluster.py tests/test_contract.py -k "cluster or data_loader"
+	$(WIDE)/$(PYTEST) tests/executors/test_cluster.py tests/backends/test_contract.py -k "cluster or data_loader"
 
 test-oldest: build/oldest/installed
 	$(OLDEST)/$(PYTEST) $(CORE)
@@ -35,7 +38,7 @@ lint: .venv/installed
 
 benchmarks: .venv/installed build/wide/installed build/oldest/installed
 	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
-	            pruned_search estimates edge batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
+	            pruned_search estimates budget_boundary batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/pruned_search.py 5
 	$(BIN)/python benchmarks/trial_estimates.py 36 1008 1 1
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2

@@ -40,7 +40,7 @@ def side(library):
     books.append(0.0)
     for name in ("create_trial", "update_trial", "end_trial"):
         setattr(tuner.oracle, name, timed(getattr(tuner.oracle, name)))
-    # On the library's class, which does not travel to trials as the subclass does.
+    # On the library's class, which does not are sent to trials as the subclass does.
     base.save = timed(base.save)
     base.pre_create_trial = lambda self: (books.append(0.0), moments.append(time.perf_counter()))
     tuner.search(verbose=0)

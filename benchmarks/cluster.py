@@ -16,7 +16,7 @@ import psutil
 import ray
 
 import memtune
-from memtune.isolation.launcher import shared_launcher
+from memtune.process.launcher import shared_launcher
 
 WARM_UP = 6
 

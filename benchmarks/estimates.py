@@ -20,8 +20,8 @@ import keras
 import numpy as np
 from matplotlib.figure import Figure
 
-from memtune.isolation.launcher import shared_launcher
-from memtune.patching import patched
+from memtune.core.patching import patched
+from memtune.process.launcher import shared_launcher
 
 MIB = 2**20
 ROOT = Path(__file__).parent.parent
@@ -122,7 +122,7 @@ def compare(per_family=4):
     truth, least = np.median(runs, 1), runs.min(1)
     compiled_truth = np.array([measure(case, 0, xla=True) for case in compiled])
 
-    architectures.estimate(cases[0])  # Warms the template.
+    architectures.estimate(cases[0])  # Warms the fork server.
     estimates, seconds = [], []
     for case, peak in zip(cases, truth, strict=True):
         data = case.data()

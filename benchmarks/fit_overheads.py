@@ -1,6 +1,6 @@
 """Fits the estimator's overheads, on architectures that no benchmark reports on.
 
-It prints figures for `memtune/estimation/overheads.py`, for the back end and device that it runs
+It prints figures for `memtune/estimation/overheads.py`, for the backend and device that it runs
 on. TensorFlow has three sets: with TF_ENABLE_ONEDNN_OPTS=1, with that 0, and with XLA=1.
 ARCHITECTURES come from `architectures.py`, and FAMILIES more from `layer_families.py`.
 
@@ -22,7 +22,7 @@ NAMES_ON_HOST = (
     *("fixed", "per_operation", "per_weight"),
     *("per_step_byte", "per_largest_byte", "per_list_byte"),
 )
-NAMES_ON_CARD = ("fixed_on_card", "per_step_byte")
+NAMES_ON_GPU = ("fixed_on_gpu", "per_step_byte")
 
 
 def fit(runs, present, names):
@@ -42,14 +42,14 @@ def fit(runs, present, names):
 
 
 def terms_of(estimate):
-    return {**estimate.overhead_terms, "fixed_on_card": 1}
+    return {**estimate.overhead_terms, "fixed_on_gpu": 1}
 
 
 def pools_host_memory():
     """oneDNN is on by default only on some CPUs."""
-    from memtune.backends.tensorflow import upstream
+    from memtune.compat import tf_hooks
 
-    return upstream.pools_host_memory()
+    return tf_hooks.pools_host_memory()
 
 
 def compare(count=78, xla=0, processes=1, families=72):
@@ -59,7 +59,7 @@ def compare(count=78, xla=0, processes=1, families=72):
     if runtime is Runtime.TENSORFLOW and pools_host_memory():
         runtime = Runtime.TENSORFLOW_POOLED
     if runs[0].record.on_gpu:
-        fit(runs, overheads.on_card(runtime), NAMES_ON_CARD)
+        fit(runs, overheads.on_gpu(runtime), NAMES_ON_GPU)
     else:
         fit(runs, overheads.on_host(runtime, bool(xla)), NAMES_ON_HOST)
 

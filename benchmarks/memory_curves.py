@@ -1,4 +1,4 @@
-"""The caller's memory from trial to trial, drawn for stock keras-tuner and for memtune.
+"""The caller's memory from trial to trial, drawn for keras-tuner and for memtune.
 
 Run it on the oldest supported stack, which `make build/oldest/installed` sets up.
 

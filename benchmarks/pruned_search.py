@@ -1,7 +1,7 @@
 """The time to reach 10 trained models within a budget, when most candidates are over it.
 
-Stock keras-tuner trains the same candidates, in the same order, and would be filtered afterwards.
-It is not charged for measuring them. Also here: how fast a model of 20 GiB is turned away.
+keras-tuner trains the same candidates, in the same order, and would be filtered afterwards.
+It is not charged for measuring them. Also here: how fast a model of 20 GiB is pruned.
 
 Usage: python benchmarks/pruned_search.py [EPOCHS]
 """
@@ -75,7 +75,7 @@ def compare(epochs=1):
     for library, run in runs.items():
         predicted, stopped = map(run["reasons"].count, ("predicted", "over_budget"))
         print(
-            f"{library}: {predicted} turned away, {stopped} stopped, "
+            f"{library}: {predicted} pruned before training, {stopped} stopped, "
             f"in {run['wall']:.0f} s: {run['wall'] / stock['wall']:.2f} of stock's time"
         )
 

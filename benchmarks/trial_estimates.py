@@ -1,7 +1,7 @@
-"""What trials predict against what they then measure, on any back end and device.
+"""What trials predict against what they then measure, on any backend and device.
 
-Each architecture runs once, as a search would run it. `KERAS_BACKEND` chooses the back end, and a
-card is used if there is one. Seeds from 1000 on are those that no overhead was fitted on.
+Each architecture runs once, as a search would run it. `KERAS_BACKEND` chooses the backend, and a
+GPU is used if there is one. Seeds from 1000 on are those that no overhead was fitted on.
 
 SOURCE is 0 for `architectures.py`, 1 for `layer_families.py` and 2 for `unseen.py`.
 
@@ -18,22 +18,22 @@ import layer_families
 import numpy as np
 import unseen
 
+from memtune.core.patching import patched
+from memtune.core.result import TrialResult
 from memtune.estimation.result import Estimate
-from memtune.isolation.launcher import shared_launcher
-from memtune.patching import patched
-from memtune.records import Record
+from memtune.process.launcher import shared_launcher
 from memtune.tuning.link import Desk
 
 MIB = 2**20
 SMALLEST_MIB = 250
-# On a card, autotuning borrows whatever it may. A cap lets several processes share it.
+# On a GPU, autotuning borrows whatever it may. A cap lets several processes share it.
 CAP_MIB = 6144
 SOURCES = (architectures, layer_families, unseen)
 
 
 class Run(NamedTuple):
     name: str
-    record: Record
+    record: TrialResult
     estimate: Estimate | None
 
 

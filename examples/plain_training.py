@@ -1,4 +1,4 @@
-"""An ordinary Keras script, for `share_a_card.py` to run. It takes the width of its layers."""
+"""An ordinary Keras script, for `share_a_gpu.py` to run. It takes the width of its layers."""
 
 import sys
 

@@ -1,8 +1,8 @@
 """keras-tuner with memory under control.
 
-Importing memtune loads no back end. Its one side effect is to default the back ends to taking GPU
+Importing memtune loads no backend. Its one side effect is to default the backends to taking GPU
 memory as needed, because otherwise the first tensor in the user's own script would take the whole
-card from the trials. Set ``MEMTUNE_GROWTH=0`` to switch that off.
+GPU from the trials. Set ``MEMTUNE_GROWTH=0`` to switch that off.
 """
 
 import importlib
@@ -13,16 +13,16 @@ from memtune.errors import BudgetError, MemtuneError
 
 if TYPE_CHECKING:
     from memtune.reporting.project import load_table
-    from memtune.toolkit.batch_size import max_batch_size
-    from memtune.toolkit.callback import MemoryCallback
-    from memtune.toolkit.configuring import configure
-    from memtune.toolkit.estimating import estimate
-    from memtune.toolkit.isolated import min_budget, run_isolated
-    from memtune.toolkit.releasing import release
-    from memtune.toolkit.tracking import track
+    from memtune.tools.batch_size import max_batch_size
+    from memtune.tools.callback import MemoryCallback
+    from memtune.tools.configuring import configure
+    from memtune.tools.estimating import estimate
+    from memtune.tools.isolated import min_budget, run_isolated
+    from memtune.tools.releasing import release
+    from memtune.tools.tracking import track
     from memtune.tuning.algorithms import BayesianOptimization, GridSearch, Hyperband, RandomSearch
     from memtune.tuning.optuna_search import OptunaSearch
-    from memtune.tuning.oracle import Oracle
+    from memtune.tuning.oracles.base import Oracle
     from memtune.tuning.tuner import Tuner
 
 __version__ = "0.1.0"
@@ -52,19 +52,19 @@ _HOMES = {
     "BayesianOptimization": "memtune.tuning.algorithms",
     "GridSearch": "memtune.tuning.algorithms",
     "Hyperband": "memtune.tuning.algorithms",
-    "MemoryCallback": "memtune.toolkit.callback",
+    "MemoryCallback": "memtune.tools.callback",
     "OptunaSearch": "memtune.tuning.optuna_search",
-    "Oracle": "memtune.tuning.oracle",
+    "Oracle": "memtune.tuning.oracles.base",
     "RandomSearch": "memtune.tuning.algorithms",
     "Tuner": "memtune.tuning.tuner",
-    "configure": "memtune.toolkit.configuring",
-    "estimate": "memtune.toolkit.estimating",
+    "configure": "memtune.tools.configuring",
+    "estimate": "memtune.tools.estimating",
     "load_table": "memtune.reporting.project",
-    "max_batch_size": "memtune.toolkit.batch_size",
-    "min_budget": "memtune.toolkit.isolated",
-    "release": "memtune.toolkit.releasing",
-    "run_isolated": "memtune.toolkit.isolated",
-    "track": "memtune.toolkit.tracking",
+    "max_batch_size": "memtune.tools.batch_size",
+    "min_budget": "memtune.tools.isolated",
+    "release": "memtune.tools.releasing",
+    "run_isolated": "memtune.tools.isolated",
+    "track": "memtune.tools.tracking",
 }
 
 if os.environ.get("MEMTUNE_GROWTH", "").lower() not in ("0", "false", "off", "no"):

@@ -12,8 +12,8 @@ import pynvml
 import pytest
 
 from memtune import backends
-from memtune.isolation.launcher import shared_launcher
-from memtune.meters import cards, nvml
+from memtune.meters import devices, nvml
+from memtune.process.launcher import shared_launcher
 
 INSTALLED = backends.installed()
 os.environ.setdefault("KERAS_BACKEND", INSTALLED[0])
@@ -22,8 +22,8 @@ from tests.support import trial_processes, wait_until  # noqa: E402 - it imports
 
 if "tensorflow" not in INSTALLED:
     collect_ignore = [
-        path.name
-        for path in Path(__file__).parent.glob("test_*.py")
+        path
+        for path in Path(__file__).parent.rglob("test_*.py")
         if re.search(r"^(import tensorflow|from .*(tensorflow|stand_ins))", path.read_text(), re.M)
     ]
 
@@ -32,8 +32,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _one_template():
-    """Spares each search the seconds that a template of its own would take to start."""
+def _one_fork_server():
+    """Spares each search the seconds that a fork server of its own would take to start."""
     shared_launcher().hold()
     yield
     shared_launcher().release()
@@ -75,14 +75,14 @@ def stand_in_libraries(tmp_path_factory):
 
 @pytest.fixture
 def driver(stand_in_libraries, tmp_path, monkeypatch):
-    """The stand-in NVML under the real binding, with no card yet, and the stand-in back end."""
-    from tests.stand_ins.card import Driver, StandInTensorFlow
+    """The stand-in NVML under the real binding, with no GPU yet, and the stand-in backend."""
+    from tests.stand_ins.gpu import Driver, StandInTensorFlow
 
     monkeypatch.setenv("STAND_IN_NVML", str(tmp_path / "nvml.txt"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(os.fspath(stand_in_libraries["nvml.c"])))
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr(nvml, "_started_in_pid", None)
-    monkeypatch.setattr(cards, "_ask_cuda", list)
+    monkeypatch.setattr(devices, "_ask_cuda", list)
     monkeypatch.setattr(backends, "current", StandInTensorFlow)
     return Driver()

@@ -22,7 +22,7 @@ import keras
 import keras_tuner
 
 import memtune
-from memtune.isolation import inline
+from memtune.executors import inline
 
 ALGORITHMS = {
     memtune.RandomSearch: {"max_trials": 40},

@@ -149,12 +149,12 @@ def is_alive(pid):
 
 
 def trial_processes(caller):
-    """Returns a caller's living trials: forks of its template, and spawned workers."""
+    """Returns a caller's living trials: forks of its fork server, and spawned workers."""
     found = []
     for process in caller.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             command = " ".join(process.cmdline())
-            is_fork = "isolation.template" in command and process.ppid() != caller.pid
-            if is_fork or "isolation.worker" in command:
+            is_fork = "executors.fork_server" in command and process.ppid() != caller.pid
+            if is_fork or "executors.worker" in command:
                 found.append(process)
     return found

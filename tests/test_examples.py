@@ -29,7 +29,7 @@ def test_the_embeddings_oversized_batch_is_pruned_and_its_tensor_named():
 
 
 def test_two_scripts_run_side_by_side():
-    output = run_example("share_a_card.py")
+    output = run_example("share_a_gpu.py")
     assert output.count("units: accuracy") == output.count("memtune: peak RAM") == 2
 
 

@@ -7,9 +7,8 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = (
-    "__main__ cli demo tuning toolkit reporting estimation isolation backends meters "
-    "epochs records timeline lock files importing patching checksums flags text arguments budget "
-    "errors"
+    "__main__ cli tuning tools reporting executors estimation serialize backends compat process "
+    "meters storage core errors"
 )
 MODULES = sorted((ROOT / "memtune").rglob("*.py"))
 
@@ -42,13 +41,19 @@ def test_imports_point_down():
 @pytest.mark.parametrize(
     ("library", "allowed"),
     [
-        ("tensorflow", ("backends/tensorflow/",)),
-        ("jax", ("backends/jax/",)),
-        ("torch", ("backends/torch/",)),
-        ("ray", ("isolation/cluster/",)),
-        ("keras_tuner.src", ("tuning/upstream.py",)),
-        ("keras_tuner", ("tuning/", "toolkit/hypermodels.py", "demo.py")),
-        ("keras", ("tuning/", "toolkit/", "estimation/", "isolation/", "backends/", "demo.py")),
+        ("tensorflow", ("backends/tensorflow/", "serialize/tensorflow/", "compat/")),
+        ("jax", ("backends/jax/", "serialize/jax_objects.py", "compat/")),
+        ("torch", ("backends/torch/", "serialize/torch_objects.py", "compat/")),
+        ("ray", ("executors/ray/",)),
+        ("keras_tuner.src", ("compat/",)),
+        ("keras_tuner", ("tuning/", "compat/", "tools/hypermodels.py", "cli/demo.py")),
+        (
+            "keras",
+            (
+                *("tuning/", "tools/", "estimation/", "serialize/", "backends/", "compat/"),
+                *("executors/inline.py", "cli/demo.py"),
+            ),
+        ),
         ("pynvml", ("meters/nvml.py",)),
     ],
 )

@@ -1,4 +1,4 @@
-"""What memtune needs from a back end."""
+"""What memtune needs from a backend."""
 
 import abc
 import contextlib
@@ -8,77 +8,18 @@ import platform
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from memtune import importing
-from memtune.backends import notes
 from memtune.backends.dataflow import Step
+from memtune.core import importing, notes
+from memtune.core.budget import Budget
+from memtune.core.importing import Around
 from memtune.errors import DeviceError
-from memtune.importing import Around
-from memtune.meters import cards
-from memtune.meters.nesting import CardUse
-from memtune.meters.nvml import Card
+from memtune.meters import devices
+from memtune.meters.nesting import GpuUse
 
 if TYPE_CHECKING:  # It imports Keras, which a script under `memtune run` must be the first to do.
     from memtune.backends.keras_weights import Weight
-
-T = TypeVar("T")
-
-Reduction = tuple[Any, ...]
-"""How to build an object again, in the form of `object.__reduce__`."""
-
-
-@dataclass(frozen=True)
-class Gpus:
-    """The cards that a run may use, and how much of each.
-
-    Attributes:
-        indices: Each card's place among those that ``CUDA_VISIBLE_DEVICES`` leaves visible.
-        limit_bytes: The allocator's cap on each card; empty for no cap.
-        reserve: Whether the cap, or with none the GPU, is taken at the start and not as needed.
-        are_hidden: Whether the run must stay on the CPU, though the machine may have accelerators.
-    """
-
-    cards: tuple[Card, ...] = ()
-    indices: tuple[int, ...] = ()
-    limit_bytes: tuple[int, ...] = ()
-    reserve: bool = False
-    are_hidden: bool = False
-
-    def shares(self) -> list[float]:
-        """Returns each cap as a share of its card.
-
-        Raises:
-            DeviceError: If the driver does not tell a card's size.
-        """
-        sizes = [card.total_bytes for card in self.cards if card.total_bytes]
-        if len(sizes) < len(self.cards):
-            raise DeviceError(
-                "This back end takes its limit as a share of the card, and the driver does not "
-                "tell the card's size. Leave max_gpu_mb out."
-            )
-        return [min(1.0, cap / size) for cap, size in zip(self.limit_bytes, sizes, strict=True)]
-
-
-class Handle(Protocol):
-    """An object that stays in the caller, as a trial sees it."""
-
-    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls one of the object's methods in the caller's process."""
-
-
-class Carrier(Protocol):
-    """What a back end may use to get its objects to a trial."""
-
-    def once(self, source: object, make: Callable[[], T], version: object = None) -> T:
-        """Returns `make()`, worked out once for as long as trials need that version of `source`."""
-
-    def fill_later(self, empty: object, attributes: dict[str, Any]) -> None:
-        """Sends a Keras object's attributes after everything that refers to the object."""
-
-    def leave_behind(self, server: object) -> Handle:
-        """Keeps `server` in the caller, and returns a handle on it that can travel."""
 
 
 class Tracer(abc.ABC):
@@ -124,10 +65,10 @@ class Tracer(abc.ABC):
 
 
 class Backend(abc.ABC):
-    """One of Keras's back ends. Instances hold no state, and travel to trials.
+    """One of Keras's backends. Instances hold no state, and are sent to trials.
 
     Attributes:
-        cuda_advice: How to give it the libraries that it needs for a card.
+        cuda_advice: How to give it the libraries that it needs for a GPU.
         has_cuda_on_windows: Whether it can use a GPU on Windows, outside WSL 2.
         rounds_peaks_up: Whether its allocator counts the unused end of a block as in use.
         can_reserve: Whether it can take its whole cap at the start.
@@ -143,7 +84,7 @@ class Backend(abc.ABC):
     can_reset_peaks = True
     array_copies = 0
 
-    # Safe anywhere: these never start the back end.
+    # Safe anywhere: these never start the backend.
 
     @abc.abstractmethod
     def warm_up(self) -> None:
@@ -154,16 +95,16 @@ class Backend(abc.ABC):
         """Tells whether it is too late for `limit`."""
 
     def has_touched_driver(self) -> bool:
-        """Tells whether this process has gone too far for a fork of it to use the back end."""
-        return self.has_started() or cards.has_started_cuda()
+        """Tells whether this process has gone too far for a fork of it to use the backend."""
+        return self.has_started() or devices.has_started_cuda()
 
     @abc.abstractmethod
     def around_start(self, around: Around) -> None:
-        """Has the back end start inside `around()`, on entering which `limit` still works."""
+        """Has the backend start inside `around()`, on entering which `limit` still works."""
 
     @abc.abstractmethod
     def visible_gpus(self) -> list[int] | None:
-        """Returns the cards that this process has left visible, or `None` if it has not chosen."""
+        """Returns the GPUs that this process has left visible, or `None` if it has not chosen."""
 
     @abc.abstractmethod
     def settings(self, threads: int | None) -> dict[str, Any]:
@@ -174,8 +115,8 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def gpu_use(self) -> list[CardUse]:
-        """Reads the allocator of each card that the back end has started on."""
+    def gpu_use(self) -> list[GpuUse]:
+        """Reads the allocator of each GPU that the backend has started on."""
 
     @abc.abstractmethod
     def reset_gpu_peaks(self) -> None:
@@ -183,79 +124,79 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def drop_caches(self) -> None:
-        """Frees what the back end keeps for later, beyond what Keras's `clear_session` does."""
+        """Frees what the backend keeps for later, beyond what Keras's `clear_session` does."""
 
     # In the process that is to compute.
 
-    def start(self, gpus: Gpus, settings: dict[str, Any], seed: int) -> None:
-        """Starts the back end in a fresh process, on those cards and under their caps.
+    def start(self, budget: Budget, settings: dict[str, Any], seed: int) -> None:
+        """Starts the backend in a fresh process, on those GPUs and under their caps.
 
         Raises:
-            DeviceError: If it cannot use the cards.
+            DeviceError: If it cannot use the GPUs.
         """
-        if gpus.cards or gpus.are_hidden:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in gpus.cards)
+        if budget.gpus or budget.hides_gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in budget.gpus)
         self._take_over(settings, seed)
-        self.take_cards(dataclasses.replace(gpus, indices=tuple(range(len(gpus.cards)))))
-        self.check_usable(self._run_first_operation(), gpus)
-        self._say_what_is_measured(gpus)
+        self.take_gpus(dataclasses.replace(budget, gpu_indices=tuple(range(len(budget.gpus)))))
+        self.check_usable(self._run_first_operation(), budget)
+        self._say_what_is_measured(budget)
 
-    def start_in_caller(self, gpus: Gpus) -> None:
-        """Starts the back end on those cards with no cap, since a cap could never be lifted.
+    def start_in_caller(self, budget: Budget) -> None:
+        """Starts the backend on those GPUs with no cap, since a cap could never be lifted.
 
         Raises:
-            DeviceError: If it cannot use the cards, or has already started on others.
+            DeviceError: If it cannot use the GPUs, or has already started on others.
         """
         if not self.has_started():
-            self.take_cards(dataclasses.replace(gpus, limit_bytes=()))
+            self.take_gpus(dataclasses.replace(budget, gpu_limits=()))
         in_use = self._run_first_operation()
-        if in_use > len(gpus.cards) and (gpus.cards or gpus.are_hidden):
+        if in_use > len(budget.gpus) and (budget.gpus or budget.hides_gpus):
             raise DeviceError(
                 f'With isolation="inline", gpus= cannot take effect: {self.title} has already '
-                "started in this process, on other cards. Create the tuner before the first tensor "
+                "started in this process, on other GPUs. Create the tuner before the first tensor "
                 'or model, or use isolation="process".'
             )
-        self.check_usable(in_use, gpus)
-        self._say_what_is_measured(gpus)
+        self.check_usable(in_use, budget)
+        self._say_what_is_measured(budget)
 
-    def _say_what_is_measured(self, gpus: Gpus) -> None:
-        if gpus.cards and self.rounds_peaks_up:
+    def _say_what_is_measured(self, budget: Budget) -> None:
+        if budget.gpus and self.rounds_peaks_up:
             notes.say_once(
                 f"GPU peaks on {self.title} are rounded up: its allocator may count a large tensor "
                 "as up to 128 MiB more than it is."
             )
-        if not gpus.cards and (accelerator := self._accelerator()):
+        if not budget.gpus and (accelerator := self._accelerator()):
             notes.say_once(
                 f"{self.title} computes on {accelerator}, whose memory memtune cannot limit or "
                 'measure. Runs are recorded as "cpu", and their figures and budgets are of host '
                 "memory only. To use the CPU, pass gpus=[]."
             )
 
-    def take_cards(self, gpus: Gpus) -> None:
-        """Calls `limit`, and keeps TensorFlow off the cards if it only reads data here."""
-        if self.name != "tensorflow" and (gpus.cards or gpus.are_hidden):
-            importing.after_import("tensorflow", hide_cards_from_tensorflow)
-        self.limit(gpus)
+    def take_gpus(self, budget: Budget) -> None:
+        """Calls `limit`, and keeps TensorFlow off the GPUs if it only reads data here."""
+        if self.name != "tensorflow" and (budget.gpus or budget.hides_gpus):
+            importing.after_import("tensorflow", hide_gpus_from_tensorflow)
+        self.limit(budget)
 
-    def check_usable(self, usable: int, gpus: Gpus) -> None:
-        """Makes it an error, and not a result, that work for a card would land on the CPU."""
-        if usable < len(gpus.cards):
-            names = ", ".join(card.name for card in gpus.cards)
+    def check_usable(self, usable: int, budget: Budget) -> None:
+        """Makes it an error, and not a result, that work for a GPU would land on the CPU."""
+        if usable < len(budget.gpus):
+            names = ", ".join(gpu.name for gpu in budget.gpus)
             cause = f"Usually its CUDA libraries are missing: {self.cuda_advice}"
             if platform.system() == "Windows" and not self.has_cuda_on_windows:
                 cause = "It has no GPU build for native Windows: run your script under WSL 2"
             raise DeviceError(
-                f"{self.title} can use {usable} of the {len(gpus.cards)} visible GPUs ({names}). "
+                f"{self.title} can use {usable} of the {len(budget.gpus)} visible GPUs ({names}). "
                 f"{cause}. To use the CPU "
                 'instead, pass gpus=[] or set CUDA_VISIBLE_DEVICES="".'
             )
 
     @abc.abstractmethod
-    def limit(self, gpus: Gpus) -> None:
-        """Holds this process to those cards and their caps, before the back end has started.
+    def limit(self, budget: Budget) -> None:
+        """Holds this process to those GPUs and their caps, before the backend has started.
 
         Raises:
-            DeviceError: If it is already clear that it cannot use the cards.
+            DeviceError: If it is already clear that it cannot use the GPUs.
         """
 
     @abc.abstractmethod
@@ -264,14 +205,14 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def _run_first_operation(self) -> int:
-        """Starts the back end, and returns the number of cards that it computes on."""
+        """Starts the backend, and returns the number of GPUs that it computes on."""
 
     @abc.abstractmethod
     def _accelerator(self) -> str | None:
         """Names what the started backend computes on, unless that is the CPU."""
 
     def arrays_on_host(self) -> AbstractContextManager[None]:
-        """Makes `fit` and `evaluate` keep whole input arrays off the card."""
+        """Makes `fit` and `evaluate` keep whole input arrays off the GPU."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
@@ -284,7 +225,7 @@ class Backend(abc.ABC):
         """
 
 
-def hide_cards_from_tensorflow() -> None:
-    """For a process that has imported TensorFlow, and computes with another back end."""
+def hide_gpus_from_tensorflow() -> None:
+    """For a process that has imported TensorFlow, and computes with another backend."""
     with contextlib.suppress(RuntimeError):  # It has started already.
         sys.modules["tensorflow"].config.set_visible_devices([], "GPU")

@@ -1,4 +1,4 @@
-"""A traced step in terms that no back end owns: operations, and the memory that they pass on."""
+"""A traced step in terms that no backend owns: operations, and the memory that they pass on."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class Buffer:
     Attributes:
         layer: The name of the layer that it belongs to; empty for the loss and the optimizer.
         is_gradient: Whether it arises after the forward pass.
-        is_certain: False if its size is a guess, or the back end may find a way to do without it.
+        is_certain: False if its size is a guess, or the backend may find a way to do without it.
         pieces: How many equal blocks it consists of, as a list does.
     """
 
@@ -93,7 +93,7 @@ class Step:
 
     Attributes:
         operations: Each comes after those that it depends on.
-        traced: How many operations the back end holds for it, needed or not.
+        traced: How many operations the backend holds for it, needed or not.
         batch_bytes: The size of its inputs, which no operation writes.
         ask_compiler: Only if a compiler will rewrite the operations. It compiles the step, and
             returns the bytes that it takes beyond variables and inputs, or `None` if not told.

@@ -1,6 +1,6 @@
 """Keras variables whose memory is not taken until something needs their values.
 
-Building a model and tracing its step need only a hollow stand-in, which each back end supplies. Any
+Building a model and tracing its step need only a hollow stand-in, which each backend supplies. Any
 other use gives every deferred variable the value that it would have had from the start, so the
 user's code cannot tell the difference, and never has to run twice.
 
@@ -19,7 +19,7 @@ import keras
 
 from memtune.backends.base import Tracer
 from memtune.backends.keras_weights import Copies, Weight, naming_from_the_start
-from memtune.patching import patched
+from memtune.core.patching import patched
 
 # Smaller ones are counters, seeds and statistics, which a build may well read or set.
 _DEFERRED_FROM_BYTES = 64 * 1024

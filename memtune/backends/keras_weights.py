@@ -1,4 +1,4 @@
-"""Keras variables as far as memory goes, whatever the back end and with or without values."""
+"""Keras variables as far as memory goes, whatever the backend and with or without values."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""What each command does. Each imports only what it needs, since most need no back end."""
+"""What each command does. Each imports only what it needs, since most need no backend."""
 
 import dataclasses
 import importlib
@@ -10,9 +10,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from memtune.cli.streams import quiet_unless_failing
+from memtune.core.flags import in_flags
+from memtune.core.text import as_text
 from memtune.errors import ArgumentError
-from memtune.flags import in_flags
-from memtune.text import as_text
 
 _SIGNALLED = 128  # A shell adds the signal's number to this.
 
@@ -57,8 +57,9 @@ def report(arguments: Namespace) -> None:
 def run(arguments: Namespace) -> int:
     """``memtune run``."""
     from memtune.cli import script_report
-    from memtune.isolation import preflight, script
-    from memtune.isolation.limits import Request
+    from memtune.executors import preflight
+    from memtune.executors.budget_request import BudgetRequest
+    from memtune.tools import script
 
     argv = arguments.argv[arguments.argv[:1] == ["--"] :]
     if not argv or not (arguments.module or os.path.isfile(argv[0])):
@@ -67,16 +68,16 @@ def run(arguments: Namespace) -> int:
             "run takes a Python script, as in memtune run train.py, or a module, as in "
             f"memtune run -m project.train; {found}."
         )
-    request = Request.parse(
+    request = BudgetRequest.parse(
         max_gpu_mb=arguments.max_gpu_mb,
         max_ram_mb=arguments.max_ram_mb,
         allocation=arguments.allocation,
     )
-    limits = request.resolve(None)
-    for doubt in preflight.doubts_about_share(limits.gpus, request.max_gpu):
+    budget = request.resolve(None)
+    for doubt in preflight.doubts_about_share(budget, request.max_gpu):
         print(f"memtune: warning: {doubt}", file=sys.stderr)
-    preflight.say_if_held_against_host(request, limits)
-    code, record = script.run(argv, request, limits, is_module=arguments.module)
+    preflight.say_if_ram_is_limited(request, budget)
+    code, record = script.run(argv, request, budget, is_module=arguments.module)
     code = _SIGNALLED - code if code < 0 else code
     if arguments.json:
         print(f"\n{script_report.as_json(code, record)}", file=sys.stderr)
@@ -94,11 +95,11 @@ def estimate(arguments: Namespace) -> int:
             f"estimate takes a .keras file, the only kind that Keras loads safely, and "
             f'{as_text(path)} {found}. Write one with model.save("model.keras").'
         )
-    from memtune.arguments import parse_count
+    from memtune.core.arguments import parse_count
 
     batch_size = parse_count("--batch-size", arguments.batch_size)
     _load_keras()
-    from memtune.toolkit.saved_model import estimate_saved
+    from memtune.tools.saved_model import estimate_saved
 
     shapes = arguments.input_shape
     result = estimate_saved(
@@ -117,7 +118,7 @@ def estimate(arguments: Namespace) -> int:
 
 def doctor(arguments: Namespace) -> int:
     """``memtune doctor``."""
-    from memtune.toolkit import doctor, self_test
+    from memtune.tools import doctor, self_test
 
     findings = doctor.examine()
     if not arguments.json:
@@ -135,7 +136,7 @@ def doctor(arguments: Namespace) -> int:
 def demo(arguments: Namespace) -> None:
     """``memtune demo``."""
     _load_keras()
-    from memtune import demo
+    from memtune.cli import demo
 
     demo.run(arguments.max_gpu_mb, arguments.directory, starting=quiet_unless_failing)
 

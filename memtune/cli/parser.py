@@ -124,7 +124,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--self-test",
         action="store_true",
-        help="also prove that limits hold, peaks are right and memory returns, on each back end",
+        help="also prove that limits hold, peaks are right and memory returns, on each backend",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 

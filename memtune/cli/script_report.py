@@ -2,11 +2,11 @@
 
 import json
 
-from memtune.budget import format_size, to_mib
-from memtune.records import Reason, Record
+from memtune.core.result import Reason, TrialResult
+from memtune.core.units import format_size, to_mib
 
 
-def as_json(exit_code: int, record: Record) -> str:
+def as_json(exit_code: int, record: TrialResult) -> str:
     """Writes the script's figures on one line."""
     figures = {
         "exit_code": exit_code,
@@ -19,7 +19,7 @@ def as_json(exit_code: int, record: Record) -> str:
     return json.dumps(figures)
 
 
-def in_words(record: Record) -> str:
+def in_words(record: TrialResult) -> str:
     """Writes why the script was stopped, if it was, and its peaks against their budgets."""
     peaks = {"RAM": (record.peak_ram_bytes, record.ram_budget_bytes)}
     if record.peak_gpu_bytes is not None:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from memtune.flags import in_flags
+from memtune.core.flags import in_flags
 
 
 class NamingFlags:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from memtune.records import Record
+from memtune.core.result import TrialResult
 
 # The uncorrected estimate counts for as much as this many finished trials of the same size.
 _PRIOR_TRIALS = 0.25
@@ -19,14 +19,14 @@ class Calibration:
     So an estimate is scaled by the ratios of earlier trials, weighted by how near they were to it.
     """
 
-    def __init__(self, records: Iterable[Record] = ()) -> None:
+    def __init__(self, records: Iterable[TrialResult] = ()) -> None:
         self._records = list(records)
 
-    def learn(self, record: Record) -> None:
+    def learn(self, record: TrialResult) -> None:
         """Takes in a trial that has ended."""
         self._records.append(record)
 
-    def predict(self, record: Record) -> Record:
+    def predict(self, record: TrialResult) -> TrialResult:
         """Fills in a record's predicted peaks from its estimated ones."""
         peers = [one for one in self._records if one.device == record.device]
         peers = [one for one in peers if not one.peak_is_lower_bound]

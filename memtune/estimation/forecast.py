@@ -14,15 +14,16 @@ import keras
 
 from memtune.backends.dataflow import Buffer, Runtime, Step
 from memtune.backends.keras_weights import Weight, outer_layers, state_of
-from memtune.budget import MIB
+from memtune.core.budget import Budget
+from memtune.core.result import CPU
+from memtune.core.units import MIB
 from memtune.estimation import liveness, overheads, pool
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.liveness import Event
-from memtune.estimation.result import ABSENT_GPU, Estimate, Room, Tensor
-from memtune.records import CPU
+from memtune.estimation.result import ABSENT_GPU, Estimate, Tensor
 
 _LEAST_OVERHEAD_BYTES = 12 * MIB  # About what the smallest `fit` takes, give or take as much.
-# The back end rewrites a graph in more ways than are followed here.
+# The backend rewrites a graph in more ways than are followed here.
 _CERTAIN_SHARE_OF_STEP = 0.95
 _BATCHES_IN_FLIGHT = 3
 _XLA_COMPILER_BYTES = 25 * MIB  # To compile one layer, such as a grouped convolution.
@@ -54,24 +55,26 @@ def of_step(
     created: Sequence[Weight],
     step: Step,
     inputs: Inputs,
-    room: Room,
-    always_ask: bool = False,
+    device: str,
+    budget: Budget | None = None,
     earlier: Sequence[Step] = (),
 ) -> Estimate:
     """Returns what it takes to create a model and run its step.
 
     Args:
         created: The variables that the run itself has created. Only those are certain to count.
-        always_ask: Compiling takes time, so by default the compiler is asked about a step only if
-            its answer may change the verdict, or if training will use what it has compiled.
+        budget: Compiling takes time, so with a budget the compiler is asked about a step only if
+            its answer may change whether the model fits, or if training will use what it compiles.
         earlier: The steps that this model runs before this one, as training before validation.
     """
-    run = _Run(model, created, step, inputs, room.device, earlier)
+    run = _Run(model, created, step, inputs, device, earlier)
     estimate = run.estimate()
-    is_doubtful = estimate.peak_bytes is not None and estimate.peak_bytes > room.model_bytes
-    is_wanted = is_doubtful or (step.runtime is Runtime.JAX and step.is_training)
-    is_open = always_ask or (is_wanted and not room.refusal(estimate))
-    if step.ask_compiler and is_open and room.device != ABSENT_GPU:
+    is_reused = step.runtime is Runtime.JAX and step.is_training
+    is_worth_asking = budget is None or (
+        budget.fits(model=estimate.least_bytes)
+        and (is_reused or not budget.fits(model=estimate.peak_bytes))
+    )
+    if step.ask_compiler and is_worth_asking and device != ABSENT_GPU:
         return run.estimate(step.ask_compiler())
     return estimate
 
@@ -99,7 +102,7 @@ class _Run:
         if device == CPU:
             self._overheads = overheads.on_host(step.runtime, self._is_compiled)
         else:
-            self._overheads = overheads.on_card(step.runtime)
+            self._overheads = overheads.on_gpu(step.runtime)
         self._saved_bytes = largest * inputs.saves_weights
         self._checkpoint_bytes = self._overheads.checkpoint.likely * self._saved_bytes
 
@@ -125,7 +128,7 @@ class _Run:
             host = peak = peak + graph_bytes + overheads.total(step_terms)
         else:
             peak = _sum(liveness.fullest([*creation, *_taking([step.batch_bytes]), *events]))
-            peak += overheads.fixed_on_card + overheads.total(step_terms)
+            peak += overheads.fixed_on_gpu + overheads.total(step_terms)
             passing = inputs.training_bytes * (inputs.copies - 1)
             host = graph_bytes + data_bytes + max(passing, self._checkpoint_bytes)
             data_bytes = step.batch_bytes
@@ -206,7 +209,7 @@ class _Run:
             return least
         checkpoint = self._overheads.checkpoint.certain * self._saved_bytes
         least = least + checkpoint if self._is_pooled else max(least, resident + checkpoint)
-        # The other back ends may read a batch where it lies.
+        # The other backends may read a batch where it lies.
         data = self._inputs.training_bytes + step.batch_bytes * is_tensorflow
         return least + data + self._overheads.certain_per_operation * step.traced
 

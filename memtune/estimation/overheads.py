@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from memtune.backends.dataflow import Runtime
 from memtune.backends.keras_weights import Copies
-from memtune.budget import MIB
+from memtune.core.units import MIB
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Overheads:
         spread: The likely range, as shares of the estimate.
         certain_per_operation: The part of `per_operation` that no measured run was below.
         checkpoint: The copies of one variable at a time, on its way into the file.
-        fixed_on_card: Bytes of the card for any run.
+        fixed_on_gpu: Bytes of the GPU for any run.
         per_weight: Bytes of host memory for a layer's objects, its initializers' kernels and its
             part of the validation graph. A frozen layer has these, and few operations.
         per_largest_byte: The same as `per_step_byte`, as a share of the step's largest tensor.
@@ -34,7 +34,7 @@ class Overheads:
     spread: tuple[float, float]
     certain_per_operation: int = 0
     checkpoint: Copies = Copies(0, 1)  # noqa: RUF009 - immutable
-    fixed_on_card: int = 0
+    fixed_on_gpu: int = 0
     per_weight: int = 0
     per_largest_byte: float = 0.0
     per_list_byte: float = 0.0
@@ -71,8 +71,8 @@ def on_host(runtime: Runtime, is_compiled: bool) -> Overheads:
     return _TENSORFLOW_WITH_XLA if is_compiled and runtime is not Runtime.JAX else _ON_HOST[runtime]
 
 
-def on_card(runtime: Runtime) -> Overheads:
-    """Returns a guess: on a card, autotuning borrows whatever is free, which no fit can foresee."""
+def on_gpu(runtime: Runtime) -> Overheads:
+    """Returns a guess: on a GPU, autotuning borrows whatever is free, which no fit can foresee."""
     return dataclasses.replace(
         _ON_HOST[runtime],
         per_step_byte=0.15,

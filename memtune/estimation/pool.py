@@ -9,7 +9,7 @@ import bisect
 from collections.abc import Iterable
 
 from memtune.backends.dataflow import Buffer
-from memtune.budget import MIB
+from memtune.core.units import MIB
 from memtune.estimation.liveness import Event, fullest
 
 # Smaller requests go to the C library, which has its own heap.

@@ -1,18 +1,16 @@
 """An estimate, and what it says about a budget."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from memtune.budget import MIB, format_size, to_mib
-from memtune.isolation.limits import Limits
-from memtune.meters.machine import Machine
-from memtune.records import CPU
-from memtune.text import as_text
+from memtune.core.budget import Budget
+from memtune.core.result import CPU
+from memtune.core.text import as_text
+from memtune.core.units import MIB, format_size, to_mib
 
 ABSENT_GPU = "gpu"
-"""The device of an estimate for a card that is not there."""
+"""The device of an estimate for a GPU that is not there."""
 
 
 class Tensor(NamedTuple):
@@ -32,7 +30,7 @@ class Estimate:
     """The memory that a model needs. Print it for the breakdown.
 
     Attributes:
-        device: The card's name, "cpu", or "gpu" for a card that is not there.
+        device: The GPU's name, "cpu", or "gpu" for a GPU that is not there.
         reason: Why the peak is unknown, if it is.
         calibrated: Whether the method has been held against measurements of this kind.
         breakdown: The peak's parts, in MiB.
@@ -56,7 +54,7 @@ class Estimate:
 
     @property
     def peak_mb(self) -> float | None:
-        """The peak that a trial would report: of the card, or without one of host memory."""
+        """The peak that a trial would report: of the GPU, or without one of host memory."""
         return to_mib(self.peak_bytes)
 
     @property
@@ -68,6 +66,21 @@ class Estimate:
     def range_mb(self) -> tuple[float, float] | None:
         """Where the peak is likely to fall."""
         return self.range_bytes and (self.range_bytes[0] / MIB, self.range_bytes[1] / MIB)
+
+    def why_too_large(self, budget: Budget) -> str | None:
+        """Says what is too large, if it is certain that the model cannot fit."""
+        if self.least_bytes is None or budget.fits(model=self.least_bytes):
+            return None
+        likely = f" (probably {self.peak_mb:.0f})" if self.range_mb else ""
+        parts = [item for item in self.breakdown.items() if item[0] != "overhead"]
+        part, mb = max(parts, key=lambda item: item[1])
+        message = (
+            f"Needs at least {format_size(self.least_bytes)}{likely}, more than "
+            f"{budget.describe_model_limit()}. The largest part is the {part}, {mb:.0f} MiB"
+        )
+        for tensor in self.tensors[:1]:
+            message += f"; the largest tensor is {tensor}, {tensor.mb:.0f} MiB"
+        return f"{message}."
 
     def as_plain_data(self) -> dict[str, object]:
         """Returns the figures in MiB, as JSON can hold them."""
@@ -102,45 +115,3 @@ class Estimate:
         caveat = "" if self.calibrated else " (uncalibrated)"
         figure = f"about {format_size(self.peak_bytes)}, probably {low:.0f} to {high:.0f}"
         return f"Peak {where}: {figure}{caveat}.{least}"
-
-
-@dataclass(frozen=True)
-class Room:
-    """The most that a model can have: its budget, or failing that the whole card or machine.
-
-    Attributes:
-        limited_by: Ends a sentence about `model_bytes`, such as "that max_gpu_mb allows".
-    """
-
-    device: str
-    model_bytes: float = math.inf
-    limited_by: str = ""
-
-    @classmethod
-    def under(cls, limits: Limits) -> Self:
-        """Returns the room that a run with these limits has."""
-        if limits.gpus.cards:
-            budget, argument = limits.gpu_bytes, "max_gpu_mb"
-            whole, holder = limits.gpus.cards[0].total_bytes or math.inf, "the card"
-        else:
-            budget, argument = limits.ram_bytes, limits.ram_argument
-            whole, holder = Machine().total_bytes, "the machine"
-        if budget and budget <= whole:
-            return cls(limits.device, budget, f"that {argument} allows")
-        return cls(limits.device, whole, f"that {holder} has")
-
-    def refusal(self, estimate: Estimate) -> str | None:
-        """Says what is too large, if it is certain that the model cannot fit."""
-        if estimate.least_bytes is None or estimate.least_bytes <= self.model_bytes:
-            return None
-        likely = f" (probably {estimate.peak_mb:.0f})" if estimate.range_mb else ""
-        parts = [item for item in estimate.breakdown.items() if item[0] != "overhead"]
-        part, mb = max(parts, key=lambda item: item[1])
-        message = (
-            f"Needs at least {format_size(estimate.least_bytes)}{likely}, more than the "
-            f"{format_size(int(self.model_bytes))} {self.limited_by}. The largest part is the "
-            f"{part}, {mb:.0f} MiB"
-        )
-        for tensor in estimate.tensors[:1]:
-            message += f"; the largest tensor is {tensor}, {tensor.mb:.0f} MiB"
-        return f"{message}."

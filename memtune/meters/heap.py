@@ -4,7 +4,7 @@ import ctypes
 import functools
 import platform
 
-from memtune.budget import MIB
+from memtune.core.units import MIB
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3

@@ -17,7 +17,7 @@ import psutil
 
 from memtune.meters.procfs import read_fields
 
-TEMPLATE_MODULE = "memtune.isolation.template"
+FORK_SERVER_MODULE = "memtune.executors.fork_server"
 
 _SCAN_SECONDS = 0.01
 # Until it calls exec, a child of vfork has its parent's memory, which a roll-up would count twice.
@@ -174,15 +174,15 @@ class _Child:
         self._pid = pid
         self._inherited = first.anonymous
         self._next_rollup = first_rollup
-        self._is_template = _is_template(pid)
+        self._is_fork_server = _is_fork_server(pid)
 
     def held(self, reading: Reading, now: float) -> int:
         if now >= self._next_rollup:
             self._next_rollup = now + _ROLLUP_SECONDS
             self._inherited = self._read_inherited(reading)
-            self._is_template = _is_template(self._pid)
+            self._is_fork_server = _is_fork_server(self._pid)
         self._inherited = min(self._inherited, reading.anonymous)
-        return 0 if self._is_template else reading.anonymous - self._inherited
+        return 0 if self._is_fork_server else reading.anonymous - self._inherited
 
     def _read_inherited(self, reading: Reading) -> int:
         rollup = read_fields(f"/proc/{self._pid}/smaps_rollup")
@@ -196,12 +196,12 @@ class _Child:
         return rollup["Anonymous"] - max(0, private)
 
 
-def _is_template(pid: int) -> bool:
-    """A template is a loaded back end, which no figure includes. Its forks are ordinary."""
+def _is_fork_server(pid: int) -> bool:
+    """A fork server is a loaded backend, which no figure includes. Its forks are ordinary."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         family = (process, psutil.Process(process.ppid()))
-        own, parents = (TEMPLATE_MODULE in " ".join(one.cmdline()) for one in family)
+        own, parents = (FORK_SERVER_MODULE in " ".join(one.cmdline()) for one in family)
         return own and not parents
     return False
 

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from memtune.budget import MIB
+from memtune.core.units import MIB
 from memtune.meters.procfs import read_fields, read_text
 
 
@@ -56,9 +56,9 @@ class Machine:
     def __init__(self, proc: str = "/proc/self") -> None:
         physical: int = psutil.virtual_memory().total
         self._cgroups = _find_cgroups(proc)
-        limits = ((group, group.number(group.layout.limit)) for group in self._cgroups)
-        self._limits = [(group, limit) for group, limit in limits if limit and limit < physical]
-        self.total_bytes = min([physical, *(limit for _, limit in self._limits)])
+        budget = ((group, group.number(group.layout.limit)) for group in self._cgroups)
+        self._budget = [(group, limit) for group, limit in budget if limit and limit < physical]
+        self.total_bytes = min([physical, *(limit for _, limit in self._budget)])
 
     @property
     def spare_bytes(self) -> int:
@@ -68,7 +68,7 @@ class Machine:
     def free_bytes(self) -> int:
         """Returns what can still be taken without swapping or a kill by the kernel."""
         available: int = psutil.virtual_memory().available
-        rooms = (limit - group.used_bytes() for group, limit in self._limits)
+        rooms = (limit - group.used_bytes() for group, limit in self._budget)
         return max(0, min([available, *rooms]))
 
     def kernel_kills(self) -> int:

@@ -9,20 +9,20 @@ import weakref
 from typing import NamedTuple, Protocol
 
 
-class CardUse(NamedTuple):
-    """The bytes that an allocator has in use on one card, and the most since its last reset."""
+class GpuUse(NamedTuple):
+    """The bytes that an allocator has in use on one GPU, and the most since its last reset."""
 
     current: int
     peak: int
 
 
 class Allocator(Protocol):
-    """A back end, as far as peaks go."""
+    """A backend, as far as peaks go."""
 
     can_reset_peaks: bool
 
-    def gpu_use(self) -> list[CardUse]:
-        """Reads each card."""
+    def gpu_use(self) -> list[GpuUse]:
+        """Reads each GPU."""
 
     def reset_gpu_peaks(self) -> None:
         """Lowers each peak to what is in use now, if it can."""
@@ -33,7 +33,7 @@ _open: "weakref.WeakSet[GpuPeaks]" = weakref.WeakSet()
 
 
 class GpuPeaks:
-    """The peak on each card from now on, for as long as this object lives."""
+    """The peak on each GPU from now on, for as long as this object lives."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
@@ -54,9 +54,9 @@ class GpuPeaks:
             uses = self._allocator.gpu_use()
             self._peaks += [0] * (len(uses) - len(self._peaks))
             earlier = itertools.chain(self._earlier, itertools.repeat(0))
-            for card, (use, hiding) in enumerate(zip(uses, earlier, strict=False)):
+            for gpu, (use, hiding) in enumerate(zip(uses, earlier, strict=False)):
                 seen = use.peak if use.peak > hiding else use.current
-                self._peaks[card] = max(self._peaks[card], seen)
+                self._peaks[gpu] = max(self._peaks[gpu], seen)
             return tuple(self._peaks)
 
     def exactly(self) -> tuple[int, ...]:

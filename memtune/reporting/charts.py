@@ -13,11 +13,12 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from memtune.budget import MIB
-from memtune.records import Reason, SavedTrial, Status
-from memtune.reporting import drivers
+from memtune.core.result import Reason, Status
+from memtune.core.text import as_text
+from memtune.core.units import MIB
+from memtune.reporting import influence
 from memtune.reporting.view import View, likely_mb, size_mb
-from memtune.text import as_text
+from memtune.storage.records import SavedTrial
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _BLUE, _ORANGE, _RED, _PALE, _INK = "#0072b2", "#e69f00", "#d55e00", "#9db8cc", "#333333"
@@ -84,7 +85,12 @@ def peaks(view: View) -> Figure:
     groups = [
         ("completed", view.having(Status.COMPLETED), _BLUE, ""),
         ("stopped: at least", [t for t in pruned if not _is_turned_away(t)], _ORANGE, ""),
-        ("turned away: at least", list(filter(_is_turned_away, pruned)), _ORANGE, "////"),
+        (
+            "pruned before training: at least",
+            list(filter(_is_turned_away, pruned)),
+            _ORANGE,
+            "////",
+        ),
         ("failed", view.having(Status.FAILED), _RED, ""),
     ]
     sizes = [size_mb(trial) for _, trials, _, _ in groups for trial in trials]
@@ -129,18 +135,18 @@ def over_time(view: View) -> Figure:
     trials = [one for one in view.trials if one.record.timeline and one.status in _COLOURS]
     if not trials:
         return _say(figure, "No trial has a timeline.")
-    on_card = any(point.gpu_bytes for trial in trials for point in trial.record.timeline)
+    on_gpu = any(point.gpu_bytes for trial in trials for point in trial.record.timeline)
     labelled = set()
     for trial in trials[:: -(-len(trials) // _MOST_CURVES)]:
         points = trial.record.timeline
-        sizes = [((one.gpu_bytes if on_card else one.ram_bytes) or 0) / MIB for one in points]
+        sizes = [((one.gpu_bytes if on_gpu else one.ram_bytes) or 0) / MIB for one in points]
         label = None if trial.status in labelled else trial.status.value
         labelled.add(trial.status)
         seconds = [point.seconds for point in points]
         axes.plot(seconds, sizes, color=_COLOURS[trial.status], alpha=0.6, lw=1, label=label)
-    if view.memory_name == "host memory":  # On a card, the budget does not include the context.
+    if view.memory_name == "host memory":  # On a GPU, the budget does not include the context.
         _mark_budget(axes.axhline, view)
-    what = "Held of the card, context included" if on_card else "Host memory"
+    what = "Held of the GPU, context included" if on_gpu else "Host memory"
     axes.set(
         xlabel="Seconds into the trial", ylabel=f"{what} (MiB)", xlim=(0, None), ylim=(0, None)
     )
@@ -151,7 +157,7 @@ def what_drives_memory(view: View) -> Figure:
     """Draws how far each hyperparameter moves memory."""
     figure, axes = _begin(_HALF)
     trials = view.having(Status.COMPLETED) + view.having(Status.PRUNED)
-    found = drivers.find([one.values for one in trials], list(map(likely_mb, trials)))
+    found = influence.find([one.values for one in trials], list(map(likely_mb, trials)))
     if not (found := found[:_MOST_DRIVERS]):
         return _say(figure, "To tell, it takes two more trials than hyperparameters that vary.")
     places = range(len(found))

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from memtune import epochs
-from memtune.files import StrPath
+from memtune.storage import epochs
+from memtune.storage.files import StrPath
 
 _KEYS = {"trial_id": object, "execution": int, "epoch": int}
 

@@ -10,11 +10,11 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from memtune.budget import MIB, format_size, to_mib
-from memtune.estimation.result import Room
-from memtune.records import Record
+from memtune.core.budget import Budget
+from memtune.core.result import TrialResult
+from memtune.core.text import as_text
+from memtune.core.units import MIB, format_size, to_mib
 from memtune.reporting import wording
-from memtune.text import as_text
 
 _ANSWERS = {True: "yes", False: "no", None: "?"}
 
@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
     """Some values, what was predicted for them, and whether that fits the budget if it is known."""
 
     values: Mapping[str, Any]
-    record: Record
+    record: TrialResult
     fits: bool | None
 
     @property
@@ -59,7 +59,7 @@ def as_table(candidates: Sequence[Candidate]) -> pd.DataFrame:
     return pd.DataFrame(rows).astype({"fits": "boolean", **dict.fromkeys(figures, float)})
 
 
-def show(candidates: Sequence[Candidate], room: Room) -> None:
+def show(candidates: Sequence[Candidate], budget: Budget) -> None:
     """Prints each candidate's predicted peak, and the share that fits."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("pred.", justify="right", no_wrap=True)
@@ -69,17 +69,15 @@ def show(candidates: Sequence[Candidate], room: Room) -> None:
         peak = f"{one.peak_bytes / MIB:.0f}" if one.peak_bytes else ""
         cells = peak, _ANSWERS[one.fits], wording.values(one.values)
         table.add_row(*map(Text, cells), style="yellow" if one.fits is False else None)
-    heading = Text(f"Predicted peak memory in MiB, on {as_text(room.device)}", style="bold")
-    totals = Text("\n".join(["", *_totals(candidates, room)]))
+    heading = Text(f"Predicted peak memory in MiB, on {as_text(budget.device)}", style="bold")
+    totals = Text("\n".join(["", *_totals(candidates, budget)]))
     Console(highlight=False).print(Group(heading, table, totals))
 
 
-def _totals(candidates: Sequence[Candidate], room: Room) -> list[str]:
+def _totals(candidates: Sequence[Candidate], budget: Budget) -> list[str]:
     lines = []
     if known := [one.fits for one in candidates if one.fits is not None]:
-        where = "the budget"
-        if math.isfinite(room.model_bytes):
-            where = f"the {format_size(int(room.model_bytes))} {room.limited_by}"
+        where = budget.describe_model_limit()
         share = sum(known) / len(known)
         lines.append(f"{sum(known)} of {len(known)} ({share:.0%}) are predicted to fit in {where}.")
     if peaks := sorted(one.peak_bytes for one in candidates if one.peak_bytes):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from memtune import records
+from memtune.core.text import as_text
 from memtune.errors import ProjectError
-from memtune.files import StrPath
-from memtune.records import SavedTrial
-from memtune.text import as_text
+from memtune.storage import records
+from memtune.storage.files import StrPath
+from memtune.storage.records import SavedTrial
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,9 +96,9 @@ def _find(directory: Path) -> Path:
 
 
 def load_table(directory: StrPath) -> "pd.DataFrame":
-    """Returns the memory table of a finished, running or stock keras-tuner project.
+    """Returns the memory table of a finished, running or keras-tuner project.
 
-    No back end is imported.
+    No backend is imported.
 
     Example:
         ```python

@@ -13,12 +13,12 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from memtune.records import Reason
+from memtune.core.result import Reason
+from memtune.core.text import as_text
 from memtune.reporting import charts, wording
 from memtune.reporting.project import Project
 from memtune.reporting.table import memory_table
 from memtune.reporting.view import View, size_mb
-from memtune.text import as_text
 
 _PEAKS = ("peak_gpu_mb", "peak_ram_mb")
 # The status's own cell says these, or the lines at the top do.

@@ -10,10 +10,10 @@ from typing import Any
 
 import pandas as pd
 
-from memtune.budget import MIB, parse_size
+from memtune.core.result import CPU, Reason, Status
+from memtune.core.text import as_text, without_controls
+from memtune.core.units import MIB, parse_size
 from memtune.errors import ArgumentError
-from memtune.records import CPU, Reason, Status
-from memtune.text import as_text, without_controls
 
 Compare = Callable[[Any, Any], Any]
 

@@ -7,10 +7,11 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from memtune.budget import MIB
-from memtune.records import Reason, Record, SavedTrial, Status
+from memtune.core.result import Reason, Status, TrialResult
+from memtune.core.text import as_text
+from memtune.core.units import MIB
 from memtune.reporting import wording
-from memtune.text import as_text
+from memtune.storage.records import SavedTrial
 
 _BOOKKEEPING = ("tuner/initial_epoch", "tuner/bracket", "tuner/round", "tuner/trial_id")
 _STYLES = {Status.PRUNED: "yellow", Status.FAILED: "red"}
@@ -32,7 +33,7 @@ def _heading(trials: Sequence[SavedTrial]) -> Text:
 
 
 def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
-    figures: dict[str, Callable[[Record], str]] = {
+    figures: dict[str, Callable[[TrialResult], str]] = {
         "GPU": lambda record: _peak(record.peak_gpu_bytes, record),
         "RAM": lambda record: _peak(record.peak_ram_bytes, record),
         "pred.": lambda record: _mib(record.model_predicted_bytes),
@@ -61,7 +62,7 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
     return table
 
 
-def _peak(size: int | None, record: Record) -> str:
+def _peak(size: int | None, record: TrialResult) -> str:
     if size is None or record.reason is Reason.PREDICTED:
         return ""
     return ">=" * record.peak_is_lower_bound + _mib(size)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from memtune.budget import to_mib
-from memtune.records import SavedTrial
+from memtune.core.units import to_mib
+from memtune.storage.records import SavedTrial
 
 _COLUMNS: dict[str, tuple[type, Callable[[SavedTrial], object]]] = {
     "trial_id": (object, lambda trial: trial.trial_id),

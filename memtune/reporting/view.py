@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from memtune.budget import MIB, to_mib
-from memtune.records import CPU, Reason, Record, SavedTrial, Status
+from memtune.core.result import CPU, Reason, Status, TrialResult
+from memtune.core.units import MIB, to_mib
 from memtune.reporting.project import Objective
 from memtune.reporting.table import undominated
+from memtune.storage.records import SavedTrial
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class View:
     @property
     def budget_mb(self) -> float | None:
         """The last trial's budget of that memory."""
-        record = self.trials[-1].record if self.trials else Record()
+        record = self.trials[-1].record if self.trials else TrialResult()
         return to_mib(record.gpu_budget_bytes if record.on_gpu else record.ram_budget_bytes)
 
     def having(self, status: Status) -> list[SavedTrial]:
@@ -63,7 +64,7 @@ class View:
 
 
 def size_mb(trial: SavedTrial) -> float:
-    """Returns a trial's peak, or the least that it needs if it was turned away; 0 if unknown."""
+    """Returns a trial's peak, or its lower bound if it never trained; 0 if unknown."""
     record = trial.record
     size = record.least_bytes if record.reason is Reason.PREDICTED else record.model_peak_bytes
     return (size or 0) / MIB

@@ -4,9 +4,10 @@ import collections
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from memtune.budget import format_size
-from memtune.records import Reason, Record, SavedTrial, Status
-from memtune.text import as_text
+from memtune.core.result import Reason, Status, TrialResult
+from memtune.core.text import as_text
+from memtune.core.units import format_size
+from memtune.storage.records import SavedTrial
 
 _MOST_REASONS = 3
 
@@ -21,7 +22,7 @@ def ending(status: Status, reason: Reason | None) -> str:
     return f"{status} ({reason.replace('_', ' ')})" if reason else str(status)
 
 
-def trial_line(trial_id: str, status: Status, score: float | None, record: Record) -> str:
+def trial_line(trial_id: str, status: Status, score: float | None, record: TrialResult) -> str:
     """Writes one trial's ending, and its peaks against their budgets."""
     parts = [] if score is None else [f"score {score:.4g}"]
     if record.on_gpu:
@@ -33,7 +34,7 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Recor
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
 
 
-def _peak(kind: str, peak: int | None, budget: int | None, record: Record) -> str:
+def _peak(kind: str, peak: int | None, budget: int | None, record: TrialResult) -> str:
     if peak is None:
         figure = "unknown"
     else:
@@ -50,7 +51,7 @@ def counts(trials: Sequence[SavedTrial]) -> str:
 def settings(trials: Sequence[SavedTrial]) -> list[str]:
     """Writes each device and budget that trials ran under, such as "on cpu, no budget"."""
 
-    def setting(record: Record) -> str:
+    def setting(record: TrialResult) -> str:
         budgets = (("GPU", record.gpu_budget_bytes), ("RAM", record.ram_budget_bytes))
         named = [f"{kind} budget {format_size(size)}" for kind, size in budgets if size]
         return f"on {as_text(record.device)}, {', '.join(named) or 'no budget'}"
@@ -71,7 +72,7 @@ def prediction_error(trials: Sequence[SavedTrial], subject: str = "Predictions")
     return f"{subject} were off by {median:.0%} in the median, and by {worst:.0%} at most."
 
 
-def missing_predictions(records: Iterable[Record]) -> list[str]:
+def missing_predictions(records: Iterable[TrialResult]) -> list[str]:
     """Says, once for each reason, why some trials have no predicted peak."""
     reasons = collections.Counter(one.no_prediction for one in records if one.no_prediction)
     return [
@@ -81,7 +82,7 @@ def missing_predictions(records: Iterable[Record]) -> list[str]:
     ]
 
 
-def smallest_need(pruned: Mapping[str, Record]) -> str:
+def smallest_need(pruned: Mapping[str, TrialResult]) -> str:
     """Says what the least demanding of some trials that did not fit needed."""
     trial_id = min(pruned, key=lambda one: pruned[one].need_bytes or float("inf"))
     record = pruned[trial_id]

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras_tuner
 
-from memtune.patching import patched
+from memtune.core.patching import patched
 from memtune.tuning.tuner import Tuner, by_keyword
 
 

@@ -8,16 +8,16 @@ from typing import Any
 import keras_tuner
 from keras_tuner.errors import FailedTrialError, FatalError
 
-from memtune import epochs, files
+from memtune.compat.tuner_hooks import Trial, TrialStatus
+from memtune.core.budget import Budget
+from memtune.core.result import Reason, TrialResult
 from memtune.errors import DeviceError, ProjectError
 from memtune.estimation.calibration import Calibration
-from memtune.isolation.limits import Limits
-from memtune.isolation.run import Run
-from memtune.isolation.verdict import Outcome
-from memtune.records import Reason, Record
+from memtune.executors.base import Run
+from memtune.executors.diagnosis import Outcome
+from memtune.storage import epochs, files
 from memtune.tuning.link import Desk
-from memtune.tuning.oracle import send_record
-from memtune.tuning.upstream import Trial, TrialStatus
+from memtune.tuning.oracles.base import send_record
 
 
 class Attempt:
@@ -31,29 +31,29 @@ class Attempt:
         self,
         tuner: keras_tuner.Tuner,
         trial: Trial,
-        limits: Limits,
+        budget: Budget,
         calibration: Calibration | None,
     ) -> None:
         self.trial = trial
         self.desk = Desk(tuner, trial)
         self.run: Run | None = None
         self._tuner, self._calibration = tuner, calibration
-        self.begin(limits)
+        self.begin(budget)
 
-    def begin(self, limits: Limits) -> None:
+    def begin(self, budget: Budget) -> None:
         """Starts, or starts over on another machine, with nothing that has been reported so far."""
-        self.limits = limits
+        self.budget = budget
         self.desk.refused_by = None
         self.desk.estimates.clear()
         self.desk.executions = 0
         epochs.forget(self._tuner.get_trial_dir(self.trial.trial_id))
-        self._tell(dataclasses.replace(limits.blank_record(), unfinished_runs=1))
+        self._tell(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
 
-    def _tell(self, record: Record) -> None:
+    def _tell(self, record: TrialResult) -> None:
         send_record(self._tuner.oracle, self.trial.trial_id, record)
 
-    def foreseen(self, record: Record) -> Record:
-        """Adds to a record what has been estimated, and that it was turned away if it was."""
+    def foreseen(self, record: TrialResult) -> TrialResult:
+        """Adds to a record what has been estimated."""
         estimates, room = self.desk.estimates, self.desk.refused_by
         if not (estimates and self._calibration):
             return record
@@ -70,11 +70,11 @@ class Attempt:
         if room is None:
             return record
         # The message gives the prediction that the table does, which earlier trials have corrected.
-        refusal = room.refusal(
-            dataclasses.replace(largest, peak_bytes=record.model_predicted_bytes)
-        )
-        return dataclasses.replace(
-            record, reason=Reason.PREDICTED, message=refusal, peak_is_lower_bound=True
+        refusal = dataclasses.replace(
+            largest, peak_bytes=record.model_predicted_bytes
+        ).why_too_large(room)
+        return dataclasses.replace(record, peak_is_lower_bound=True).ended_by(
+            Reason.PREDICTED, refusal
         )
 
     @property
@@ -82,7 +82,7 @@ class Attempt:
         """How the run ended, once it has."""
         return self.run.outcome if self.run else None
 
-    def record(self, outcome: Outcome) -> Record:
+    def record(self, outcome: Outcome) -> TrialResult:
         """Returns the record of a run that has ended.
 
         Raises:
@@ -92,7 +92,7 @@ class Attempt:
             raise outcome.error
         return self.foreseen(dataclasses.replace(outcome.record, parameters=self.desk.parameters))
 
-    def conclude(self, record: Record, error: BaseException | None) -> None:
+    def conclude(self, record: TrialResult, error: BaseException | None) -> None:
         """Gives the oracle the record, and sets the trial's status as keras-tuner would."""
         self._clear_up()
         done, planned = self.desk.executions, self._tuner.executions_per_trial
@@ -110,7 +110,7 @@ class Attempt:
         """Ends the run with no result, and notes that the search did not die of it."""
         self._clear_up()
         with contextlib.suppress(ProjectError):
-            self._tell(self.limits.blank_record())
+            self._tell(self.budget.blank_result())
 
     def _clear_up(self) -> None:
         if self.run is not None:
@@ -120,7 +120,7 @@ class Attempt:
             self.trial.hyperparameters = self.desk.declared
 
 
-def _left_behind(done: int, planned: int, record: Record) -> str:
+def _left_behind(done: int, planned: int, record: TrialResult) -> str:
     return (
         f"The model fitted in {done} of its {planned} executions and not in the next, so memory "
         "was left behind between them. keras-tuner keeps what HyperModel.fit returns, and a "
@@ -134,7 +134,7 @@ def _ends_the_search(error: BaseException) -> bool:
     return is_fatal or not isinstance(error, Exception)
 
 
-def _status(record: Record, error: BaseException | None) -> Any:
+def _status(record: TrialResult, error: BaseException | None) -> Any:
     if record.reason is None:
         return TrialStatus.COMPLETED
     if record.is_pruned:

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import keras_tuner
 
-from memtune.isolation import changes, copies, plain
+from memtune.process import plain
+from memtune.serialize import changes, copies
 
 Changes = dict[tuple[str, str], Any]
 """New values, by owner and attribute name."""
@@ -49,7 +50,7 @@ class Watch:
         self._marks = {key: _mark(one) for key, one in self._before.items()}
 
     def give_up(self) -> None:
-        """For a run in company, whose changes would undo those of the others."""
+        """For a run in parallel, whose changes would undo those of the others."""
         copies.note_changes(_values(self._tuner).values(), map(".".join, self._watch.changed()))
 
     def changes(self) -> Changes:

@@ -11,28 +11,29 @@ from typing import TYPE_CHECKING, Any
 import keras_tuner
 
 from memtune import backends
+from memtune.compat import tuner_hooks
+from memtune.core.result import Reason, TrialResult
 from memtune.errors import ArgumentError
 from memtune.estimation.calibration import Calibration
 from memtune.estimation.inputs import Inputs
-from memtune.isolation import preflight
-from memtune.isolation.channel import Remote
-from memtune.isolation.folder import Folder
-from memtune.isolation.inline import InlineRunner
-from memtune.isolation.payload import Task
-from memtune.isolation.process import ProcessRunner
-from memtune.isolation.verdict import Outcome
+from memtune.executors import preflight
+from memtune.executors.diagnosis import Outcome
+from memtune.executors.inline import InlineRunner
+from memtune.executors.local import ProcessRunner
 from memtune.meters.machine import usable_cores
-from memtune.records import Reason, Record
-from memtune.tuning import jobs, upstream
+from memtune.process.channel import Remote
+from memtune.process.folder import Folder
+from memtune.process.task import Task
+from memtune.tuning import jobs
 from memtune.tuning.attempt import Attempt
 from memtune.tuning.link import Desk, OracleProxy
 from memtune.tuning.options import Options
 
 if TYPE_CHECKING:
-    from memtune.isolation.cluster.runner import ClusterRunner
+    from memtune.executors.ray.executor import ClusterRunner
 
 _MOST_EXPLORATIONS = 6
-_MOST_TRIALS_A_CARD = 8
+_MOST_TRIALS_A_GPU = 8
 
 
 class Conductor:
@@ -53,22 +54,22 @@ class Conductor:
 
     @property
     def trains_here(self) -> bool:
-        """Whether trials run on this machine. If not, `limits` says nothing of theirs."""
-        return not (upstream.is_chief() or self.options.on_cluster)
+        """Whether trials run on this machine. If not, `budget` says nothing of theirs."""
+        return not (tuner_hooks.is_chief() or self.options.on_cluster)
 
     @property
-    def has_cards(self) -> bool:
+    def has_gpus(self) -> bool:
         """Whether trials get a GPU."""
-        return bool(self._cluster.claim.gpu_share if self._cluster else self.limits.gpus.cards)
+        return bool(self._cluster.claim.gpu_share if self._cluster else self.budget.gpus)
 
     def look_at_machine(self) -> None:
-        """Works out the limits, for the cards that are visible now."""
+        """Works out the limits, for the GPUs that are visible now."""
         request = self.options.request
         if not self.trains_here:  # It only looks at the space.
             request = dataclasses.replace(request, gpus=())
-        self.limits = request.resolve(self._backend)
+        self.budget = request.resolve(self._backend)
 
-    def remember(self, records: Iterable[Record]) -> None:
+    def remember(self, records: Iterable[TrialResult]) -> None:
         """Corrects the estimates of a search by the trials that it has already had."""
         self.calibration = Calibration(records) if self.options.predict else None
 
@@ -90,9 +91,9 @@ class Conductor:
             return int(self.options.parallel)
         if self._cluster:
             return self._cluster.claim.at_once
-        cards, trials_left = len(self.limits.gpus.cards), _trials_left(tuner)
-        most = _MOST_TRIALS_A_CARD * cards if cards else math.inf
-        return int(max(1, min(max(usable_cores(), cards), most, trials_left or math.inf)))
+        gpus, trials_left = len(self.budget.gpus), _trials_left(tuner)
+        most = _MOST_TRIALS_A_GPU * gpus if gpus else math.inf
+        return int(max(1, min(max(usable_cores(), gpus), most, trials_left or math.inf)))
 
     def close(self) -> None:
         """Ends every process and frees the shared arrays, until they are needed again."""
@@ -119,7 +120,7 @@ class Conductor:
             desk = Desk(tuner)
             weightless = self.options.predict
             task = self._task(jobs.explore_space, tuner, desk, values=values, weightless=weightless)
-            outcome = self._local_runner.run(task, self.limits)
+            outcome = self._local_runner.run(task, self.budget)
             # The user never chose the smallest values, which need not make a model together.
             if outcome.error is not None and not outcome.record.is_pruned and values is None:
                 raise outcome.error
@@ -141,13 +142,13 @@ class Conductor:
         if self.options.on_cluster:
             self._connect(tuner)
         elif self.options.parallel == 1 or is_spread:
-            preflight.check_cards(self.limits, all_cards=is_spread, in_caller=self.runner.in_caller)
+            preflight.check_gpus(self.budget, all_gpus=is_spread, in_caller=self.runner.in_caller)
         else:
-            self.limits = preflight.keep_usable_cards(self.limits)
-        if upstream.trains_as_stock(tuner) and self.trains_here:
+            self.budget = preflight.keep_usable_gpus(self.budget)
+        if tuner_hooks.trains_as_stock(tuner) and self.trains_here:
             inputs = Inputs.of_fit(args, kwargs)
             copied_bytes = inputs.training_bytes + inputs.validation_bytes
-            preflight.check_data(self.limits, copied_bytes, inputs.copies)
+            preflight.check_data(self.budget, copied_bytes, inputs.copies)
         self.runner.check(self._task(jobs.run_trial, tuner, Desk(tuner), args=args, kwargs=kwargs))
 
     def preview(
@@ -161,14 +162,14 @@ class Conductor:
         arguments = {"trial": attempt.trial, "args": args, "kwargs": kwargs}
         task = self._task(jobs.preview_trial, tuner, attempt.desk, **arguments)
         task = dataclasses.replace(task, wants_place=True, is_probe=True)
-        return self._local_runner.run(task, attempt.limits)
+        return self._local_runner.run(task, attempt.budget)
 
     def _connect(self, tuner: keras_tuner.Tuner) -> None:
-        from memtune.isolation.cluster.runner import ClusterRunner
+        from memtune.executors.ray.executor import ClusterRunner
 
         if tuner.distribution_strategy is not None:
             raise ArgumentError(
-                'With cluster="ray" each trial gets one card, or a share of one. Leave '
+                'With cluster="ray" each trial gets one GPU, or a share of one. Leave '
                 "distribution_strategy out."
             )
         self.close()
@@ -176,14 +177,14 @@ class Conductor:
         self._cluster = ClusterRunner(self._backend, self.options.request, most)
 
     def start(
-        self, tuner: keras_tuner.Tuner, attempt: Attempt, in_company: bool, **arguments: Any
+        self, tuner: keras_tuner.Tuner, attempt: Attempt, is_parallel: bool, **arguments: Any
     ) -> None:
         """Starts a trial, with the `args` and `kwargs` of `search`."""
-        in_company |= self.options.on_cluster
+        is_parallel |= self.options.on_cluster
         arguments |= {
             "trial": attempt.trial,
             "predict": self.options.predict,
-            "in_company": in_company,
+            "is_parallel": is_parallel,
         }
         # Hyperband's later rounds go on from the weights of an earlier trial.
         earlier = attempt.trial.hyperparameters.values.get("tuner/trial_id")
@@ -193,15 +194,15 @@ class Conductor:
             wants_place=True,
             folder=Folder(Path(tuner.project_dir), f"trial_{attempt.trial.trial_id}", needed),
             name=attempt.trial.trial_id,
-            in_company=in_company,
+            is_parallel=is_parallel,
         )
-        label = f"[{attempt.trial.trial_id}] " if in_company else None
-        attempt.run = self.runner.start(task, attempt.limits, label)
+        label = f"[{attempt.trial.trial_id}] " if is_parallel else None
+        attempt.run = self.runner.start(task, attempt.budget, label)
         attempt.run.on_arrival = attempt.begin
 
 
 def _trials_left(tuner: keras_tuner.Tuner) -> int | None:
-    return None if upstream.is_worker() else tuner.oracle.remaining_trials()
+    return None if tuner_hooks.is_worker() else tuner.oracle.remaining_trials()
 
 
 def _smallest_values(space: keras_tuner.HyperParameters) -> dict[str, Any]:

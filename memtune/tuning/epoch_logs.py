@@ -10,10 +10,10 @@ import keras
 import keras_tuner
 import numpy as np
 
-from memtune.backends.base import Handle
+from memtune.core.patching import patched
 from memtune.errors import TransferError
-from memtune.isolation import plain
-from memtune.patching import patched
+from memtune.process import plain
+from memtune.process.channel import Handle
 
 
 @contextlib.contextmanager

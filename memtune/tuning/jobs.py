@@ -12,16 +12,17 @@ import keras
 import keras_tuner
 
 from memtune import backends
-from memtune.backends.base import Handle
-from memtune.estimation.gates import CUSTOM_LOOP, Gates
-from memtune.estimation.result import Estimate, Room
-from memtune.isolation import worker
-from memtune.isolation.channel import Remote
-from memtune.isolation.run import Place
-from memtune.patching import patched
-from memtune.tuning import attributes, epoch_logs, link, upstream
-from memtune.tuning.objectives import MemoryObjective
-from memtune.tuning.upstream import Trial
+from memtune.compat import keras_2, tuner_hooks
+from memtune.compat.tuner_hooks import Trial
+from memtune.core.budget import Budget
+from memtune.core.patching import patched
+from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
+from memtune.estimation.result import Estimate
+from memtune.executors import worker
+from memtune.process.channel import Handle, Remote
+from memtune.process.task import Place
+from memtune.tuning import attributes, epoch_logs, link
+from memtune.tuning.oracles.objectives import MemoryObjective
 
 _WAITING_SECONDS = 0.02
 
@@ -32,7 +33,7 @@ def run_trial(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     predict: bool,
-    in_company: bool,
+    is_parallel: bool,
     desk: Handle,
     place: Place,
 ) -> None:
@@ -43,9 +44,9 @@ def run_trial(
     """
     if place.folder is not None:
         tuner.directory, tuner.project_name = os.path.split(place.folder)
-    room = Room.under(place.limits) if predict else None
+    room = place.budget if predict else None
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
-    _return_attributes(tuner, desk, in_company)
+    _return_attributes(tuner, desk, is_parallel)
     with (
         _reporting_writes(trial, tuner.oracle.objective, desk),
         _declaring(trial.hyperparameters, desk),
@@ -53,7 +54,7 @@ def run_trial(
         _predicting(tuner.hypermodel, room, desk),
         _counting_parameters(tuner.hypermodel, desk),
     ):
-        upstream.run_and_report(tuner, trial, args, dict(kwargs), check_results)
+        tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
 
 
 class _Previewed(BaseException):
@@ -69,7 +70,7 @@ def preview_trial(
     place: Place,
 ) -> None:
     """Runs a trial until it is about to take its first step."""
-    room, is_known = Room.under(place.limits), False
+    room, is_known = place.budget, False
 
     def report(estimate: Estimate, refusal: str | None) -> None:
         nonlocal is_known
@@ -87,12 +88,16 @@ def preview_trial(
     def fit_unheard(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
         """Callbacks open files and start loggers before the first step."""
         given = keras.tree.flatten(kwargs.pop("callbacks", None))
-        savers = [one for one in given if isinstance(one, upstream.SAVERS)]
+        savers = [one for one in given if isinstance(one, tuner_hooks.SAVERS)]
         with patched(keras.Optimizer, "apply", apply):
             return fit(model, *args, callbacks=savers, **kwargs)
 
-    gates = Gates(backends.current(), room, report, upstream.SAVERS, stop_if_known)
-    with contextlib.suppress(_Previewed), _declaring(trial.hyperparameters, desk), gates.guarding():
+    checks = MemoryChecks(backends.current(), room, report, tuner_hooks.SAVERS, stop_if_known)
+    with (
+        contextlib.suppress(_Previewed),
+        _declaring(trial.hyperparameters, desk),
+        checks.guarding(),
+    ):
         fit, apply = keras.Model.fit, keras.Optimizer.apply
         with (
             patched(keras.Model, "fit", functools.wraps(fit)(fit_unheard)),
@@ -112,17 +117,17 @@ def explore_space(
     def build_and_declare(hp: keras_tuner.HyperParameters) -> Any:
         with _declaring(hp, desk):
             model = build(hp)
-        if upstream.checks_models(tuner):
-            backends.refuse_keras_2(model)
+        if tuner_hooks.checks_models(tuner):
+            keras_2.refuse(model)
         return model
 
-    _return_attributes(tuner, desk, in_company=False)
+    _return_attributes(tuner, desk, is_parallel=False)
     with (
         patched(tuner.hypermodel, "build", build_and_declare),
         tracer.deferring() if weightless else contextlib.nullcontext(),
     ):
         if values is None:
-            upstream.explore_space(tuner)
+            tuner_hooks.explore_space(tuner)
         else:
             hp = tuner.oracle.get_space()
             hp.values.update(values)
@@ -130,11 +135,11 @@ def explore_space(
             tuner.hypermodel.build(hp)
 
 
-def _return_attributes(tuner: keras_tuner.Tuner, desk: Handle, in_company: bool) -> None:
+def _return_attributes(tuner: keras_tuner.Tuner, desk: Handle, is_parallel: bool) -> None:
     if isinstance(desk, Remote):  # Inline, this is the caller's own tuner.
         return
     watch = attributes.Watch(tuner)
-    if in_company:
+    if is_parallel:
         worker.afterwards(watch.give_up)
     else:
         worker.afterwards(lambda: desk.call("set_attributes", watch.changes()))
@@ -180,7 +185,7 @@ def _declaring(hp: keras_tuner.HyperParameters, desk: Handle) -> Iterator[None]:
         desk.call("declare", hp.get_config())
 
     try:
-        with upstream.on_declaration(hp, declare):
+        with tuner_hooks.on_declaration(hp, declare):
             yield
     finally:
         declare()
@@ -188,7 +193,7 @@ def _declaring(hp: keras_tuner.HyperParameters, desk: Handle) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _predicting(
-    hypermodel: keras_tuner.HyperModel | None, room: Room | None, desk: Handle
+    hypermodel: keras_tuner.HyperModel | None, room: Budget | None, desk: Handle
 ) -> Iterator[None]:
     if room is None:
         yield
@@ -198,17 +203,17 @@ def _predicting(
         while not desk.call("may_go_on"):
             time.sleep(_WAITING_SECONDS)
 
-    gates = Gates(
+    checks = MemoryChecks(
         backends.current(),
         room,
         lambda estimate, refusal: desk.call("foresee", room, estimate),
-        upstream.SAVERS,
+        tuner_hooks.SAVERS,
         wait_for_room,
     )
     with (
-        gates.guarding(),
-        _after(hypermodel, "build", lambda model: gates.check_weights()),
-        _after(hypermodel, "fit", lambda results: gates.settle()),
+        checks.guarding(),
+        _after(hypermodel, "build", lambda model: checks.check_weights()),
+        _after(hypermodel, "fit", lambda results: checks.settle()),
     ):
         yield
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import keras_tuner
 
-from memtune import epochs
-from memtune.backends.base import Handle
-from memtune.estimation.result import Estimate, Room
-from memtune.isolation import plain
-from memtune.tuning import attributes, upstream
-from memtune.tuning.upstream import Trial
+from memtune.compat import tuner_hooks
+from memtune.compat.tuner_hooks import Trial
+from memtune.core.budget import Budget
+from memtune.estimation.result import Estimate
+from memtune.process import plain
+from memtune.process.channel import Handle
+from memtune.storage import epochs
+from memtune.tuning import attributes
 
 # The search sets a trial's status and id, and the others are sent in forms of their own.
 _NOT_NOTES = ("status", "trial_id", "metrics", "hyperparameters")
@@ -38,7 +40,7 @@ class Desk:
         self.declared: keras_tuner.HyperParameters | None = None
         self.parameters: int | None = None
         self.estimates: list[Estimate] = []
-        self.refused_by: Room | None = None
+        self.refused_by: Budget | None = None
         self.doorman: Callable[[], bool] = lambda: True
 
     def declare(self, config: dict[str, Any]) -> None:
@@ -49,10 +51,10 @@ class Desk:
         """Takes note of a model's size."""
         self.parameters = max(self.parameters or 0, parameters)
 
-    def foresee(self, room: Room, estimate: Estimate) -> None:
+    def foresee(self, room: Budget, estimate: Estimate) -> None:
         """Takes note of what a model is about to need."""
         self.estimates.append(estimate)
-        self.refused_by = room if room.refusal(estimate) else None
+        self.refused_by = room if estimate.why_too_large(room) else None
         if estimate.parameters:
             self.count(estimate.parameters)
 
@@ -72,7 +74,7 @@ class Desk:
         if not self._trial.metrics.exists(name):
             self._trial.metrics.register(name, direction)
         self._trial.metrics.update(name, value, step)
-        if upstream.is_worker() and name == self._tuner.oracle.objective.name:
+        if tuner_hooks.is_worker() and name == self._tuner.oracle.objective.name:
             self._tuner.oracle.update_trial(self._trial.trial_id, {name: value}, step)
 
     def set_trial(self, metrics: dict[str, Any], notes: dict[str, Any]) -> None:

@@ -5,27 +5,27 @@ import warnings
 
 import keras_tuner
 
-from memtune.budget import format_size
+from memtune.compat.tuner_hooks import Trial, TrialStatus
+from memtune.core.budget import Budget
+from memtune.core.result import TrialResult
+from memtune.core.units import format_size
 from memtune.errors import BudgetError
-from memtune.isolation.limits import Limits
-from memtune.records import Record
 from memtune.reporting import wording
-from memtune.tuning import grid
 from memtune.tuning.conductor import Conductor
-from memtune.tuning.objectives import MemoryObjective
 from memtune.tuning.options import Options
-from memtune.tuning.oracle import Oracle, has_infinite_score
-from memtune.tuning.upstream import Trial, TrialStatus
+from memtune.tuning.oracles import grid
+from memtune.tuning.oracles.base import Oracle, has_infinite_score
+from memtune.tuning.oracles.objectives import MemoryObjective
 
 
 def of_device(objective: keras_tuner.Objective, options: Options, conductor: Conductor) -> None:
     """Says where an argument means something other than its user may think, on this device."""
     peaks = objective.peaks if isinstance(objective, MemoryObjective) else []
-    if not conductor.has_cards:
-        budget = conductor.limits.ram_bytes
+    if not conductor.has_gpus:
+        budget = conductor.budget.ram_bytes
         if options.request.max_gpu and budget:
             amount = "" if options.on_cluster else f": {format_size(budget)} a trial"
-            _say(f"No GPU, so max_gpu_mb is held against host memory{amount}.")
+            _say(f"No GPU, so max_gpu_mb limits RAM instead{amount}.")
         elif "peak_gpu_mb" in peaks:
             _say("No GPU, so the objective is the peak of host memory.")
     if options.on_cluster and options.parallel == 1:
@@ -52,14 +52,14 @@ def after_search(oracle: Oracle) -> None:
     Raises:
         BudgetError: If the budget left it with no result at all.
     """
-    budget = _describe(oracle.memory_limits)
+    budget = _describe(oracle.memory_budget)
     budgeted = (record for record in oracle.memory_records.values() if record.budget_bytes)
     for line in wording.missing_predictions(budgeted):
         _say(f"{line} The budget is enforced all the same.")
     trials = [trial for key, trial in oracle.trials.items() if key not in oracle.lost_trials]
     failures = sum(trial.status == TrialStatus.FAILED for trial in trials)
     too_large = {
-        trial_id: oracle.memory_records.get(trial_id, Record())
+        trial_id: oracle.memory_records.get(trial_id, TrialResult())
         for trial_id, trial in oracle.trials.items()
         if trial.status in (TrialStatus.STOPPED, TrialStatus.COMPLETED)
     }
@@ -102,9 +102,9 @@ def _ran_out(oracle: Oracle, counted: int, trials: list[Trial]) -> str:
     return text
 
 
-def _describe(limits: Limits | None) -> str:
-    if limits is None:
+def _describe(budget: Budget | None) -> str:
+    if budget is None:
         return "the workers' budget"
-    budgets = (("max_gpu_mb", limits.gpu_bytes), (limits.ram_argument, limits.ram_bytes))
+    budgets = (("max_gpu_mb", budget.gpu_bytes), (budget.ram_argument, budget.ram_bytes))
     named = [f"{name} of {format_size(size)}" for name, size in budgets if size]
     return " and ".join(named) or "the memory that is free here"

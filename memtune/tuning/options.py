@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from memtune.arguments import (
+from memtune.core.arguments import (
     parse_choice,
     parse_count,
     parse_flag,
@@ -18,7 +18,7 @@ from memtune.arguments import (
     parse_seconds,
 )
 from memtune.errors import ArgumentError
-from memtune.isolation.limits import Request
+from memtune.executors.budget_request import BudgetRequest
 
 
 class Default(enum.Enum):
@@ -34,7 +34,7 @@ class Default(enum.Enum):
 class Options:
     """The checked values of those keywords."""
 
-    request: Request
+    request: BudgetRequest
     inline: bool
     predict: bool
     parallel: int | Literal["auto"]
@@ -54,14 +54,16 @@ class Options:
         keep_checkpoints: object,
         cluster: object,
         is_grid: bool,
-        **limits: Any,
+        **budget: Any,
     ) -> Self:
         """Checks the keywords.
 
         Raises:
             ArgumentError: Naming the argument and what it takes.
         """
-        request = Request.parse(seconds=parse_seconds("trial_timeout", trial_timeout), **limits)
+        request = BudgetRequest.parse(
+            seconds=parse_seconds("trial_timeout", trial_timeout), **budget
+        )
         inline = parse_choice("isolation", isolation, ("process", "inline")) == "inline"
         if inline and request.reserve:
             raise ArgumentError(
@@ -88,14 +90,14 @@ class Options:
         return cls(request, inline, predict, slots, most_pruned, kept, cluster is not None)
 
 
-def _check_cluster(cluster: object, request: Request, inline: bool) -> None:
+def _check_cluster(cluster: object, request: BudgetRequest, inline: bool) -> None:
     if not isinstance(cluster, str) or cluster != "ray":
         raise ArgumentError(f'cluster takes "ray" or None; got {cluster!r}.')
     if inline:
         raise ArgumentError('cluster="ray" needs isolation="process": its trials run elsewhere.')
     if request.gpus:
         raise ArgumentError(
-            'With cluster="ray", Ray chooses the cards. Leave gpus out, or pass [] for the CPU.'
+            'With cluster="ray", Ray chooses the GPUs. Leave gpus out, or pass [] for the CPU.'
         )
     if not importlib.util.find_spec("ray"):
         raise ArgumentError(

@@ -22,15 +22,15 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from memtune.compat.tuner_hooks import ExactValueHooks, Trial, TrialStatus
+from memtune.core.patching import patched
+from memtune.core.result import TrialResult
 from memtune.errors import ArgumentError, ProjectError
-from memtune.patching import patched
-from memtune.records import Record
-from memtune.tuning import edge, objectives, optuna_space
-from memtune.tuning.edge import Edge, Values
-from memtune.tuning.optuna_space import Dimension
-from memtune.tuning.oracle import Oracle
+from memtune.tuning.oracles import memory_model, objectives, optuna_space
+from memtune.tuning.oracles.base import Oracle
+from memtune.tuning.oracles.memory_model import MemoryModel, Values
+from memtune.tuning.oracles.optuna_space import Dimension
 from memtune.tuning.tuner import Tuner
-from memtune.tuning.upstream import ExactValueHooks, Trial, TrialStatus
 
 _TRIAL_ID = "memtune_trial_id"
 _TERMS = "memtune_terms"
@@ -87,8 +87,8 @@ class OptunaOracle(Oracle, ExactValueHooks):
             StudyDirection.MAXIMIZE if one else StudyDirection.MINIMIZE for one in is_maximum
         ]
         # What a study has been told cannot be revised, so other terms need another study.
-        limits = self.memory_limits
-        budgets = limits and [limits.device, limits.gpu_bytes, limits.ram_bytes]
+        budget = self.memory_budget
+        budgets = budget and [budget.device, budget.gpu_bytes, budget.ram_bytes]
         terms = [self._project_id, names, is_maximum, budgets]
         try:
             with _quietly():
@@ -149,7 +149,11 @@ class OptunaOracle(Oracle, ExactValueHooks):
             draws = self._draws(self.study.get_trials(deepcopy=False)[asked.number])
             roams = type(self.study.sampler).__name__.removesuffix("Sampler") in _ROAMING
             # One that the user has queued runs as it is.
-            values = next(draws) if is_queued else edge.choose(Edge.learn(self), draws, self, roams)
+            values = (
+                next(draws)
+                if is_queued
+                else memory_model.choose(MemoryModel.learn(self), draws, self, roams)
+            )
             values = spare if values is None and roams else values
             self._record_params(asked, next(draws) if values is None else values)
             if values is not None:
@@ -208,15 +212,15 @@ class OptunaOracle(Oracle, ExactValueHooks):
     def _result(self, trial: Trial) -> tuple[TrialState, list[float] | None]:
         if trial.status != TrialStatus.COMPLETED:
             return _STATES.get(trial.status, TrialState.FAIL), None
-        record = self.memory_records.get(trial.trial_id, Record())
+        record = self.memory_records.get(trial.trial_id, TrialResult())
         peaks = [objectives.peak_mb(name, record) for name in self.memory_objectives]
         figures = [trial.score] * self.needs_objective() + peaks
         return (TrialState.FAIL, None) if None in figures else (TrialState.COMPLETE, figures)
 
     def _tell(self, trial: Trial) -> None:
         state, figures = self._result(trial)
-        record = self.memory_records.get(trial.trial_id, Record())
-        excess = (edge.load_of(record, self.memory_limits) or 0) - 1
+        record = self.memory_records.get(trial.trial_id, TrialResult())
+        excess = (memory_model.load_of(record, self.memory_budget) or 0) - 1
         excess = max(excess, _LEAST_EXCESS) if state is TrialState.PRUNED else excess
         constraints = {_CONSTRAINT: excess} if self._is_constrained() else {}
         if asked := self._asked.pop(trial.trial_id, None):
@@ -240,8 +244,8 @@ class OptunaOracle(Oracle, ExactValueHooks):
         """Tells whether the study has a budget. `GPSampler` needs one answer for all its trials."""
         if earlier := _completed_here(self.study):
             return _CONSTRAINT in earlier[0].constraints
-        if limits := self.memory_limits:
-            return bool(limits.gpu_bytes or limits.ram_bytes)
+        if budget := self.memory_budget:
+            return bool(budget.gpu_bytes or budget.ram_bytes)
         return any(one.budget_bytes for one in self.memory_records.values())
 
     def _end(

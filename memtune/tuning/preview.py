@@ -9,16 +9,15 @@ from typing import Any
 import keras_tuner
 
 from memtune import backends
+from memtune.compat.tuner_hooks import TrialStatus
+from memtune.core.budget import Budget
+from memtune.core.patching import patched
+from memtune.core.result import TrialResult
 from memtune.estimation.calibration import Calibration
-from memtune.estimation.result import Room
-from memtune.isolation.limits import Limits
-from memtune.patching import patched
-from memtune.records import Record
 from memtune.reporting.preview import Candidate
-from memtune.tuning.adoption import adopt
 from memtune.tuning.attempt import Attempt
 from memtune.tuning.conductor import Conductor
-from memtune.tuning.upstream import TrialStatus
+from memtune.tuning.oracles.adoption import adopt
 
 
 def sample(
@@ -27,14 +26,14 @@ def sample(
     count: int,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-) -> tuple[list[Candidate], Room]:
+) -> tuple[list[Candidate], Budget]:
     """Returns some candidates that are drawn at random, and what one can have on this machine.
 
     Raises:
         Exception: What the first one raised, if all of them raised.
     """
     request, backend = conductor.options.request, backends.current()
-    limits = request.resolve(backend)
+    budget = request.resolve(backend)
     # The figures are for choosing a budget, so none cuts them short.
     whole = dataclasses.replace(request, max_gpu=None, max_ram=None, reserve=False).resolve(backend)
     calibration = Calibration(getattr(tuner.oracle, "memory_records", {}).values())
@@ -50,13 +49,13 @@ def sample(
             trial.status = TrialStatus.FAILED  # It has no score.
             tuner.oracle.end_trial(trial)
             candidates.append(
-                Candidate(trial.hyperparameters.values, record, _fits(record, limits))
+                Candidate(trial.hyperparameters.values, record, _fits(record, budget))
             )
             if outcome.error and not record.is_pruned:
                 errors.append(outcome.error)
     if errors and len(errors) == len(candidates):
         raise errors[0]
-    return candidates, Room.under(limits)
+    return candidates, budget
 
 
 @contextlib.contextmanager
@@ -79,10 +78,9 @@ def _in_scratch_project(tuner: keras_tuner.Tuner, count: int) -> Iterator[None]:
             yield
 
 
-def _fits(record: Record, limits: Limits) -> bool | None:
+def _fits(record: TrialResult, budget: Budget) -> bool | None:
     if record.is_pruned:
         return False
     if record.model_predicted_bytes is None:
         return None
-    is_over_ram = (record.predicted_ram_bytes or 0) > (limits.ram_bytes or float("inf"))
-    return record.model_predicted_bytes <= Room.under(limits).model_bytes and not is_over_ram
+    return budget.fits(model=record.model_predicted_bytes, ram=record.predicted_ram_bytes)

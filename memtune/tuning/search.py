@@ -13,14 +13,14 @@ from typing import Any
 
 import keras_tuner
 
-from memtune.isolation.verdict import RUNS_AGAIN_RESERVED
+from memtune.compat.tuner_hooks import Trial, TrialStatus
+from memtune.core.result import Reason, TrialResult
+from memtune.executors.admission import Admission
+from memtune.executors.diagnosis import RUNS_AGAIN_RESERVED
+from memtune.executors.scheduler import Ticket
 from memtune.meters.machine import usable_cores
-from memtune.records import Reason, Record
-from memtune.tuning.admission import Admission
 from memtune.tuning.attempt import Attempt
 from memtune.tuning.conductor import Conductor
-from memtune.tuning.scheduler import Ticket
-from memtune.tuning.upstream import Trial, TrialStatus
 
 # What a neighbour gets to finish in, before a trial that it crowded out runs once more.
 _NEIGHBOUR_SECONDS = 2.0
@@ -67,8 +67,8 @@ class Search:
         self._slots = [_Slot(name) for name in names]
         self._admission = None
         if slots > 1 and conductor.trains_here:
-            limits = dataclasses.replace(conductor.limits, threads=max(1, usable_cores() // slots))
-            self._admission = Admission(limits, slots, tuner.distribution_strategy is not None)
+            budget = dataclasses.replace(conductor.budget, threads=max(1, usable_cores() // slots))
+            self._admission = Admission(budget, slots, tuner.distribution_strategy is not None)
 
     def run(self) -> None:
         """Runs trials until the oracle has no more."""
@@ -104,13 +104,13 @@ class Search:
             self._tuner.on_trial_begin(trial)
             slot.trial, slot.is_second_try, slot.reserves = trial, False, False
             records = getattr(self._tuner.oracle, "memory_records", {})
-            deaths = records.get(trial.trial_id, Record()).unfinished_runs
+            deaths = records.get(trial.trial_id, TrialResult()).unfinished_runs
             is_suspect = deaths >= _SUSPECT_RUNS
-            self._queue(slot, own_card=is_suspect, own_host=is_suspect)
+            self._queue(slot, own_gpu=is_suspect, own_host=is_suspect)
 
-    def _queue(self, slot: _Slot, own_card: bool, own_host: bool) -> None:
+    def _queue(self, slot: _Slot, own_gpu: bool, own_host: bool) -> None:
         if self._admission:
-            slot.ticket = self._admission.enter(own_card, own_host, slot.reserves)
+            slot.ticket = self._admission.enter(own_gpu, own_host, slot.reserves)
 
     def _admit(self) -> None:
         if not self._admission:
@@ -130,12 +130,12 @@ class Search:
             return
         if ticket and ticket.wanted is not None:
             return
-        limits = admission.limits_for(ticket) if admission and ticket else self._conductor.limits
-        limits = limits.reserving() if slot.reserves else limits
-        attempt = slot.attempt = Attempt(self._tuner, trial, limits, self._conductor.calibration)
+        budget = admission.budget_for(ticket) if admission and ticket else self._conductor.budget
+        budget = dataclasses.replace(budget, reserve=True) if slot.reserves else budget
+        attempt = slot.attempt = Attempt(self._tuner, trial, budget, self._conductor.calibration)
         if admission and ticket:
             attempt.desk.doorman = _Doorman(admission, attempt, ticket).may_go_on
-        self._conductor.start(self._tuner, attempt, in_company=bool(ticket), **self._arguments)
+        self._conductor.start(self._tuner, attempt, is_parallel=bool(ticket), **self._arguments)
 
     def _end(self, slot: _Slot) -> None:
         attempt, ticket = slot.attempt, slot.ticket
@@ -145,13 +145,13 @@ class Search:
         slot.attempt = slot.ticket = None
         if self._admission and ticket:
             self._admission.leave(ticket, record)
-        in_company = bool(ticket and ticket.had_company)
-        was_crowded = record.crowded_out or (in_company and record.reason is Reason.OUT_OF_MEMORY)
+        is_parallel = bool(ticket and ticket.ran_beside_others)
+        was_crowded = record.crowded_out or (is_parallel and record.reason is Reason.OUT_OF_MEMORY)
         if was_crowded and not slot.is_second_try:
             attempt.abandon()
             slot.is_second_try = True
-            slot.start_at = time.monotonic() + _NEIGHBOUR_SECONDS * (not in_company)
-            self._queue(slot, own_card=True, own_host=not outcome.card_ran_out)
+            slot.start_at = time.monotonic() + _NEIGHBOUR_SECONDS * (not is_parallel)
+            self._queue(slot, own_gpu=True, own_host=not outcome.gpu_ran_out)
             return
         # The caller's own allocator has started, and cannot be made to reserve.
         if outcome.may_fit_reserved and not self._conductor.runner.in_caller:
@@ -159,7 +159,7 @@ class Search:
             slot.reserves = True
             trial_id = attempt.trial.trial_id
             print(f"memtune: Trial {trial_id} {RUNS_AGAIN_RESERVED}", file=sys.stderr)
-            self._queue(slot, own_card=slot.is_second_try, own_host=False)
+            self._queue(slot, own_gpu=slot.is_second_try, own_host=False)
             return
         attempt.conclude(record, outcome.error)
         slot.trial = None
@@ -179,7 +179,7 @@ class _Doorman:
         attempt = self._attempt
         if self._estimates_seen != len(attempt.desk.estimates):
             self._estimates_seen = len(attempt.desk.estimates)
-            self._admission.ask(self._ticket, attempt.foreseen(attempt.limits.blank_record()))
+            self._admission.ask(self._ticket, attempt.foreseen(attempt.budget.blank_result()))
         is_waiting = self._ticket.wanted is not None
         if attempt.run:
             attempt.run.pause_clock("there is no room", is_waiting)

@@ -1,31 +1,30 @@
 """Choosing among finished trials, by score and by memory."""
 
-import math
 import statistics
 
 from memtune import backends
-from memtune.budget import format_size
+from memtune.compat.tuner_hooks import Trial, TrialStatus
+from memtune.core.budget import Budget
+from memtune.core.result import TrialResult
+from memtune.core.units import format_size
 from memtune.errors import BudgetError
-from memtune.isolation.limits import Request
-from memtune.meters.machine import Machine
-from memtune.records import Record
+from memtune.executors.budget_request import BudgetRequest
 from memtune.reporting import table
-from memtune.tuning import objectives
-from memtune.tuning.oracle import Oracle
-from memtune.tuning.upstream import Trial, TrialStatus
+from memtune.tuning.oracles import objectives
+from memtune.tuning.oracles.base import Oracle
 
 
-def _measured(oracle: Oracle) -> list[tuple[Trial, Record]]:
+def _measured(oracle: Oracle) -> list[tuple[Trial, TrialResult]]:
     """Returns the completed trials within the budget, best first, if their peaks can be compared.
 
     Those are the trials of one device: this machine's, or failing that any, with the most trials.
     """
     ranked = oracle.get_best_trials(len(oracle.trials))
-    pairs = [(trial, oracle.memory_records.get(trial.trial_id, Record())) for trial in ranked]
+    pairs = [(trial, oracle.memory_records.get(trial.trial_id, TrialResult())) for trial in ranked]
     pairs = [pair for pair in pairs if pair[0].status == TrialStatus.COMPLETED and pair[1].device]
-    limits = oracle.memory_limits
+    budget = oracle.memory_budget
     devices = [record.device for _, record in pairs]
-    here = [device for device in devices if limits and limits.for_device(device)]
+    here = [device for device in devices if budget and budget.for_device(device)]
     chosen = statistics.mode(here or devices or [None])
     return [(trial, record) for trial, record in pairs if record.device == chosen]
 
@@ -49,17 +48,17 @@ def best_within(oracle: Oracle, count: int, max_gpu_mb: object, max_ram_mb: obje
         ArgumentError: If a budget cannot be read.
         BudgetError: If no trial is within them.
     """
-    request = Request.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb)
+    request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb)
     if not (request.max_gpu or request.max_ram):
         return oracle.get_best_trials(count)
-    limits = Request(request.max_gpu).resolve(backends.current())
-    on_card = limits.gpu_bytes or limits.ram_bytes or math.inf
-    on_host = request.max_ram.bytes_of(Machine().total_bytes) if request.max_ram else math.inf
+    for_model = BudgetRequest(request.max_gpu).resolve(backends.current())
+    for_ram = BudgetRequest(max_ram=request.max_ram, gpus=()).resolve(None)
     measured = _measured(oracle)
     within = [
         trial
         for trial, record in measured
-        if _size(record.model_peak_bytes) <= on_card and _size(record.peak_ram_bytes) <= on_host
+        if (not request.max_gpu or _fits(for_model, record.model_peak_bytes))
+        and (not request.max_ram or _fits(for_ram, record.peak_ram_bytes))
     ]
     if within:
         return within[:count]
@@ -71,5 +70,6 @@ def best_within(oracle: Oracle, count: int, max_gpu_mb: object, max_ram_mb: obje
     )
 
 
-def _size(peak: int | None) -> float:
-    return math.inf if peak is None else peak
+def _fits(budget: Budget, peak: int | None) -> bool:
+    """The budget has one limit, of the GPU or of host memory."""
+    return peak is not None and budget.fits(gpus=[peak], ram=peak)

@@ -10,22 +10,23 @@ from typing import TYPE_CHECKING, Any, Literal
 import keras_tuner
 import pandas as pd
 
-from memtune import files, lock, records
-from memtune.arguments import parse_count
-from memtune.backends import keras_state
+from memtune.compat import keras_state, tuner_hooks
+from memtune.compat.tuner_hooks import Trial, TunerHooks
+from memtune.core.arguments import parse_count
+from memtune.core.patching import patched
 from memtune.errors import MissingFileError, ProjectError
-from memtune.isolation import independent
-from memtune.patching import patched
 from memtune.reporting import epochs, summary, table
 from memtune.reporting import preview as preview_table
 from memtune.reporting.project import Objective
 from memtune.reporting.view import View
-from memtune.tuning import notices, objectives, preview, storage, trade_off, upstream
-from memtune.tuning.adoption import adopt
+from memtune.serialize import independent
+from memtune.storage import files, lock, records
+from memtune.tuning import notices, preview, trade_off
 from memtune.tuning.conductor import Conductor
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
+from memtune.tuning.oracles import objectives, storage
+from memtune.tuning.oracles.adoption import adopt
 from memtune.tuning.search import Search
-from memtune.tuning.upstream import Trial, TunerHooks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,10 +48,10 @@ class Tuner(TunerHooks):
 
     Args:
         max_gpu_mb: A trial's hard limit on each GPU that it uses: a number of MiB, or text such as
-            "4GB", "1.5 GiB" or "46%". Without a GPU it is held against host memory.
+            "4GB", "1.5 GiB" or "46%". Without a GPU it limits RAM instead.
         max_ram_mb: A trial's budget of host memory, written the same ways.
         allocation: "growth" takes GPU memory as needed; "reserve" takes the whole limit at once.
-        gpus: The cards that trials may use, by index or UUID; by default all the visible ones.
+        gpus: The GPUs that trials may use, by index or UUID; by default all the visible ones.
         isolation: "process" for a fresh process per trial, or "inline" for the caller's own.
         predict: Whether to estimate each candidate first, and prune those that cannot fit.
         max_consecutive_pruned_trials: How many pruned trials in a row end the search, or `None`.
@@ -100,13 +101,13 @@ class Tuner(TunerHooks):
         self._conductor = Conductor(options)
         if isinstance(stock["oracle"], keras_tuner.Oracle):
             adopt(stock["oracle"])
-            self._tell_limits(stock["oracle"])
+            self._tell_budget(stock["oracle"])
         # A worker's directory is its chief's.
-        self._starts_afresh = bool(stock.get("overwrite")) and not upstream.is_worker()
+        self._starts_afresh = bool(stock.get("overwrite")) and not tuner_hooks.is_worker()
         if self._starts_afresh and lock.is_searching(path):
             raise lock.in_use(path)
         try:
-            with upstream.deleting_nothing():  # Until the new search is known to be sound.
+            with tuner_hooks.deleting_nothing():  # Until the new search is known to be sound.
                 super().__init__(**stock)
             if self._starts_afresh:
                 lock.empty_project(path)
@@ -132,13 +133,13 @@ class Tuner(TunerHooks):
         self.seed = for_oracle.get("seed")
         return for_oracle, given
 
-    def _tell_limits(self, oracle: Any) -> None:
-        oracle.memory_limits = self._conductor.limits if self._conductor.trains_here else None
+    def _tell_budget(self, oracle: Any) -> None:
+        oracle.memory_budget = self._conductor.budget if self._conductor.trains_here else None
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
         exists = self._look_at_project() or records.has_lost_oracle(self.project_dir)
-        if exists and not self._starts_afresh and not upstream.is_worker():
+        if exists and not self._starts_afresh and not tuner_hooks.is_worker():
             self.oracle.reload()
         elif self.hypermodel is not None:
             self._conductor.explore_space(self)
@@ -159,28 +160,30 @@ class Tuner(TunerHooks):
         """
         options = self._conductor.options
         with contextlib.closing(self._conductor), self._holding_project(options):
-            if not upstream.is_chief() and (upstream.is_worker() or self.oracle.has_work_left):
+            if not tuner_hooks.is_chief() and (
+                tuner_hooks.is_worker() or self.oracle.has_work_left
+            ):
                 self._conductor.check(self, fit_args, fit_kwargs)
                 notices.of_device(self.oracle.objective, options, self._conductor)
             notices.of_objective(self.oracle.objective)
-            if upstream.is_chief():
+            if tuner_hooks.is_chief():
                 super().search(*fit_args, **fit_kwargs)
             else:
                 self._run_trials(fit_args, fit_kwargs)
-        if not upstream.is_worker():
+        if not tuner_hooks.is_worker():
             notices.after_search(self.oracle)
 
     @contextlib.contextmanager
     def _holding_project(self, options: Options) -> Iterator[None]:
         self._conductor.look_at_machine()
-        if upstream.is_worker():
+        if tuner_hooks.is_worker():
             yield
             return
         with lock.searching(self.project_dir):
             # Another tuner has searched here since, or this one was interrupted.
             if self._look_at_project() not in (self._last_seen, None):
                 self.oracle.reload()
-            self._tell_limits(self.oracle)
+            self._tell_budget(self.oracle)
             self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
             self.save()
             self._last_seen = self._look_at_project()
@@ -191,7 +194,7 @@ class Tuner(TunerHooks):
 
     def _run_trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         slots = self._conductor.count_slots(self)
-        if upstream.is_worker():  # The oracle is its chief's.
+        if tuner_hooks.is_worker():  # The oracle is its chief's.
             self._conductor.remember(())
         else:
             self._conductor.remember(self.oracle.memory_records.values())
@@ -219,8 +222,8 @@ class Tuner(TunerHooks):
         """
         count = parse_count("num_samples", num_samples)
         with contextlib.closing(self._conductor):
-            candidates, room = preview.sample(self, self._conductor, count, fit_args, fit_kwargs)
-        preview_table.show(candidates, room)
+            candidates, budget = preview.sample(self, self._conductor, count, fit_args, fit_kwargs)
+        preview_table.show(candidates, budget)
         return preview_table.as_table(candidates)
 
     def memory_table(self) -> pd.DataFrame:
@@ -236,7 +239,7 @@ class Tuner(TunerHooks):
 
     def memory_summary(self) -> None:
         """Prints each trial's peak against the budget."""
-        best_id = None if upstream.is_worker() else self.oracle.best_trial_id
+        best_id = None if tuner_hooks.is_worker() else self.oracle.best_trial_id
         trials = records.read_trials(self.project_dir)
         summary.print_summary(trials, self.oracle.objective.name, best_id)
 
@@ -291,14 +294,14 @@ class Tuner(TunerHooks):
         try:
             with (
                 keras_state.preserved(),
-                upstream.naming_damaged_checkpoints(),
+                tuner_hooks.naming_damaged_checkpoints(),
                 self._building_independently(),
             ):
                 return super().load_model(trial)
         except MissingFileError as error:
             if (
                 not kept
-                or Path(self.get_trial_dir(trial.trial_id), upstream.CHECKPOINT_FILE).exists()
+                or Path(self.get_trial_dir(trial.trial_id), tuner_hooks.CHECKPOINT_FILE).exists()
             ):
                 raise
             raise ProjectError(
@@ -315,16 +318,16 @@ class Tuner(TunerHooks):
 
     def save(self) -> None:
         """Saves the tuner and its oracle to the project's directory."""
-        if not upstream.is_worker():
+        if not tuner_hooks.is_worker():
             self.oracle.save()
-        files.write_json(upstream.tuner_file(self), self.get_state())
+        files.write_json(tuner_hooks.tuner_file(self), self.get_state())
 
     def reload(self) -> None:
         """Reloads the tuner and its oracle from the project's directory."""
-        if not upstream.is_worker():
+        if not tuner_hooks.is_worker():
             self.oracle.reload()
         remedy = "Delete it: the trials and the oracle's state are in other files."
-        with files.reading_json(upstream.tuner_file(self), remedy) as state:
+        with files.reading_json(tuner_hooks.tuner_file(self), remedy) as state:
             self.set_state(state)
 
 

@@ -1,1 +1,1 @@
-"""What takes the place of an NVIDIA card on a machine without one."""
+"""What takes the place of an NVIDIA GPU on a machine without one."""

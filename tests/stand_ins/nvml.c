@@ -1,7 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1, under the real pynvml binding.
  *
  * Every call reads the file that STAND_IN_NVML names, whose lines are
- *     card UUID NAME TOTAL_BYTES      (0 bytes: the driver does not tell)
+ *     gpu UUID NAME TOTAL_BYTES      (0 bytes: the driver does not tell)
  *     process CARD PID BYTES SHOWN_PID SHOWN_BYTES
  * A process holds BYTES while PID lives, and is listed as SHOWN_PID with SHOWN_BYTES, where -1 is
  * NVML's "not available". Without the file, the driver is not loaded.
@@ -21,71 +21,71 @@ typedef struct {
     long long total, used;
     unsigned count;
     Process processes[MOST];
-} Card;
+} Gpu;
 
-/* Fills in the card with a handle (its index plus one). Returns the number of cards, or -1. */
-static int load(long handle, Card *card) {
+/* Fills in the GPU with a handle (its index plus one). Returns the number of GPUs, or -1. */
+static int load(long handle, Gpu *gpu) {
     const char *path = getenv("STAND_IN_NVML");
     FILE *file = path ? fopen(path, "r") : NULL;
     if (!file) return -1;
-    memset(card, 0, sizeof *card);
+    memset(gpu, 0, sizeof *gpu);
     char line[512];
-    int cards = 0, index, pid, shown_pid;
+    int gpus = 0, index, pid, shown_pid;
     long long bytes, shown_bytes;
     while (fgets(line, sizeof line, file)) {
-        if (!strncmp(line, "card", 4) && ++cards == handle) {
-            sscanf(line, "card %95s %95s %lld", card->uuid, card->name, &card->total);
+        if (!strncmp(line, "gpu", 3) && ++gpus == handle) {
+            sscanf(line, "gpu %95s %95s %lld", gpu->uuid, gpu->name, &gpu->total);
         } else if (sscanf(line, "process %d %d %lld %d %lld", &index, &pid, &bytes, &shown_pid,
                           &shown_bytes) == 5 &&
-                   index + 1 == handle && card->count < MOST && kill(pid, 0) == 0) {
-            card->used += bytes;
-            card->processes[card->count++] = (Process){shown_pid, shown_bytes, 0, 0};
+                   index + 1 == handle && gpu->count < MOST && kill(pid, 0) == 0) {
+            gpu->used += bytes;
+            gpu->processes[gpu->count++] = (Process){shown_pid, shown_bytes, 0, 0};
         }
     }
     fclose(file);
-    return cards;
+    return gpus;
 }
 
-#define LOAD(handle) Card card; int cards = load(handle, &card); if (cards < 0) return NO_DRIVER
+#define LOAD(handle) Gpu gpu; int gpus = load(handle, &gpu); if (gpus < 0) return NO_DRIVER
 
 int nvmlInitWithFlags(unsigned flags) { LOAD(0); return SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
-int nvmlDeviceGetCount_v2(unsigned *count) { LOAD(0); *count = cards; return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { LOAD(0); *count = gpus; return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = index + 1; return SUCCESS; }
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
     for (*handle = 1;; ++*handle) {
         LOAD(*handle);
-        if (*handle > cards) return NOT_FOUND;
-        if (!strcmp(card.uuid, uuid)) return SUCCESS;
+        if (*handle > gpus) return NOT_FOUND;
+        if (!strcmp(gpu.uuid, uuid)) return SUCCESS;
     }
 }
 
 int nvmlDeviceGetUUID(long handle, char *text, unsigned size) {
     LOAD(handle);
-    snprintf(text, size, "%s", card.uuid);
+    snprintf(text, size, "%s", gpu.uuid);
     return SUCCESS;
 }
 
 int nvmlDeviceGetName(long handle, char *text, unsigned size) {
     LOAD(handle);
-    snprintf(text, size, "%s", card.name);
+    snprintf(text, size, "%s", gpu.name);
     return SUCCESS;
 }
 
 int nvmlDeviceGetMemoryInfo(long handle, Memory *memory) {
     LOAD(handle);
-    if (!card.total) return NOT_SUPPORTED;
-    *memory = (Memory){card.total, card.total - card.used, card.used};
+    if (!gpu.total) return NOT_SUPPORTED;
+    *memory = (Memory){gpu.total, gpu.total - gpu.used, gpu.used};
     return SUCCESS;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, Process *processes) {
     LOAD(handle);
     unsigned room = *count;
-    *count = card.count;
-    if (card.count > room) return INSUFFICIENT_SIZE;
-    if (card.count) memcpy(processes, card.processes, card.count * sizeof *processes);
+    *count = gpu.count;
+    if (gpu.count > room) return INSUFFICIENT_SIZE;
+    if (gpu.count) memcpy(processes, gpu.processes, gpu.count * sizeof *processes);
     return SUCCESS;
 }

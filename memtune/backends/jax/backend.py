@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 
-from memtune.backends.base import Backend, Gpus, Tracer
-from memtune.backends.jax import upstream
-from memtune.importing import Around
-from memtune.meters.nesting import CardUse
+from memtune.backends.base import Backend, Tracer
+from memtune.compat import jax_hooks
+from memtune.core.budget import Budget
+from memtune.core.importing import Around
+from memtune.errors import DeviceError
+from memtune.meters.nesting import GpuUse
 
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # These say where the caller computes. A trial is told that by its limits.
@@ -26,10 +28,10 @@ class Jax(Backend):
     rounds_peaks_up = True
 
     def has_started(self) -> bool:
-        return upstream.has_started()
+        return jax_hooks.has_started()
 
     def around_start(self, around: Around) -> None:
-        upstream.around_start(around)
+        jax_hooks.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
         platforms = jax.config.values["jax_platforms"] or jax.config.values.get("jax_platform_name")
@@ -54,35 +56,35 @@ class Jax(Backend):
         if settings["threads"]:
             os.environ.setdefault("PJRT_NPROC", str(settings["threads"]))
 
-    def limit(self, gpus: Gpus) -> None:
-        if not gpus.cards:
-            if gpus.are_hidden:
+    def limit(self, budget: Budget) -> None:
+        if not budget.gpus:
+            if budget.hides_gpus:
                 jax.config.update("jax_platforms", "cpu")
             return
         if self.visible_gpus() == []:  # That was the choice of a caller on another machine.
             jax.config.update("jax_platforms", None)
-        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus.indices)))
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true" if gpus.reserve else "false"
-        if gpus.limit_bytes:
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, budget.gpu_indices)))
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true" if budget.reserve else "false"
+        if budget.gpu_limits:
             # The other allocators take a limit as a hint, or ignore it. Two fractions are an error.
             for name in ("XLA_PYTHON_CLIENT_ALLOCATOR", _OLD_FRACTION):
                 os.environ.pop(name, None)
-            os.environ[_FRACTION] = repr(min(gpus.shares()))  # There is one for all the cards.
+            os.environ[_FRACTION] = repr(min(_shares(budget)))  # There is one for all the GPUs.
         elif _OLD_FRACTION not in os.environ:
             # Or it would end at three quarters. The CUDA libraries need a part of what is left.
-            os.environ.setdefault(_FRACTION, "0.9" if gpus.reserve else "1.0")
+            os.environ.setdefault(_FRACTION, "0.9" if budget.reserve else "1.0")
 
     def _run_first_operation(self) -> int:
         [device] = (jax.numpy.zeros(1) + 1).block_until_ready().devices()
-        return len(_cards()) if device.platform == "gpu" else 0
+        return len(_gpus()) if device.platform == "gpu" else 0
 
     def _accelerator(self) -> str | None:
         [device] = jax.numpy.zeros(1).devices()
         return None if device.platform == "cpu" else str(device.device_kind)
 
-    def gpu_use(self) -> list[CardUse]:
-        statistics = [card.memory_stats() for card in _cards()] if self.has_started() else []
-        return [CardUse(one["bytes_in_use"], one["peak_bytes_in_use"]) for one in statistics if one]
+    def gpu_use(self) -> list[GpuUse]:
+        statistics = [gpu.memory_stats() for gpu in _gpus()] if self.has_started() else []
+        return [GpuUse(one["bytes_in_use"], one["peak_bytes_in_use"]) for one in statistics if one]
 
     def reset_gpu_peaks(self) -> None:
         """JAX cannot."""
@@ -99,5 +101,16 @@ class Jax(Backend):
         return StepTracer(before_allocating, need_values)
 
 
-def _cards() -> list[Any]:
+def _shares(budget: Budget) -> list[float]:
+    """Returns each limit as a share of its GPU."""
+    sizes = [gpu.total_bytes for gpu in budget.gpus if gpu.total_bytes]
+    if len(sizes) < len(budget.gpus):
+        raise DeviceError(
+            "JAX takes its limit as a share of the GPU, and the driver does not tell the GPU's "
+            "size. Leave max_gpu_mb out."
+        )
+    return [min(1.0, limit / size) for limit, size in zip(budget.gpu_limits, sizes, strict=True)]
+
+
+def _gpus() -> list[Any]:
     return [device for device in jax.local_devices() if device.platform == "gpu"]

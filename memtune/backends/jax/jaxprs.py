@@ -1,7 +1,7 @@
 """Reading a jaxpr into operations and buffers.
 
 XLA will rewrite it, and is asked for the total. This reading is what names the layers and tensors
-that cost most, and what answers for a card that is not there.
+that cost most, and what answers for a GPU that is not there.
 """
 
 import math

@@ -13,7 +13,7 @@ from memtune.backends.dataflow import Runtime, Step, Untraceable
 from memtune.backends.deferral import Deferred, DeferredWeights, build_for
 from memtune.backends.jax import jaxprs
 from memtune.backends.keras_weights import outer_layers
-from memtune.patching import patched
+from memtune.core.patching import patched
 
 
 class _Abstract(Deferred):

@@ -1,1 +1,1 @@
-"""The TensorFlow back end. Nothing outside this package imports TensorFlow."""
+"""The TensorFlow backend. Nothing outside this package imports TensorFlow."""

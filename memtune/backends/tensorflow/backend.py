@@ -9,12 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from memtune.backends.base import Backend, Gpus, Tracer
-from memtune.backends.tensorflow import upstream
-from memtune.budget import MIB
-from memtune.importing import Around
-from memtune.meters.nesting import CardUse
-from memtune.patching import patched
+from memtune.backends.base import Backend, Tracer
+from memtune.compat import tf_hooks
+from memtune.core.budget import Budget
+from memtune.core.importing import Around
+from memtune.core.patching import patched
+from memtune.core.units import MIB
+from memtune.meters.nesting import GpuUse
 
 # tf.data loads these on first use, which would be once in every trial.
 _LAZY_MODULES = ("concatenate_op", "flat_map_op", "from_tensors_op", "range_op", "zip_op")
@@ -29,32 +30,32 @@ class TensorFlow(Backend):
     array_copies = 2  # One is certain. It usually makes a second as it starts to iterate.
 
     def warm_up(self) -> None:
-        upstream.keep_autograph_in_memory()
-        upstream.check_types_quickly()
-        upstream.register_kernels()
+        tf_hooks.keep_autograph_in_memory()
+        tf_hooks.check_types_quickly()
+        tf_hooks.register_kernels()
         self.tracer(lambda: None, need_values=True)
         for name in _LAZY_MODULES:
             with contextlib.suppress(ImportError):
                 importlib.import_module(f"tensorflow.python.data.ops.{name}")
 
     def has_started(self) -> bool:
-        return upstream.has_started()
+        return tf_hooks.has_started()
 
     def around_start(self, around: Around) -> None:
-        upstream.around_start(around)
+        tf_hooks.around_start(around)
 
     def has_touched_driver(self) -> bool:
-        return upstream.has_listed_devices() or super().has_touched_driver()
+        return tf_hooks.has_listed_devices() or super().has_touched_driver()
 
     def visible_gpus(self) -> list[int] | None:
-        if not upstream.has_listed_devices():
+        if not tf_hooks.has_listed_devices():
             return None
         physical = tf.config.list_physical_devices("GPU")
         visible = tf.config.get_visible_devices("GPU")
         return None if visible == physical else [physical.index(gpu) for gpu in visible]
 
     def settings(self, threads: int | None) -> dict[str, Any]:
-        private = upstream.private_settings()
+        private = tf_hooks.private_settings()
         if (
             threads
             and not private["intra_op_threads"]
@@ -71,7 +72,7 @@ class TensorFlow(Backend):
         }
 
     def _count_logical_cpus(self) -> int:
-        if not upstream.has_listed_devices():
+        if not tf_hooks.has_listed_devices():
             return 1
         cpu = tf.config.list_physical_devices("CPU")[0]
         return len(tf.config.get_logical_device_configuration(cpu) or [cpu])
@@ -79,7 +80,7 @@ class TensorFlow(Backend):
     def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         tf.config.experimental.enable_tensor_float_32_execution(settings["tensor_float_32"])
         tf.config.run_functions_eagerly(settings["eager_functions"])
-        upstream.apply_private_settings(settings)
+        tf_hooks.apply_private_settings(settings)
         if settings["seeded"]:  # A global seed also changes how unseeded operations behave.
             tf.random.set_seed(seed)
         if settings["hides_gpus"]:
@@ -90,22 +91,22 @@ class TensorFlow(Backend):
                 [tf.config.LogicalDeviceConfiguration()] * settings["logical_cpus"],
             )
 
-    def limit(self, gpus: Gpus) -> None:
+    def limit(self, budget: Budget) -> None:
         # `set_memory_growth` and a limit exclude each other, but this variable goes with either.
-        os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "false" if gpus.reserve else "true"
-        if gpus.limit_bytes:
+        os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "false" if budget.reserve else "true"
+        if budget.gpu_limits:
             # The other allocators take a limit as a hint, or ignore it.
             os.environ.pop("TF_GPU_ALLOCATOR", None)
         physical = tf.config.list_physical_devices("GPU")
-        if not gpus.cards:  # Apple's and AMD's are of the type "GPU" too, and Intel's of another.
-            for kind in _accelerator_kinds() if gpus.are_hidden else ():
+        if not budget.gpus:  # Apple's and AMD's are of the type "GPU" too, and Intel's of another.
+            for kind in _accelerator_kinds() if budget.hides_gpus else ():
                 tf.config.set_visible_devices([], kind)
             return
-        upstream.stop_rounding_up()
-        chosen = [physical[index] for index in gpus.indices if index < len(physical)]
-        self.check_usable(len(chosen), gpus)
+        tf_hooks.stop_rounding_up()
+        chosen = [physical[index] for index in budget.gpu_indices if index < len(physical)]
+        self.check_usable(len(chosen), budget)
         tf.config.set_visible_devices(chosen, "GPU")
-        for device, limit in zip(chosen, gpus.limit_bytes, strict=False):
+        for device, limit in zip(chosen, budget.gpu_limits, strict=False):
             if own := tf.config.get_logical_device_configuration(device):
                 if sum(one.memory_limit for one in own) * MIB <= limit:
                     continue
@@ -122,21 +123,21 @@ class TensorFlow(Backend):
     def _accelerator(self) -> str | None:
         return " and ".join(f"its {kind} device" for kind in _accelerator_kinds()) or None
 
-    def _cards(self) -> list[str]:
-        cards = tf.config.list_logical_devices("GPU") if self.has_started() else []
-        return [card.name for card in cards]
+    def _gpus(self) -> list[str]:
+        gpus = tf.config.list_logical_devices("GPU") if self.has_started() else []
+        return [gpu.name for gpu in gpus]
 
-    def gpu_use(self) -> list[CardUse]:
+    def gpu_use(self) -> list[GpuUse]:
         try:
-            statistics = list(map(tf.config.experimental.get_memory_info, self._cards()))
+            statistics = list(map(tf.config.experimental.get_memory_info, self._gpus()))
         except ValueError:  # The allocator of a plug-in's device need not keep any.
             return []
-        return [CardUse(one["current"], one["peak"]) for one in statistics]
+        return [GpuUse(one["current"], one["peak"]) for one in statistics]
 
     def reset_gpu_peaks(self) -> None:
-        for card in self._cards():
+        for gpu in self._gpus():
             with contextlib.suppress(ValueError, tf.errors.OpError):
-                tf.config.experimental.reset_memory_stats(card)
+                tf.config.experimental.reset_memory_stats(gpu)
 
     def drop_caches(self) -> None:
         """TensorFlow's allocators keep what they have had."""

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from memtune.backends.dataflow import Buffer, Operation, Untraceable
-from memtune.backends.tensorflow import kernels, upstream
+from memtune.backends.tensorflow import kernels
 from memtune.backends.tensorflow.sizes import likely_size, scratch_of, size_of
+from memtune.compat import tf_hooks
 
 # Tensors below this size decide nothing, and most tensors are below it.
 _SMALL_BYTES = 4096
@@ -94,7 +95,7 @@ class _Reader:
         self._rows = rows
         self._prefix = prefix
         self._is_certain = True
-        self._is_eigen = upstream.convolves_with_eigen()
+        self._is_eigen = tf_hooks.convolves_with_eigen()
         self._effects: list[Operation] = []
         self._seen: dict[Any, list[_Value]] = {}
 
@@ -103,7 +104,7 @@ class _Reader:
         done: dict[str, list[_Value]] = {}
         for placeholder, value in zip(graph.inputs, arguments, strict=False):
             done[placeholder.op.name] = [value]
-        for op in upstream.in_order(graph):
+        for op in tf_hooks.in_order(graph):
             self.traced += 1
             if op.name not in done:
                 inputs = [done[one.op.name][one.value_index] for one in op.inputs]
@@ -135,11 +136,11 @@ class _Reader:
             return inputs
         if not waits and viewed is not None and op.inputs[viewed].shape == op.outputs[0].shape:
             return [inputs[viewed]] * len(sizes)
-        is_stateful = upstream.is_stateful(op)
+        is_stateful = tf_hooks.is_stateful(op)
         key = None
         if not is_stateful and any(size and size >= _SMALL_BYTES for size in sizes):
             operands = tuple(map(self._identify, op.inputs, inputs))
-            key = kind, operands, tuple(waits), upstream.attributes(op)
+            key = kind, operands, tuple(waits), tf_hooks.attributes(op)
             if key in self._seen and inputs:
                 return self._seen[key]
         after = [value.source for value in (*inputs, *waits) if value.source]
@@ -221,7 +222,7 @@ class _Reader:
         """Returns a likely size for a tensor whose shape is known only as the step runs."""
         if (size := likely_size(op, tensor)) is not None:
             return size
-        shape = upstream.shape_of(tensor) or (None, None)
+        shape = tf_hooks.shape_of(tensor) or (None, None)
         sizes = [0, *(size_of(one) or 0 for one in op.inputs), *(one.size for one in inputs)]
         layer, is_gradient = self._place(op)
         is_large = tensor.dtype.is_floating and len(shape) > 2 and op.type not in kernels.IN_PLACE
@@ -235,10 +236,10 @@ class _Reader:
         prefix, self._prefix = self._prefix, f"{self._prefix}{op.name}/"
         was_certain = self._is_certain
         # A branch may not be taken, and XLA rewrites a function at will.
-        is_compiled = op.type in kernels.CALLS and upstream.is_compiled(op, attribute)
+        is_compiled = op.type in kernels.CALLS and tf_hooks.is_compiled(op, attribute)
         self.calls_compiler |= is_compiled
         self._is_certain &= op.type in kernels.CALLS and not is_compiled
-        results = self.read(upstream.function_graph(op, attribute), arguments)
+        results = self.read(tf_hooks.function_graph(op, attribute), arguments)
         self._prefix, self._is_certain = prefix, was_certain
         return results
 
@@ -249,7 +250,7 @@ class _Reader:
         """
 
         def likelihood(name: str) -> tuple[bool, int]:
-            kinds = [one.type for one in upstream.function_graph(op, name).get_operations()]
+            kinds = [one.type for one in tf_hooks.function_graph(op, name).get_operations()]
             return "Where" not in kinds, len(kinds)
 
         likely = max(("then_branch", "else_branch"), key=likelihood)
@@ -265,7 +266,7 @@ class _Reader:
         # What one turn gets from the last is known only once the body has been read.
         carried = [Buffer(0, "") for _ in inputs]
         results = reader.read(
-            upstream.function_graph(op, "body"), [_Value(buffers=(one,)) for one in carried]
+            tf_hooks.function_graph(op, "body"), [_Value(buffers=(one,)) for one in carried]
         )
         self.traced += reader.traced
         meant = {one: result.buffers for one, result in zip(carried, results, strict=True)}
@@ -312,12 +313,12 @@ def _formula(tensor: Any, depth: int = 4) -> Any:
     """Returns how a tensor is worked out from constants in a few steps, or `None` if it is not."""
     op = tensor.op
     if op.type == "Const":
-        return upstream.attributes(op)
-    if not (depth and op.inputs) or upstream.is_stateful(op):
+        return tf_hooks.attributes(op)
+    if not (depth and op.inputs) or tf_hooks.is_stateful(op):
         return None
     operands = tuple(_formula(one, depth - 1) for one in op.inputs)
     return (
-        (op.type, tensor.value_index, upstream.attributes(op), operands) if all(operands) else None
+        (op.type, tensor.value_index, tf_hooks.attributes(op), operands) if all(operands) else None
     )
 
 
@@ -338,7 +339,7 @@ def _may_be_elsewhere(op: Any, tensor: Any) -> bool:
         is_avoidable = {one.type for one in tensor.consumers()} != {"TensorListFromTensor"}
         is_avoidable |= op.inputs[0].op.type == "Transpose"
     is_on_host = tensor.dtype == tf.int32 or "CPU" in op.device.upper()
-    return is_avoidable or is_on_host or upstream.is_in_jit_scope(op)
+    return is_avoidable or is_on_host or tf_hooks.is_in_jit_scope(op)
 
 
 def _buffers(values: Sequence[_Value]) -> tuple[Buffer, ...]:
@@ -369,7 +370,7 @@ def _count_turns(loop: Any) -> tuple[int, bool]:
     Raises:
         Untraceable: If there is nothing to go by.
     """
-    condition = upstream.function_graph(loop, "cond")
+    condition = tf_hooks.function_graph(loop, "cond")
     given = {one.op.name: outer for one, outer in zip(condition.inputs, loop.inputs, strict=True)}
     tests = [op for op in condition.get_operations() if op.type == "Less"]
     ends = {_constant(given.get(test.inputs[1].op.name, test.inputs[1])) for test in tests}

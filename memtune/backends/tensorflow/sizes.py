@@ -9,7 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from memtune.backends.dataflow import GATES, cudnn_reserve_bytes
-from memtune.backends.tensorflow import kernels, upstream
+from memtune.backends.tensorflow import kernels
+from memtune.compat import tf_hooks
 
 # Eigen's gradients of a convolution unfold as many images at once as fit in this, or in three
 # dimensions in the CPU's last cache.
@@ -27,7 +28,7 @@ def size_of(tensor: Any) -> int | None:
     dtype = tensor.dtype
     if dtype in (tf.resource, tf.variant):
         return 0
-    shape = upstream.shape_of(tensor)
+    shape = tf_hooks.shape_of(tensor)
     if shape is None or None in shape:
         return 0 if dtype.is_integer and (shape is None or len(shape) == 1) else None
     size: int = math.prod(one or 0 for one in shape) * dtype.size
@@ -39,7 +40,7 @@ def likely_size(op: Any, tensor: Any) -> int | None:
     if op.type in kernels.CUDNN_RECURRENT and tensor.value_index == _RESERVE_SPACE:
         reserve = cudnn_reserve_bytes(_cell(op), _recurrent_output_bytes(op))
         return reserve if op.get_attr("is_training") else 0
-    shape = upstream.shape_of(tensor)
+    shape = tf_hooks.shape_of(tensor)
     is_lookup = op.type in kernels.LOOKUPS and shape and None not in shape[1:]
     if is_lookup and (rows := _most_elements(op.inputs[1])):
         # As when an optimizer reads the rows of an embedding that a batch has used.
@@ -84,7 +85,7 @@ def _cell(op: Any) -> str:
 
 def _recurrent_output_bytes(op: Any) -> int:
     """Returns the size of a cuDNN layer's output at all time steps, from its input and state."""
-    sequence, state = (upstream.shape_of(one) or (None,) for one in op.inputs[:2])
+    sequence, state = (tf_hooks.shape_of(one) or (None,) for one in op.inputs[:2])
     size: int = math.prod(one or 0 for one in (*sequence[:2], state[-1])) * op.inputs[0].dtype.size
     return size
 
@@ -94,7 +95,7 @@ def _must_transpose(reduction: Any) -> bool:
 
     Neighbouring axes that are treated alike count as one. Only up to three need no copy.
     """
-    shape = upstream.shape_of(reduction.inputs[0]) or ()
+    shape = tf_hooks.shape_of(reduction.inputs[0]) or ()
     if len(shape) < 4:
         return False
     axes = tf.get_static_value(reduction.inputs[1])
@@ -103,7 +104,7 @@ def _must_transpose(reduction: Any) -> bool:
         pattern = [axis in reduced for axis, size in enumerate(shape) if size != 1]
     else:  # The gradient of a broadcast, which is reshaped to the operand that was broadcast.
         readers = [one for one in reduction.outputs[0].consumers() if one.type == "Reshape"]
-        kept = upstream.shape_of((readers or [reduction])[0].outputs[0]) or ()
+        kept = tf_hooks.shape_of((readers or [reduction])[0].outputs[0]) or ()
         padded = (1,) * (len(shape) - len(kept)) + kept
         pattern = [left == 1 for left, size in zip(padded, shape, strict=False) if size != 1]
     return len(list(itertools.groupby(pattern))) > 3

@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from memtune.backends.dataflow import Runtime, Step, Untraceable
 from memtune.backends.keras_weights import outer_layers
-from memtune.backends.tensorflow import graphs, upstream
+from memtune.backends.tensorflow import graphs
 from memtune.backends.tensorflow.weights import Handles
-from memtune.patching import patched
+from memtune.compat import tf_hooks
+from memtune.core.patching import patched
 
 _NOT_FIXED = "its inputs are ragged or sparse, or their shapes are not fixed"
 
@@ -114,7 +115,7 @@ class StepTracer(Handles):
                 if (
                     not tf.executing_eagerly()
                 ):  # Keras's loop over steps is all that a later `fit` calls.
-                    history.graphs[upstream.enclosing_function()] = traced._replace(batch=batch)
+                    history.graphs[tf_hooks.enclosing_function()] = traced._replace(batch=batch)
                 batch = _sized(batch, rows, tensors)
             else:
                 batch = _sized(traced.batch, rows, [])
@@ -129,7 +130,7 @@ class StepTracer(Handles):
             return (history.noting or step)(data)
 
         with contextlib.ExitStack() as hooks:
-            hooks.enter_context(upstream.before_calls(before_call))
+            hooks.enter_context(tf_hooks.before_calls(before_call))
             hooks.enter_context(patched(model, "train_step", train_step))
             try:
                 yield
@@ -170,11 +171,11 @@ class StepTracer(Handles):
 
         def ask_compiler() -> int | None:
             with contextlib.suppress(tf.errors.OpError, ValueError), self.backed_by_junk():
-                return upstream.compiled_bytes(function, specs)
+                return tf_hooks.compiled_bytes(function, specs)
             return None
 
         compiler = ask_compiler if model.jit_compile else None
-        runtime = Runtime.TENSORFLOW_POOLED if upstream.pools_host_memory() else Runtime.TENSORFLOW
+        runtime = Runtime.TENSORFLOW_POOLED if tf_hooks.pools_host_memory() else Runtime.TENSORFLOW
         share = _share_left_by_rewrites(bool(model.jit_compile))
         return Step(operations, traced, batch_bytes, training, runtime, compiler, share, calls_xla)
 

@@ -10,7 +10,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from memtune.backends.deferral import Deferred, DeferredWeights
 from memtune.backends.keras_weights import Copies, Weight
-from memtune.backends.tensorflow import upstream
+from memtune.compat import tf_hooks
 
 
 class _Handle(Deferred):
@@ -55,7 +55,7 @@ class Handles(DeferredWeights):
         self.steps: list[Any] = []
 
     def _is_on_the_models_device(self) -> bool:
-        return not upstream.is_kept_off_the_card()
+        return not tf_hooks.is_kept_off_the_gpu()
 
     def _can_place_later(self) -> bool:
         return not tf.distribute.has_strategy()
@@ -70,7 +70,7 @@ class Handles(DeferredWeights):
             # `build` did there. It must do so now too, or that would be done in every step.
             tf.Variable(0, trainable=False)
         super()._defer(variable, initializer)
-        vars(variable)["_value"] = upstream.variable_without_value(
+        vars(variable)["_value"] = tf_hooks.variable_without_value(
             shape=variable._shape,
             dtype=variable._dtype,
             trainable=variable.trainable,
@@ -81,7 +81,7 @@ class Handles(DeferredWeights):
     def allows_hollow(self) -> bool:
         if tf.executing_eagerly():
             return False
-        graph = upstream.enclosing_function()
+        graph = tf_hooks.enclosing_function()
         # A user's own `tf.function` is kept, and may run later with no one asking for a value.
         is_scratch = in_symbolic_scope() and graph.name.startswith("scratch_graph")
         return is_scratch or graph in self.steps

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from memtune.backends.base import Backend, Gpus, Tracer
-from memtune.backends.torch import upstream
-from memtune.importing import Around
-from memtune.meters.nesting import CardUse
+from memtune.backends.base import Backend, Tracer
+from memtune.compat import torch_hooks
+from memtune.core.budget import Budget
+from memtune.core.importing import Around
+from memtune.meters.nesting import GpuUse
 
 _WITH_PRECISION = (
     "backends",
@@ -21,7 +22,7 @@ _WITH_PRECISION = (
 )
 _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 
-# PyTorch cannot hide a card once the driver has started, so a choice of cards is kept here.
+# PyTorch cannot hide a GPU once the driver has started, so a choice of GPUs is kept here.
 _chosen: list[int] | None = None
 _threads_at_first = torch.get_num_threads()
 
@@ -39,7 +40,7 @@ class Torch(Backend):
         return bool(torch.cuda.is_initialized())
 
     def around_start(self, around: Around) -> None:
-        upstream.around_start(around)
+        torch_hooks.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
         kind, _, index = os.environ.get("KERAS_TORCH_DEVICE", "cuda").partition(":")
@@ -51,7 +52,7 @@ class Torch(Backend):
         is_chosen = torch.get_num_threads() != _threads_at_first or "OMP_NUM_THREADS" in os.environ
         return {
             "threads": threads if threads and not is_chosen else torch.get_num_threads(),
-            "is_on_cpu": upstream.default_device() == "cpu",
+            "is_on_cpu": torch_hooks.default_device() == "cpu",
             "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
             "precision": _read_precision(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -62,7 +63,7 @@ class Torch(Backend):
     def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         torch.set_num_threads(settings["threads"])
         if settings["is_on_cpu"]:
-            upstream.set_default_device("cpu")
+            torch_hooks.set_default_device("cpu")
         torch.set_default_dtype(getattr(torch, settings["dtype"]))
         _set_precision(settings["precision"])
         if settings["deterministic"]:
@@ -71,47 +72,47 @@ class Torch(Backend):
             setattr(torch.backends.cudnn, name, value)
         torch.manual_seed(seed)
 
-    def limit(self, gpus: Gpus) -> None:
+    def limit(self, budget: Budget) -> None:
         global _chosen
-        if not gpus.cards:
-            if gpus.are_hidden and upstream.default_device() != "cpu":
-                upstream.set_default_device("cpu")
+        if not budget.gpus:
+            if budget.hides_gpus and torch_hooks.default_device() != "cpu":
+                torch_hooks.set_default_device("cpu")
                 _chosen = []
             return
-        self.check_usable(torch.cuda.device_count() if torch.cuda.is_available() else 0, gpus)
-        _chosen = list(gpus.indices)
-        upstream.set_default_device("cuda")
-        torch.cuda.set_device(gpus.indices[0])
-        for index, cap in zip(gpus.indices, gpus.limit_bytes, strict=False):
+        self.check_usable(torch.cuda.device_count() if torch.cuda.is_available() else 0, budget)
+        _chosen = list(budget.gpu_indices)
+        torch_hooks.set_default_device("cuda")
+        torch.cuda.set_device(budget.gpu_indices[0])
+        for index, cap in zip(budget.gpu_indices, budget.gpu_limits, strict=False):
             whole = torch.cuda.get_device_properties(index).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, cap / whole), index)
 
     def _run_first_operation(self) -> int:
-        result = torch.zeros(1, device=upstream.default_device()) + 1
+        result = torch.zeros(1, device=torch_hooks.default_device()) + 1
         result.item()
-        return len(self._cards()) if result.is_cuda else 0
+        return len(self._gpus()) if result.is_cuda else 0
 
     def _accelerator(self) -> str | None:
-        device = upstream.default_device()
+        device = torch_hooks.default_device()
         return None if device == "cpu" else device
 
-    def _cards(self) -> list[int]:
+    def _gpus(self) -> list[int]:
         if not self.has_started():
             return []
         return list(range(torch.cuda.device_count())) if _chosen is None else _chosen
 
-    def gpu_use(self) -> list[CardUse]:
-        statistics = (torch.cuda.memory_stats_as_nested_dict(card) for card in self._cards())
+    def gpu_use(self) -> list[GpuUse]:
+        statistics = (torch.cuda.memory_stats_as_nested_dict(gpu) for gpu in self._gpus())
         allocated = (one["allocated_bytes"]["all"] for one in statistics)
-        return [CardUse(one["current"], one["peak"]) for one in allocated]
+        return [GpuUse(one["current"], one["peak"]) for one in allocated]
 
     def reset_gpu_peaks(self) -> None:
-        for card in self._cards():
-            torch.cuda.reset_peak_memory_stats(card)
+        for gpu in self._gpus():
+            torch.cuda.reset_peak_memory_stats(gpu)
 
     def drop_caches(self) -> None:
         if self.has_started():
-            upstream.drop_workspaces()
+            torch_hooks.drop_workspaces()
             torch.cuda.empty_cache()
 
     def warm_up(self) -> None:

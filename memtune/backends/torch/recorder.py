@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from memtune.backends.dataflow import Buffer, Operation, Untraceable, cudnn_reserve_bytes
-from memtune.backends.torch import upstream
-from memtune.backends.torch.rehearsal import package_of
+from memtune.backends.torch.dry_run import package_of
+from memtune.compat import torch_hooks
 
 _MOST_OPERATIONS = 100_000  # A long sequence is unrolled, and each operation takes its time here.
 _LAYER = "memtune layer"
@@ -23,7 +23,7 @@ _CELLS = {2: "lstm", 3: "gru"}  # By PyTorch's numbers for them.
 _WORKSPACE_PER_BYTE = 12
 
 
-class Recorder(upstream.TorchDispatchMode):
+class Recorder(torch_hooks.TorchDispatchMode):
     """Stands above a fake mode, and writes down what passes.
 
     Attributes:
@@ -47,11 +47,11 @@ class Recorder(upstream.TorchDispatchMode):
             raise Untraceable(f"its step has over {_MOST_OPERATIONS:,} operations")
         if func is not torch.ops.aten.lift_fresh.default:
             # Left to itself, the fake mode does some arithmetic on real tensors for real.
-            args, kwargs = upstream.tree_map_only(torch.Tensor, self._as_fake, (args, kwargs))
+            args, kwargs = torch_hooks.tree_map_only(torch.Tensor, self._as_fake, (args, kwargs))
         try:
             result = func(*args, **kwargs or {})
-        except upstream.DEPENDS_ON_VALUES:
-            if func is not upstream.READ_NUMBER:
+        except torch_hooks.DEPENDS_ON_VALUES:
+            if func is not torch_hooks.READ_NUMBER:
                 raise Untraceable(f"the result of {func} depends on the data") from None
             return self.guess(args[0])
         kind = func.__name__.partition(".")[0]
@@ -61,7 +61,7 @@ class Recorder(upstream.TorchDispatchMode):
         return result
 
     def _as_fake(self, tensor: Any) -> Any:
-        return tensor if upstream.is_fake(tensor) else self._fake_mode.from_tensor(tensor)
+        return tensor if torch_hooks.is_fake(tensor) else self._fake_mode.from_tensor(tensor)
 
     def guess(self, tensor: Any) -> float:
         """Returns a number for a scalar, such as a learning rate, whose value the step reads."""
@@ -80,7 +80,7 @@ class Recorder(upstream.TorchDispatchMode):
 
     def _fresh_storages(self, result: Any, inputs: Any) -> list[Any]:
         def tensors(tree: Any) -> dict[int, Any]:
-            leaves = [one for one in upstream.tree_leaves(tree) if isinstance(one, torch.Tensor)]
+            leaves = [one for one in torch_hooks.tree_leaves(tree) if isinstance(one, torch.Tensor)]
             return {id(one.untyped_storage()): one for one in leaves}
 
         outputs = tensors(result)
@@ -88,7 +88,7 @@ class Recorder(upstream.TorchDispatchMode):
         return [one for key, one in outputs.items() if key not in known and key not in self._alive]
 
     def _note(self, kind: str, tensors: Sequence[Any], guessed: Any) -> None:
-        node = upstream.autograd_node()
+        node = torch_hooks.autograd_node()
         self._is_backward |= node is not None
         layer = node.metadata.get(_LAYER, "") if node else self.layer
         writes = []
@@ -121,7 +121,7 @@ class Recorder(upstream.TorchDispatchMode):
 
     def claim_gradients(self, outputs: Any) -> None:
         """Puts the present layer's name on the nodes that its call has added to the graph."""
-        nodes = [getattr(one, "grad_fn", None) for one in upstream.tree_leaves(outputs)]
+        nodes = [getattr(one, "grad_fn", None) for one in torch_hooks.tree_leaves(outputs)]
         while nodes:
             if (node := nodes.pop()) is not None and _LAYER not in node.metadata:
                 node.metadata[_LAYER] = self.layer

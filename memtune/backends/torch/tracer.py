@@ -13,10 +13,11 @@ import torch
 from memtune.backends.dataflow import Runtime, Step, Untraceable
 from memtune.backends.deferral import build_for
 from memtune.backends.keras_weights import outer_layers
-from memtune.backends.torch import rehearsal, upstream
+from memtune.backends.torch import dry_run
 from memtune.backends.torch.recorder import Recorder
 from memtune.backends.torch.weights import Parameters, torch_dtype
-from memtune.patching import patched
+from memtune.compat import torch_hooks
+from memtune.core.patching import patched
 
 
 class StepTracer(Parameters):
@@ -56,10 +57,10 @@ class StepTracer(Parameters):
 
     def _describe(self, model: keras.Model, step: str, batch: Any) -> Step:
         training = step == "train_step"
-        fake_mode = upstream.fake_mode()
+        fake_mode = torch_hooks.fake_mode()
         recorder = Recorder(fake_mode)
         with (
-            rehearsal.left_as_found(model) if self.need_values else contextlib.nullcontext(),
+            dry_run.left_as_found(model) if self.need_values else contextlib.nullcontext(),
             warnings.catch_warnings(action="ignore"),  # The real step will warn.
             patched(self, "fakes", {}),
             _collecting_nothing(),
@@ -86,7 +87,7 @@ class StepTracer(Parameters):
             return np.full(tensor.shape, recorder.guess(tensor))
 
         with (
-            upstream.without_generators(),
+            torch_hooks.without_generators(),
             patched(torch.Tensor, "numpy", as_array),
             patched(model, "zero_grad", zero_grad),
             # Metrics take little, and some have shapes that depend on the data.
@@ -99,7 +100,7 @@ class StepTracer(Parameters):
                 for weight in weights:
                     weight.grad = torch.zeros_like(weight)
             # Where a kernel refuses, Keras falls back on another that a real step would not use.
-            with rehearsal.watching_calls(self.need_values, recorder.doubt):
+            with dry_run.watching_calls(self.need_values, recorder.doubt):
                 getattr(model, step)(data)
         with patched(recorder, "is_sure", False):  # A real run collects at other times.
             gc.collect(0)
@@ -117,7 +118,7 @@ def _without_storage(tensor: Any) -> Any:
     if not isinstance(tensor, keras.KerasTensor | torch.Tensor):
         return tensor
     dtype = tensor.dtype if isinstance(tensor, torch.Tensor) else torch_dtype(tensor.dtype)
-    return torch.empty(tuple(tensor.shape), dtype=dtype, device=upstream.default_device())
+    return torch.empty(tuple(tensor.shape), dtype=dtype, device=torch_hooks.default_device())
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.torch.layer import TorchLayer
 
 from memtune.backends.deferral import Deferred, DeferredWeights
-from memtune.backends.torch import upstream
-from memtune.patching import patched
+from memtune.compat import torch_hooks
+from memtune.core.patching import patched
 
 # Every way from a module to its parameters leads through one of these.
 _WAYS_TO_PARAMETERS = ("named_modules", "state_dict", "_load_from_state_dict", "_apply")
@@ -28,12 +28,12 @@ class _Unlisted(Deferred):
         if owner.fakes is None:
             return self._empty("meta")
         if id(self) not in owner.fakes:
-            owner.fakes[id(self)] = self._empty(upstream.default_device())
+            owner.fakes[id(self)] = self._empty(torch_hooks.default_device())
         return owner.fakes[id(self)]
 
     def store(self, make: Callable[[], Any] | None) -> None:
-        with keras.device(upstream.default_device()), torch.inference_mode(False):
-            value = self._empty(upstream.default_device()) if make is None else make()
+        with keras.device(torch_hooks.default_device()), torch.inference_mode(False):
+            value = self._empty(torch_hooks.default_device()) if make is None else make()
             tensor = self._convert_to_tensor(value, self._dtype).detach()
             self.__dict__["_value"] = torch.nn.Parameter(tensor, self._trainable)
 
@@ -67,11 +67,11 @@ class Parameters(DeferredWeights):
         self._unlisted: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def allows_hollow(self) -> bool:
-        return self.fakes is not None or upstream.present_device() == "meta"
+        return self.fakes is not None or torch_hooks.present_device() == "meta"
 
     def _is_on_the_models_device(self) -> bool:
         is_distributed = keras.distribution.distribution() is not None
-        return upstream.present_device() == upstream.default_device() and not is_distributed
+        return torch_hooks.present_device() == torch_hooks.default_device() and not is_distributed
 
     def _can_place_later(self) -> bool:
         return self._is_on_the_models_device()

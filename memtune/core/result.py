@@ -1,0 +1,123 @@
+"""How one run of a trial ended, and what it took."""
+
+import dataclasses
+import enum
+from dataclasses import dataclass
+from typing import Self
+
+from memtune.core.timeline import Point
+
+CPU = "cpu"
+
+
+class Status(enum.StrEnum):
+    """A trial's outcome, or that it has none yet."""
+
+    COMPLETED = "completed"
+    PRUNED = "pruned"
+    FAILED = "failed"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+
+
+class Reason(enum.StrEnum):
+    """The cause of an outcome other than `Status.COMPLETED`."""
+
+    PREDICTED = "predicted"
+    OVER_BUDGET = "over_budget"
+    OUT_OF_MEMORY = "out_of_memory"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+
+_OF_MEMORY = (Reason.PREDICTED, Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """What memtune knows of one run of a trial. Unknown figures are `None`, never zero.
+
+    Attributes:
+        status: The outcome.
+        reason: Its cause; `None` if the run completed, or has not ended.
+        counts: Whether the trial uses up one of `max_trials`.
+        estimated_gpu_bytes: What was predicted before earlier trials corrected it; RAM likewise.
+        least_bytes: What the model was known to need for certain, of the memory that it lives in.
+        no_prediction: A clause that says why no peak could be predicted.
+        device: The GPU's name, or `CPU`.
+        signal: The name of the signal that ended a crashed trial.
+        crowded_out: Whether it ran out of memory because of another process.
+        unfinished_runs: How often the trial was started and its search never heard of again.
+        timeline: Its host memory, and what the driver saw it hold of a GPU, as it ran.
+    """
+
+    status: Status = Status.COMPLETED
+    reason: Reason | None = None
+    counts: bool = True
+    message: str | None = None
+    peak_gpu_bytes: int | None = None
+    peak_ram_bytes: int | None = None
+    peak_is_lower_bound: bool = False
+    gpu_process_bytes: int | None = None
+    predicted_gpu_bytes: int | None = None
+    predicted_ram_bytes: int | None = None
+    estimated_gpu_bytes: int | None = None
+    estimated_ram_bytes: int | None = None
+    least_bytes: int | None = None
+    no_prediction: str | None = None
+    device: str | None = None
+    gpu_budget_bytes: int | None = None
+    ram_budget_bytes: int | None = None
+    parameters: int | None = None
+    seconds: float | None = None
+    signal: str | None = None
+    crowded_out: bool = False
+    unfinished_runs: int = 0
+    timeline: tuple[Point, ...] = dataclasses.field(default=(), repr=False)
+
+    def ended_by(self, reason: Reason, message: str | None) -> Self:
+        """Returns the result of a run that was cut short. Only a lack of memory prunes a trial."""
+        status = Status.PRUNED if reason in _OF_MEMORY else Status.FAILED
+        counts = status is not Status.PRUNED
+        return dataclasses.replace(
+            self, status=status, reason=reason, counts=counts, message=message
+        )
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether the run ended for want of memory."""
+        return self.status is Status.PRUNED
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the run had a GPU."""
+        return self.device not in (None, CPU)
+
+    @property
+    def model_peak_bytes(self) -> int | None:
+        """The peak of the memory that the model lives in: the GPU's, or without one the host's."""
+        return self.peak_gpu_bytes if self.on_gpu else self.peak_ram_bytes
+
+    @property
+    def model_predicted_bytes(self) -> int | None:
+        """What that peak was predicted to be."""
+        return self.predicted_gpu_bytes if self.on_gpu else self.predicted_ram_bytes
+
+    @property
+    def ran_out_of_ram(self) -> bool:
+        """Whether it was host memory, and not the GPU's, that a pruned run had too little of."""
+        ram, budget = self.peak_ram_bytes or 0, self.ram_budget_bytes
+        return not self.on_gpu or (budget is not None and ram > budget)
+
+    @property
+    def need_bytes(self) -> int | None:
+        """The least that a pruned run would have needed, of the memory that it ran out of."""
+        if self.reason is Reason.PREDICTED:
+            return self.least_bytes
+        return self.peak_ram_bytes if self.ran_out_of_ram else self.peak_gpu_bytes
+
+    @property
+    def budget_bytes(self) -> int | None:
+        """The budget on the GPU if there was one, else the budget of host memory."""
+        return self.gpu_budget_bytes or self.ram_budget_bytes

@@ -1,0 +1,132 @@
+"""A trial's process, from its first instruction to its exit."""
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import importlib
+import io
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import threadpoolctl
+
+from memtune.backends.base import Backend
+from memtune.executors.diagnosis import Report
+from memtune.meters import heap
+from memtune.meters.nesting import GpuPeaks
+from memtune.process import channel, lifeline, measured, output, plain
+from memtune.process.channel import Proxy
+from memtune.process.environment import Environment
+from memtune.process.plain import Failure
+from memtune.process.task import Place
+from memtune.serialize import shared_arrays
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a trial does before it counts as started."""
+
+    backend: Backend
+    settings: dict[str, Any]
+    seed: int
+    numpy_seed: int
+    imports: list[str]
+    shared_bytes: int
+
+
+_epilogue = contextlib.ExitStack()
+
+
+def afterwards(callback: Callable[[], None]) -> None:
+    """Has a task's process call this once the task has ended, and its memory no longer counts."""
+    _epilogue.callback(callback)
+
+
+def main(requests: int, replies: int, caller: int, arrays: int) -> NoReturn:
+    """Runs the task that the caller sends, and reports how that went."""
+    lifeline.hang_on(caller)
+    for descriptor in (requests, replies, caller, arrays):
+        os.set_inheritable(descriptor, False)
+    output.open_streams()
+    faulthandler.enable(all_threads=False)
+    _volunteer_for_the_kernel()
+    channel.connect(requests, replies)
+    circumstances, setup, payload = (channel.receive(replies) for _ in range(3))
+    try:
+        environment, place = pickle.loads(circumstances)
+        report = _run(environment, place, setup, payload, arrays)
+    except BaseException as error:
+        report = Report(failure=Failure.of(error), started=False)
+    if channel.is_connected():  # A process that the task forked may come out here too.
+        Proxy(channel.RUN).call("finish", report)
+        _tidy_up()
+    os._exit(0)
+
+
+def _run(
+    environment: Environment, place: Place, packed_setup: bytes, payload: bytes, arrays: int
+) -> Report:
+    environment.enter()
+    setup: Setup = pickle.loads(packed_setup)
+    from memtune.serialize.copies import Copies  # Imports Keras, so only now.
+
+    backend = setup.backend
+    backend.warm_up()
+    heap.return_large_blocks()
+    backend.start(place.budget, setup.settings, setup.seed)
+    random.seed(setup.seed)
+    np.random.seed(setup.numpy_seed)
+    import_all(setup.imports)
+    if place.budget.threads:
+        threadpoolctl.threadpool_limits(place.budget.threads)
+    shared_arrays.attach(arrays, setup.shared_bytes)
+    peaks = GpuPeaks(backend)
+    output.mark_start()
+    measured.begin()
+    # On any backend, Keras imports it where it is installed: at a model's first `x + y`, say.
+    measured.excuse_import("tensorflow")
+
+    value, failure = None, None
+    copies = Copies(payload, Proxy(channel.ORIGINALS))
+    environment.report_to(Proxy(channel.INBOX))
+    try:
+        with _epilogue, backend.arrays_on_host():
+            afterwards(copies.report)
+            try:
+                value = copies.task.call(place)
+            finally:
+                if channel.is_connected():
+                    Proxy(channel.RUN).call("stop")
+        plain.dumps(value)
+    except BaseException as error:
+        value, failure = None, Failure.of(error)
+    return Report(value, failure, peaks.at_least() if place.budget.gpus else ())
+
+
+def import_all(modules: Iterable[str]) -> None:
+    """Imports what can be imported. If one that cannot matters, unpacking will say so."""
+    for name in modules:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+
+
+def _volunteer_for_the_kernel() -> None:
+    """Makes sure that if the kernel must kill something, it is the trial and not the search."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
+
+
+def _tidy_up() -> None:
+    """Does what matters of a normal exit, without the second that unloading a backend takes."""
+    atexit._run_exitfuncs()  # noqa: SLF001 - there is no public way
+    files = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]
+    for file in (*files, sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            file.flush()

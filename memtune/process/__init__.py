@@ -1,0 +1,1 @@
+"""Starting, watching and talking to another process. Nothing here imports Keras."""

@@ -1,0 +1,205 @@
+"""Getting a fresh process: forked from a fork server where that is safe, else a new interpreter."""
+
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memtune.core.arguments import parse_choice
+from memtune.errors import MemtuneError
+from memtune.meters.host import FORK_SERVER_MODULE
+from memtune.process import channel, interpreter
+from memtune.process.lifeline import Lifeline
+
+# Libraries read these as they load, so a fork server is of use only while they stay as they were.
+_READ_ON_IMPORT = (
+    *("TF_", "KERAS_", "XLA_", "JAX_", "TORCH_", "AUTOGRAPH_", "ONEDNN_", "DNNL_"),
+    *("OMP_", "MKL_", "OPENBLAS_", "MALLOC_", "LD_", "PYTHON"),
+)
+
+
+@dataclass(frozen=True)
+class Child:
+    """A trial's process. Its id stays its own until `reap`, which gives any exit code."""
+
+    pid: int
+    reap: Callable[[], int | None]
+
+
+class _ForkServerGone(Exception):
+    pass
+
+
+class ForkServer:
+    """The caller's side of one fork server."""
+
+    def __init__(self, backend_name: str) -> None:
+        self.environment = _import_environment()
+        self._turn = threading.Lock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
+        self._lifeline = Lifeline()
+        self._control, far_end = socket.socketpair()
+        with far_end, open(self._lifeline.far_end, "rb") as line:
+            descriptors = [far_end.fileno(), line.fileno()]
+            self._process = interpreter.start(
+                FORK_SERVER_MODULE, descriptors, backend_name, self._log, self._log
+            )
+
+    def fork(self, descriptors: Sequence[int], modules: list[str]) -> Child | None:
+        """Forks a trial; `None` if importing `modules` has made the fork server unsafe to fork."""
+        pid = self._ask("fork", ([os.path.abspath(p) for p in sys.path], modules), descriptors)
+        return None if pid is None else Child(pid, lambda: self._reap(pid))
+
+    def _reap(self, pid: int) -> int | None:
+        try:
+            return self._ask("reap", pid)
+        except _ForkServerGone:  # The trial was adopted, and its exit code went to another.
+            return None
+
+    def _ask(self, verb: str, argument: Any, descriptors: Sequence[int] = ()) -> int | None:
+        with self._turn:
+            try:
+                socket.send_fds(self._control, [b"?"], descriptors)
+                channel.send(self._control.fileno(), pickle.dumps((verb, argument)))
+                reply: int | None = pickle.loads(channel.receive(self._control.fileno()))
+            except (OSError, EOFError) as error:
+                raise _ForkServerGone from error
+            except BaseException:  # Interrupted: the reply would answer the next question.
+                self._control.close()
+                raise
+        return reply
+
+    def close(self) -> str:
+        """Ends the fork server, and returns the last of what it printed."""
+        self._process.kill()
+        self._process.wait()
+        self._lifeline.cut()
+        self._control.close()
+        with self._log:
+            self._log.seek(0)
+            return self._log.read()[-2000:].decode(errors="replace")
+
+
+def _import_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_READ_ON_IMPORT)}
+
+
+class Launcher:
+    """Starts trials. All who hold it at one time share one fork server, which the last one ends."""
+
+    def __init__(self) -> None:
+        self._turn = threading.RLock()
+        self._holders = 0
+        self._fork_server: ForkServer | None = None
+        self._timer: threading.Timer | None = None
+        self._may_preload = self._may_fork = True
+        self._expected: list[str] = []
+
+    def hold(self) -> None:
+        """Keeps the fork server, once there is one, until `release`."""
+        with self._turn:
+            self._holders += 1
+
+    def release(self) -> None:
+        """Undoes one `hold`."""
+        with self._turn:
+            self._holders -= 1
+            if self._holders <= 0:
+                self._discard()
+                self._may_preload = self._may_fork = True
+                self._expected = []
+
+    def linger(self, seconds: float) -> None:
+        """Keeps the fork server for a while from now, whoever else holds it."""
+        with self._turn:
+            earlier, self._timer = self._timer, threading.Timer(seconds, self._time_is_up)
+            self._timer.daemon = True
+            self._timer.start()
+            if earlier:
+                earlier.cancel()
+            else:
+                self.hold()
+
+    def _time_is_up(self) -> None:
+        with self._turn:
+            if self._timer is threading.current_thread():
+                self.stop_lingering()
+
+    def stop_lingering(self) -> None:
+        """Undoes `linger` now."""
+        with self._turn:
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+                self.release()
+
+    def expect_import(self, name: str) -> None:
+        """Has the fork server import a module before it forks again."""
+        with self._turn:
+            self._expected.append(name)
+
+    def launch(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
+        """Starts `worker.main` in a fresh process.
+
+        Args:
+            descriptors: Its standard output and error, then the arguments of `worker.main`.
+            modules: What it will import, which a fork server can import once for all.
+        """
+        with self._turn:
+            modules = [*modules, *self._expected]
+            can_fork = start_method() == "fork" and self._may_fork
+            if can_fork and (child := self._fork(backend_name, descriptors, modules)):
+                return child
+        stdout, stderr, *rest = descriptors
+        process = interpreter.start("memtune.executors.worker", rest, backend_name, stdout, stderr)
+        return Child(process.pid, process.wait)
+
+    def _fork(
+        self, backend_name: str, descriptors: Sequence[int], modules: list[str]
+    ) -> Child | None:
+        if self._fork_server and self._fork_server.environment != _import_environment():
+            self._discard()
+        log = ""
+        for _ in range(3):
+            self._fork_server = self._fork_server or ForkServer(backend_name)
+            try:
+                if child := self._fork_server.fork(
+                    descriptors, modules if self._may_preload else []
+                ):
+                    return child
+                if not self._may_preload:  # Importing Keras alone has started the driver.
+                    self._may_fork = False
+                    self._discard()
+                    return None
+                self._may_preload = False
+            except _ForkServerGone:
+                pass
+            log = self._discard()
+        raise MemtuneError(
+            "The process that trials are forked from keeps ending as it starts. Check that "
+            f'"{sys.executable}" can import keras in this environment. It printed:\n{log}'
+        )
+
+    def _discard(self) -> str:
+        template, self._fork_server = self._fork_server, None
+        return template.close() if template else ""
+
+
+def start_method() -> str:
+    """On macOS the system's own libraries do not survive a fork, and Windows has none."""
+    methods = ("fork", "spawn") if sys.platform == "linux" else ("spawn",)
+    chosen = os.environ.get("MEMTUNE_START_METHOD") or methods[0]
+    return parse_choice("MEMTUNE_START_METHOD", chosen, methods)
+
+
+_launchers: dict[int, Launcher] = {}
+
+
+def shared_launcher() -> Launcher:
+    """Returns this process's launcher. A fork of the caller gets one of its own."""
+    return _launchers.setdefault(os.getpid(), Launcher())

@@ -1,0 +1,48 @@
+"""A call to make under a budget."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from memtune.core.budget import Budget
+from memtune.process.folder import Folder
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a task runs.
+
+    Attributes:
+        folder: On another machine, what stands in for the task's own `folder`.
+    """
+
+    budget: Budget
+    folder: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """A call to make under a budget.
+
+    Attributes:
+        arguments: By keyword. Their names are used to point at anything that cannot be sent.
+        substitutes: Objects, by `id`, that another process gets something else in place of.
+        wants_place: Whether the function also takes its `Place`, as `place`.
+        folder: Where it writes its files. From another machine, they are brought there.
+        name: What sets its random numbers apart from another task's, where they cannot follow on.
+        in_company: Whether other tasks may run meanwhile.
+        is_probe: Whether it only asks a question, and so leaves the caller's generators alone.
+    """
+
+    function: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    substitutes: Mapping[int, object] = field(default_factory=dict)
+    wants_place: bool = False
+    folder: Folder | None = None
+    name: str = ""
+    is_parallel: bool = False
+    is_probe: bool = False
+
+    def call(self, place: Place) -> Any:
+        """Makes the call."""
+        return self.function(**self.arguments, **{"place": place} if self.wants_place else {})

@@ -1,0 +1,143 @@
+"""The caller's objects, while a task runs on copies of them. `copies` is the task's side."""
+
+import sys
+import types
+import warnings
+from collections.abc import Mapping, Sequence
+
+from memtune.process.task import Task
+from memtune.serialize import generators, object_paths, own_code
+from memtune.serialize.own_code import Member, Origin
+from memtune.serialize.payload import Packer, Payload
+from memtune.serialize.pickling import Pickler
+
+
+class SearchHistory:
+    """What the tasks of one search have done to their copies.
+
+    Attributes:
+        named: The variables that the user has been told of.
+        drawn_from: The generators, by `id`, whose numbers tasks in parallel have used.
+    """
+
+    def __init__(self) -> None:
+        self.named: set[str] = set()
+        self.drawn_from: dict[int, object] = {}
+
+    def close(self) -> None:
+        """Moves those generators on, so that another search does not get the same streams."""
+        while self.drawn_from:
+            generators.derive(self.drawn_from.popitem()[1], "search")
+
+
+class Originals:
+    """Answers one run.
+
+    A task that runs alone gets each random generator in its present state, and hands back the state
+    that it leaves it in. Meanwhile the caller's generator is on a stream derived from the first,
+    where it stays if the task is killed: whoever draws next must not repeat the task's numbers.
+    """
+
+    def __init__(
+        self, task: Task, payload: Payload, packer: Packer, history: SearchHistory
+    ) -> None:
+        self._task, self._payload, self._packer, self._history = task, payload, packer, history
+        self._sent: list[list[tuple[object, bytes]]] = []
+        self._note_sent(payload.generators)
+
+    def _note_sent(self, sent: list[object]) -> int:
+        if not (self._task.is_parallel or self._task.is_probe):
+            for generator in sent:
+                generators.derive(generator, self._task.name)
+        self._sent.append([(one, generators.state_of(one)) for one in sent])
+        return len(self._sent) - 1
+
+    def stream(self) -> str | None:
+        """Returns the name that the task derives its own streams by, if it has to."""
+        return self._task.name if self._task.is_parallel else None
+
+    def take_states(self, number: int, before: Sequence[bytes], after: Sequence[bytes]) -> None:
+        """Takes over what the task has made of the generators that it got at one time."""
+        if self._task.is_probe:
+            return
+        # One that has moved on here meanwhile, to feed the task, is already past its numbers.
+        is_idle = [generators.state_of(one) == state for one, state in self._sent[number]]
+        for (one, _), idle, old, new in zip(
+            self._sent[number], is_idle, before, after, strict=True
+        ):
+            if self._task.is_parallel and new != old:
+                self._history.drawn_from[id(one)] = one
+            elif idle and not self._task.is_parallel:
+                generators.set_state(one, new)
+
+    def warn_of_changes(self, names: Sequence[str]) -> None:
+        """Says, once for each variable, that the task's changes to it do not come back."""
+        names = [name for name in dict.fromkeys(names) if name not in self._history.named]
+        if self._task.is_probe or not names:
+            return
+        self._history.named.update(names)
+        if self._task.folder is None:
+            remedy = "Return what you need from the function, or write it to a file."
+        elif self._task.is_parallel:
+            remedy = (
+                "Each epoch's logs are in tuner.epoch_table(). Return other results from the "
+                "trial as metrics, or write them to a file in tuner.get_trial_dir(trial_id)."
+            )
+        else:
+            remedy = (
+                "Each epoch's logs are in tuner.epoch_table(). Keep other results as numbers, "
+                "arrays or lists in an attribute of the tuner or hypermodel, or in a file."
+            )
+        warnings.warn(
+            f"Your code changed {', '.join(names)} in a separate process, which works on copies. "
+            f"The change does not reach this process or the next run. {remedy}",
+            stacklevel=1,
+        )
+
+    def send_globals(
+        self, module: str, name: str | None, known: Mapping[str, Sequence[str]]
+    ) -> tuple[int, bytes] | bool:
+        """Pickles one global of a module, or all, that the task has asked for as it runs.
+
+        Args:
+            known: The globals that the task has already, by module.
+
+        Returns:
+            The pickles and their number; True if there is no such global; False if the task must
+            run the module itself.
+        """
+        owner = sys.modules.get(module)
+        if owner is None or module in self._packer.workarounds.modules:
+            return False
+        if name is None:
+            names = [one for one in vars(owner) if one == "__all__" or not own_code.is_special(one)]
+        elif hasattr(owner, name):
+            names = [name]
+        else:
+            return True
+        wanted = {one: getattr(owner, one) for one in names if one not in known[module]}
+        members = {
+            id(vars(home)[one]): Member(Origin.of(home), one)
+            for home in filter(None, map(sys.modules.get, known))
+            for one in vars(home).keys() & known[home.__name__]
+            if isinstance(vars(home)[one], type | types.FunctionType)
+        }
+        servers, substitutes = self._payload.pickler.servers, {**members, **self._task.substitutes}
+        pickler = Pickler(self._packer.workarounds, None, servers, substitutes)
+        try:
+            pickler.add(wanted)
+            data, contents = pickler.finish()
+        except Exception as error:
+            roots = {f"{module}.{one}": value for one, value in wanted.items()}
+            found = object_paths.find(roots, pickler.recent)
+            if module == "__main__":
+                raise self._packer.refusal(found, "cannot be sent to", str(error)) from error
+            self._packer.import_afresh(module, found)
+            return False
+        return self._note_sent(contents.generators), data
+
+    def explain(self, place: int, cause: str) -> str:
+        """Says which object could not be loaded, given its place in the memo."""
+        sent = dict(self._payload.pickler.memo.copy().values())
+        found = object_paths.find(self._payload.roots, [sent[place]]) if place in sent else None
+        return str(self._packer.refusal(found, "cannot be loaded in", cause))

@@ -1,0 +1,142 @@
+"""Packing a task for another process."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from memtune.compat.keras_state import KerasState
+from memtune.errors import MemtuneError, TransferError
+from memtune.process.task import Task
+from memtune.serialize import object_paths, own_code, patches
+from memtune.serialize.own_code import Origin
+from memtune.serialize.patches import Patch
+from memtune.serialize.pickling import Pickler, Workarounds, WorkedOut
+from memtune.serialize.shared_arrays import SharedArrays
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A packed task.
+
+    Attributes:
+        pickler: What packed it, which knows the objects in it and those that stay in the caller.
+        generators: The random generators in it whose state is to come back.
+        roots: What the user would name the objects in it after.
+    """
+
+    data: bytes
+    pickler: Pickler
+    generators: list[object]
+    roots: Mapping[str, object]
+
+
+class Packer:
+    """Packs the tasks of one search, each as its objects are at that moment.
+
+    Args:
+        is_local: Whether they run on this machine, with its files and within reach of its feeds.
+
+    Attributes:
+        arrays: The large arrays of the last task, which are not part of its payload.
+    """
+
+    def __init__(self, is_local: bool) -> None:
+        self.arrays = SharedArrays(is_local)
+        self.workarounds = Workarounds()
+        self._worked_out: dict[int, WorkedOut] = {}
+        self._patches: list[Patch] | None = None
+        self._unsent_patches: set[Patch] = set()
+
+    def close(self) -> None:
+        """Frees the shared arrays. Packing again starts from nothing."""
+        self.arrays.close()
+        self._worked_out.clear()
+        self._patches = None
+
+    def pack(self, task: Task, may_overwrite: bool = True) -> Payload:
+        """Packs a task.
+
+        Args:
+            may_overwrite: False while a run still reads the arrays as they were.
+
+        Raises:
+            TransferError: Naming what cannot be sent, and the way out.
+        """
+        self.arrays.may_overwrite = may_overwrite
+        payload = self._pack(task)
+        if self.arrays.is_mostly_stale():
+            self.arrays.close()
+            payload = self._pack(task)
+        return payload
+
+    def _pack(self, task: Task) -> Payload:
+        keras_state = KerasState.capture()
+        roots = {**task.arguments, "registered objects": keras_state.registered}
+        if self._patches is None:
+            self._patches = patches.find()
+        while True:
+            self.arrays.begin_round()
+            pickler = Pickler(self.workarounds, self.arrays, [], task.substitutes, self._worked_out)
+            modules = own_code.loaded_modules()
+            origins = {
+                name: Origin.of(modules[name]) for name in modules.keys() - self.workarounds.modules
+            }
+            patch = None
+            try:
+                pickler.dump(origins)
+                pickler.dump(keras_state)  # It must be in force while the rest is unpickled.
+                pickler.add((task.function, dict(task.arguments), task.wants_place))
+                for patch in self._patches:
+                    if patch.exists and patch not in self._unsent_patches:
+                        pickler.add(patch)
+                data, contents = pickler.finish()
+            except Exception as error:
+                if isinstance(error, MemtuneError) and not isinstance(error, TransferError):
+                    raise
+                if patch is None:
+                    self._work_around(error, object_paths.find(roots, pickler.recent))
+                else:
+                    self._leave_out(patch, error)
+            else:
+                self._worked_out = pickler.worked_out
+                return Payload(data, pickler, contents.generators, roots)
+
+    def _leave_out(self, patch: Patch, error: Exception) -> None:
+        self._unsent_patches.add(patch)
+        warnings.warn(
+            f"Your code has replaced {patch}, and its new value cannot be sent to a trial's "
+            f"process: {str(error).rstrip('.')}. Trials use the library's own. Replace it inside "
+            "the function that needs it.",
+            stacklevel=2,
+        )
+
+    def _work_around(self, error: Exception, found: object_paths.ObjectPath | None) -> None:
+        """Has trials make anew what holds the guilty object, or else refuses the task."""
+        if self.workarounds.add_layer(found):
+            return
+        if found is None or found.module is None or found.module in self.workarounds.modules:
+            raise self.refusal(found, "cannot be sent to", str(error)) from error
+        self.import_afresh(found.module, found)
+
+    def import_afresh(self, module: str, found: object_paths.ObjectPath | None) -> None:
+        """Has trials run one of the user's modules again, since something in it cannot be sent."""
+        self.workarounds.modules.add(module)
+        warnings.warn(
+            f"{_name(found)} cannot be sent to a trial's process, so each trial imports {module} "
+            "afresh, and does not see changes made to that module since it was imported here.",
+            stacklevel=2,
+        )
+
+    def refusal(
+        self, found: object_paths.ObjectPath | None, fault: str, cause: str
+    ) -> TransferError:
+        """Returns the error for an object that does not reach a trial, with the way out."""
+        way_out = 'pass isolation="inline"' if self.arrays.is_local else "leave cluster= out"
+        return TransferError(
+            f"{_name(found)} {fault} a trial's process: {cause.rstrip('.')}. Create it inside the "
+            f"function that uses it, copy what you need of it into plain variables, or {way_out}."
+        )
+
+
+def _name(found: object_paths.ObjectPath | None) -> str:
+    return f"{found.path}, a {type(found.value).__name__}," if found else "An object"

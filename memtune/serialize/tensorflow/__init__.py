@@ -1,0 +1,1 @@
+"""Sending TensorFlow's objects to another process."""

@@ -1,0 +1,126 @@
+"""How a `tf.data.Dataset` is sent to a trial.
+
+Where it can, the dataset goes as its graph, and runs in the trial. Otherwise it runs in the caller,
+which feeds the trial its elements.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from memtune.compat import tf_hooks
+from memtune.core.checksums import checksum
+from memtune.core.units import MIB
+from memtune.process.channel import Handle
+from memtune.serialize import feeds
+from memtune.serialize.sender import Reduction, Sender
+from memtune.serialize.tensorflow.tensors import host_tensor
+
+# Writing a graph takes several passing copies of the data in it, and fails at 2 GiB.
+_LARGEST_GRAPH_BYTES = 512 * MIB
+_SHARED_CONSTANT_BYTES = 64 * 1024
+
+_CALLS_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+
+
+@dataclass(frozen=True)
+class _Graph:
+    """A dataset's graph. Its large constants are taken out, by node name, to be shared."""
+
+    definition: bytes
+    constants: dict[str, Any]
+
+
+def reduce(dataset: Any, sender: Sender) -> Reduction:
+    """See `backend_objects.reduce`."""
+    spec = dataset.element_spec
+    # Such as the `class_names` of a folder of images.
+    attributes = {name: one for name, one in vars(dataset).items() if not name.startswith("_")}
+    variables = [checksum(tf_hooks.view_of(one.value())) for one in tf_hooks.variables_of(dataset)]
+    if graph := sender.once(dataset, lambda: _portable_graph(dataset), variables):
+        return _from_graph, (graph, spec), attributes
+
+    def start() -> Iterator[list[Any]]:
+        return ([tf_hooks.view_of(part) for part in _parts(element)] for element in dataset)
+
+    feed = sender.leave_behind(feeds.Feed(start, _bytes_of))
+    arguments = feed, spec, int(dataset.cardinality()), tf_hooks.options_of(dataset)
+    return _from_feed, arguments, attributes
+
+
+def _parts(element: Any) -> list[Any]:
+    return [part for part in tf.nest.flatten(element, expand_composites=True) if part is not None]
+
+
+def _bytes_of(values: list[Any]) -> int:
+    # An array of strings holds only pointers to them.
+    arrays = map(np.asarray, values)
+    return sum(sum(map(len, one.flat)) if one.dtype.hasobject else one.nbytes for one in arrays)
+
+
+def _portable_graph(dataset: Any) -> _Graph | None:
+    if tf_hooks.held_bytes(dataset) > _LARGEST_GRAPH_BYTES:
+        return None
+    try:
+        definition = tf.compat.v1.GraphDef.FromString(tf_hooks.graph_of(dataset))
+    except tf.errors.OpError:  # It holds something that TensorFlow cannot write down.
+        return None
+    if _must_stay(definition):
+        return None
+    constants = {}
+    for node in definition.node:
+        if node.op == "Const":
+            value = node.attr["value"].tensor
+            is_numeric = value.dtype not in (tf.string, tf.variant, tf.resource)
+            if is_numeric and value.ByteSize() >= _SHARED_CONSTANT_BYTES:
+                constants[node.name] = tf.make_ndarray(value)
+                node.op = "Placeholder"
+                del node.attr["value"]
+    return _Graph(definition.SerializeToString(), constants)
+
+
+def _must_stay(definition: Any) -> bool:
+    by_name = {node.name: node for node in definition.node}
+
+    def constant(node: Any, index: int) -> Any:
+        return tf.make_ndarray(by_name[node.input[index]].attr["value"].tensor)
+
+    # A cache may hold the one order by which the data is split, with the same leak as below.
+    stages = {node.op.partition("Dataset")[0] for node in definition.node}
+    if stages >= {"Shuffle", "Cache"} and stages & {"Take", "Skip", "Shard", "Filter"}:
+        return True
+    for node in definition.node:
+        # Shuffled once with no seed, as before a split by `take` and `skip`. Each half's graph
+        # would draw an order of its own, and validation data would leak into training.
+        is_shuffle = node.op.startswith("ShuffleDataset")
+        if is_shuffle and not node.attr["reshuffle_each_iteration"].b:
+            if not (constant(node, 2) or constant(node, 3)):
+                return True
+        # A trial that is killed while it fills a cache file would leave the file locked.
+        elif node.op.startswith("CacheDataset") and constant(node, 1).item():
+            return True
+    functions = definition.library.function
+    return any(node.op in _CALLS_PYTHON for function in functions for node in function.node_def)
+
+
+def _from_graph(graph: _Graph, spec: Any) -> Any:
+    definition = tf.compat.v1.GraphDef.FromString(graph.definition)
+    constants = {name: host_tensor(array, array.dtype) for name, array in graph.constants.items()}
+    return tf_hooks.dataset_from(definition, constants, spec)
+
+
+def _from_feed(feed: Handle, spec: Any, cardinality: int, options: Any) -> Any:
+    def elements() -> Iterator[Any]:
+        blanks = [part is None for part in tf_hooks.component_specs(spec)]
+        for arrays in feeds.items_of(feed):
+            rest = iter(arrays)
+            parts = [None if blank else tf.convert_to_tensor(next(rest)) for blank in blanks]
+            yield tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
+
+    dataset = tf.data.Dataset.from_generator(elements, output_signature=spec)
+    if cardinality != tf.data.UNKNOWN_CARDINALITY:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
+    return dataset.prefetch(1).with_options(tf_hooks.options_from(options))

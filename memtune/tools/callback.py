@@ -1,0 +1,111 @@
+"""Memory in the logs of each epoch."""
+
+import functools
+import itertools
+import os
+import warnings
+import weakref
+from typing import Any
+
+import keras
+
+from memtune import backends
+from memtune.core.units import MIB, to_mib
+from memtune.meters.host import HostMeter
+from memtune.tools.tracking import Usage
+
+# Growth is steady after this many rises in a row, from one epoch to the next or to a later one.
+_RISES, _RISE_MIB = 4, 2
+_STRIDES = (1, 2, 3, 5, 10)
+
+
+class MemoryCallback(keras.callbacks.Callback):
+    """Adds memory to each epoch's logs, and warns if it grows steadily from epoch to epoch.
+
+    `peak_ram_mb` and `peak_gpu_mb` are the epoch's peaks, validation included, and `ram_mb` and
+    `gpu_mb` what is held at its end. Host memory counts from the start of training. A figure that
+    is unknown is left out without a GPU, and NaN with one.
+
+    Example:
+        ```python
+        history = model.fit(x, y, epochs=5, callbacks=[memtune.MemoryCallback()])
+        history.history["peak_ram_mb"]
+        ```
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        _go_first()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._meter: HostMeter | None = None
+        self._epoch: tuple[Usage, int, weakref.finalize[[], MemoryCallback]] | None = None
+        self._levels: dict[str, list[float]] = {"ram_mb": [], "gpu_mb": []}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """keras-tuner copies callbacks. What this one holds belongs to a single `fit`."""
+        unused = vars(MemoryCallback())
+        return _new, (type(self),), vars(self) | unused
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.on_train_end()
+        self._meter = HostMeter(os.getpid())
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._meter = self._meter or HostMeter(os.getpid())
+        usage = Usage()
+        # If `fit` raises, nothing says that the epoch is over.
+        self._epoch = usage, self._meter.sample() or 0, weakref.finalize(self, usage.close)
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if self._meter is None or self._epoch is None or logs is None:
+            return
+        usage, before, close = self._epoch
+        close()
+        held = (self._meter.sample() or 0) / MIB
+        logs.update(ram_mb=held, peak_ram_mb=max(held, before / MIB + usage.peak_ram_mb))
+        if uses := backends.current().gpu_use():
+            peak = usage.peak_gpu_mb
+            logs["gpu_mb"] = to_mib(max(use.current for use in uses))
+            logs["peak_gpu_mb"] = float("nan") if peak is None else peak
+        for name in list(self._levels.keys() & logs.keys()):
+            self._watch_growth(name, logs[name])
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._epoch:
+            self._epoch[-1]()
+        self._forget()
+
+    def _watch_growth(self, name: str, level: float) -> None:
+        self._levels[name].append(level)
+        for stride in _STRIDES:
+            recent = self._levels[name][::-stride][: _RISES + 1]
+            gains = [after - before for after, before in itertools.pairwise(recent)]
+            if len(gains) == _RISES and min(gains) >= _RISE_MIB:
+                del self._levels[name]
+                warnings.warn(
+                    f"{name} has grown steadily over the last {_RISES * stride} epochs, by "
+                    f"{sum(gains) / _RISES / stride:.0f} MiB an epoch. Look for a callback, a "
+                    "generator or a cache that keeps arrays, tensors or models as epochs go by.",
+                    stacklevel=2,
+                )
+                return
+
+
+def _new(kind: type[MemoryCallback]) -> MemoryCallback:
+    _go_first()
+    return object.__new__(kind)
+
+
+@functools.cache
+def _go_first() -> None:
+    """Keras calls callbacks in the user's order, and a logger must come after what it logs."""
+    set_model = keras.callbacks.CallbackList.set_model
+
+    @functools.wraps(set_model)
+    def sort_and_set_model(callbacks: Any, model: Any) -> None:
+        callbacks.callbacks.sort(key=lambda one: not isinstance(one, MemoryCallback))
+        set_model(callbacks, model)
+
+    keras.callbacks.CallbackList.set_model = sort_and_set_model

@@ -1,0 +1,206 @@
+"""Where the budget runs through a search space, as far as the trials so far tell.
+
+A sampler that is drawn to the best model is drawn to the edge of the budget and past it, and a
+pruned trial has no score to teach it otherwise. So its proposals are first held against a model of
+memory. That is sampling, not pruning: a proposal that is dropped leaves no trace.
+"""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import keras_tuner
+import numpy as np
+from numpy.typing import NDArray
+
+from memtune.core.budget import Budget
+from memtune.core.result import Reason, TrialResult
+from memtune.tuning.oracles.base import Oracle
+
+Values = dict[str, Any]
+Array = NDArray[np.float64]
+
+# A proposal is hopeless from this chance of being over budget. That lets the edge itself be tried.
+# A sampler that would stay there and miss every other time is held back by half for each late miss.
+_HOPELESS, _LATE_TRIALS = 0.5, 4
+_MOST_DRAWS = 8
+_RETREATS = np.geomspace(0.01, 1.5, 24)
+_RANDOM_DRAWS = 64
+_MOST_TRIALS = 300
+# Standard deviations of the logarithm of a need: as measured, as predicted, and if only bounded.
+_MEASURED, _PREDICTED, _BOUNDED = 0.04, 0.15, 0.3
+
+
+def load_of(record: TrialResult, budget: Budget | None) -> float | None:
+    """Returns a trial's need as a share of the budget that it comes nearest to, if it has one."""
+    was = Budget(gpu_limits=(record.gpu_budget_bytes or 0,), ram_bytes=record.ram_budget_bytes)
+    budget = (budget and budget.for_device(record.device)) or was
+    gpu, ram = record.peak_gpu_bytes or 0, record.peak_ram_bytes or 0
+    if record.is_pruned:
+        gpu = max(gpu, record.predicted_gpu_bytes or 0)
+        ram = max(ram, record.predicted_ram_bytes or 0)
+    load = budget.share_used(gpus=[gpu], ram=ram)
+    if record.reason is Reason.OUT_OF_MEMORY and not record.crowded_out:
+        return max(load, 1.0)  # Of the GPU or the machine, whatever the budget.
+    return load or None
+
+
+class MemoryModel:
+    """A Gaussian process for the logarithm of `load_of`, over a space.
+
+    Needs multiply: twice the width or the batch is about twice the memory. So the model is linear
+    in the logarithms of the hyperparameters, with a smooth term for what is left.
+    """
+
+    def __init__(
+        self, space: Sequence[Any], trials: Sequence[tuple[Mapping[str, Any], TrialResult, float]]
+    ) -> None:
+        from scipy import stats  # These take a second to import.
+        from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+        self._space = space
+        self._late_misses = sum(load >= 1 for _, _, load in trials[-_LATE_TRIALS:])
+        self.hopeless: float = _HOPELESS / 2**self._late_misses
+        points = self._points(values for values, _, _ in trials)
+        loads = np.log([load for _, _, load in trials])
+        noise = np.array([_noise(record, load) for _, record, load in trials])
+        kernel = 2.0 * kernels.DotProduct(1.0) + 0.1 * kernels.RBF(0.7)
+        self._process = GaussianProcessRegressor(kernel, alpha=noise**2, optimizer=None)
+        # A trial that was stopped needed more than it had: as much more as the others suggest.
+        is_bound, guesses = noise == _BOUNDED, loads + _BOUNDED * (noise == _BOUNDED)
+        for _ in range(5 if is_bound.any() else 0):
+            means = self._process.fit(points, guesses).predict(points[is_bound])
+            gaps = (loads[is_bound] - means) / _BOUNDED
+            beyond = np.exp(stats.norm.logpdf(gaps) - stats.norm.logsf(gaps))
+            guesses[is_bound] = means + _BOUNDED * beyond
+        self._process.fit(points, guesses)
+        self._chance_above = stats.norm.sf
+        self._tried, self._missed = points, loads >= 0
+
+    @classmethod
+    def learn(cls, oracle: Oracle) -> Self | None:
+        """Returns what a memtune oracle's trials tell; `None` until one has been over budget."""
+        trials = []
+        budget = oracle.memory_budget
+        for trial_id in oracle.end_order[-_MOST_TRIALS:]:
+            record = oracle.memory_records.get(trial_id, TrialResult())
+            is_comparable = budget is None or budget.for_device(record.device)
+            if is_comparable and (record.reason is None or record.is_pruned):
+                trials.append((oracle.trials[trial_id].hyperparameters.values, record))
+        loads = [load_of(record, budget) or _load_at_large(record, trials) for _, record in trials]
+        known = [(*trial, load) for trial, load in zip(trials, loads, strict=True) if load]
+        if not any(load >= 1 for _, _, load in known):
+            return None
+        return cls(oracle.hyperparameters.space, known)
+
+    def may_fit(self, proposals: Sequence[Values]) -> NDArray[np.bool_]:
+        """Tells which proposals are worth a process."""
+        return self.chances(proposals) < self.hopeless
+
+    def chances(self, proposals: Sequence[Values]) -> Array:
+        """Returns each proposal's chance of being over budget."""
+        points = self._points(proposals)
+        means, deviations = self._process.predict(points, return_std=True)
+        chances: Array = self._chance_above(-means / np.hypot(deviations, _MEASURED))
+        if self._late_misses > _LATE_TRIALS // 2:
+            # Memory may jump here, which no smooth model follows. Keeping nearer to a trial that
+            # fitted than to any that did not finds such a cliff by halving.
+            distances = np.linalg.norm(points[:, None] - self._tried, axis=2)
+            chances = np.maximum(chances, _HOPELESS * self._missed[distances.argmin(axis=1)])
+        return chances
+
+    def retreat(self, values: Values) -> list[Values]:
+        """Returns the nearest points that may fit, on the way down which memory falls fastest."""
+        start = np.array([place_of(hp, values) for hp in self._space])
+        nudges = 0.25 * np.eye(len(start))
+        around = [values_at(self._space, start + nudge) for nudge in (*nudges, *-nudges)]
+        up, down = self._process.predict(self._points(around)).reshape(2, -1)
+        slope = (up - down) / (np.linalg.norm(up - down) or 1)
+        way = [values_at(self._space, start - far * slope) for far in _RETREATS]
+        return list(itertools.compress(way, self.may_fit(way)))[:3]
+
+    def _points(self, proposals: Iterable[Mapping[str, Any]]) -> Array:
+        rows = [[x for hp in self._space for x in _features(hp, one)] for one in proposals]
+        return np.array([[0.0, *row] for row in rows])
+
+
+def choose(
+    model: MemoryModel | None, draws: Iterable[Values], oracle: Oracle, may_stray: bool = True
+) -> Values | None:
+    """Returns untried values that are worth a process; `None` if the space has no untried ones.
+
+    They are the first of a few draws that may fit, or else one of those moved back to the edge, or
+    else the likeliest to fit of some random ones.
+
+    Args:
+        may_stray: If not, they are one of the draws, or `None` if all of those have been tried.
+    """
+    dropped = []
+    for values in itertools.islice(draws, _MOST_DRAWS):
+        if oracle.is_untried(values) and (model is None or model.may_fit([values])[0]):
+            return values
+        dropped.append(values)
+    if not may_stray:
+        return next(filter(oracle.is_untried, dropped), None)
+    if model is None:
+        return oracle.random_values()
+    retreats = (one for values in dropped for one in model.retreat(values))
+    if nearest := next(filter(oracle.is_untried, retreats), None):
+        return nearest
+    others: list[Values] = list(itertools.islice(iter(oracle.random_values, None), _RANDOM_DRAWS))
+    return others[np.maximum(model.chances(others), model.hopeless).argmin()] if others else None
+
+
+def _load_at_large(record: TrialResult, trials: Sequence[tuple[Any, TrialResult]]) -> float | None:
+    """With no budget, the least at which the GPU or the machine ran out stands for one."""
+    ends = [one.need_bytes for _, one in trials if one.is_pruned and one.need_bytes]
+    need = record.need_bytes if record.is_pruned else record.model_peak_bytes
+    return need / min(ends) if need and ends else None
+
+
+def _noise(record: TrialResult, load: float) -> float:
+    if not record.is_pruned:
+        return _MEASURED
+    is_predicted = (record.model_predicted_bytes or 0) > (record.model_peak_bytes or 0)
+    return _PREDICTED if is_predicted and load > 1 else _BOUNDED
+
+
+def _value_of(hp: Any, values: Mapping[str, Any]) -> Any:
+    """The same name may be declared again, as something else, under another condition."""
+    return values.get(hp.name) if all(one.is_active(values) for one in hp.conditions) else None
+
+
+def _features(hp: Any, values: Mapping[str, Any]) -> list[float]:
+    """Returns numbers from -0.5 to 0.5. An inactive hyperparameter counts as its least value."""
+    value = _value_of(hp, values)
+    presence = [0.5 * (value is not None)] if hp.conditions else []
+    options = [hp.min_value, hp.max_value] if hasattr(hp, "min_value") else list(hp.values)
+    if not all(isinstance(option, numbers.Real) and math.isfinite(option) for option in options):
+        return [*presence, *(0.7 * (value == option) for option in options)]
+    low, high = min(options), max(options)
+    if not isinstance(value, numbers.Real) or low == high:
+        return [*presence, -0.5]
+    shift = 0 if low > 0 else (high - low) / 4 - low
+    share = math.log(max(float(value) + shift, low + shift) / (low + shift))
+    return [*presence, share / math.log((high + shift) / (low + shift)) - 0.5]
+
+
+def place_of(hp: Any, values: Mapping[str, Any]) -> float:
+    """Returns where a hyperparameter's value lies in its range, from 0 to 1."""
+    value = _value_of(hp, values)
+    try:
+        return float(hp.value_to_prob(hp.default if value is None else value))
+    except (TypeError, ValueError):  # The range has changed since.
+        return float(hp.value_to_prob(hp.default))
+
+
+def values_at(space: Sequence[Any], places: Iterable[float]) -> Values:
+    """Returns the active hyperparameters' values at some places: the reverse of `place_of`."""
+    active = keras_tuner.HyperParameters()
+    for hp, place in zip(space, places, strict=True):
+        if active.is_active(hp):
+            active.values[hp.name] = hp.prob_to_value(min(max(float(place), 0.0), 1 - 1e-9))
+    values: Values = active.values
+    return values

@@ -1,0 +1,268 @@
+"""What comes of a refused allocation: large tensors on the real BFC allocator, and no GPU."""
+
+import os
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import keras
+import pytest
+import tensorflow as tf
+
+import memtune
+from memtune.cli import script_report
+from memtune.core.budget import Budget, Gpu
+from memtune.core.result import Reason, TrialResult
+from memtune.executors import diagnosis
+from memtune.executors.admission import Admission
+from memtune.executors.diagnosis import Evidence, Report
+from memtune.process.output import Relay
+from memtune.process.plain import Failure
+from memtune.process.watchdog import Usage
+from tests.process.test_out_of_memory import (
+    AT_THE_CAP,
+    ON_MIG,
+    REFUSED,
+    RNN,
+    TENSOR,
+    OutOfMemoryError,
+)
+from tests.support import MIB, ROOT, classifier, run_cases
+
+
+@pytest.fixture(scope="module")
+def bfc_library(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("the stand-in needs a C compiler")
+    path = tmp_path_factory.mktemp("stand-in") / "bfc.so"
+    source = ROOT / "tests" / "stand_ins" / "bfc.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, source, "-ldl"], check=True)
+    return path
+
+
+@pytest.fixture
+def gpu(driver, bfc_library, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(bfc_library))
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")  # Its CPU kernels crash on a refusal.
+    driver.add_gpu("GPU-aaaa", 8192)
+    return driver
+
+
+def hold(count, mib=130):
+    """Notes how it was run, and then holds that many large tensors."""
+    with open("runs.txt", "a") as file:
+        grows = os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+        print(count, "growth" if grows else "reserve", file=file)
+    return float(len([tf.raw_ops.Empty(shape=[mib, MIB], dtype=tf.uint8) for _ in range(count)]))
+
+
+def runs():
+    return Path("runs.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_a_trial_that_growth_refuses_runs_once_more_with_the_cap_reserved(gpu, parallel, capsys):
+    table = run_cases(hold, [1, 2, 3, 4], max_gpu_mb=512, parallel=parallel)
+    assert list(table.reason) == [None, None, None, "over_budget"]
+    assert list(table.peak_gpu_mb) == pytest.approx([130, 260, 390, 512], abs=0.1)
+    expected = ["1 growth", "2 growth", "3 growth", "3 reserve", "4 growth", "4 reserve"]
+    assert sorted(runs()) == expected
+    assert table.message[3].startswith("Needed more GPU memory than the 512 MiB")
+    printed = capsys.readouterr().err
+    assert printed.count("runs once more") == 2
+    assert "bfc_allocator" not in printed
+    assert "MaxInUse" not in printed
+
+
+def test_a_request_over_the_cap_or_a_reserved_cap_settles_it_in_one_run(gpu):
+    def trial(case):
+        return hold(*map(int, case.split()))
+
+    grown = run_cases(trial, ["1 600", "1 1"], max_gpu_mb=512)
+    reserved = run_cases(hold, [4, 3], max_gpu_mb=512, allocation="reserve", project_name="other")
+    assert list(grown.reason) == list(reserved.reason) == ["over_budget", None]
+    assert runs() == ["1 growth", "1 growth", "4 reserve", "3 reserve"]
+
+
+def test_without_a_budget_the_second_run_reserves_the_gpu(gpu, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FREE_MIB", "512")
+    table = run_cases(hold, [3, 4])
+    assert list(table.reason) == [None, "out_of_memory"]
+    assert runs() == ["3 growth", "3 reserve", "4 growth", "4 reserve"]
+
+
+def test_run_isolated_runs_once_more_from_the_same_seeds(gpu, capsys):
+    def draw(count):
+        hold(count)
+        return random.random()
+
+    values = []
+    for count in (1, 3):
+        random.seed(0)
+        result = memtune.run_isolated(draw, count, max_gpu_mb=512)
+        values.append((result.value, random.random()))
+    assert values[0] == values[1]
+    assert result.peak_gpu_mb == pytest.approx(390, abs=0.1)
+    assert capsys.readouterr().err.count("The function was refused GPU memory") == 1
+    with pytest.raises(memtune.BudgetError, match="Needed more GPU memory than the 512 MiB"):
+        memtune.run_isolated(hold, 4, max_gpu_mb=512)
+
+
+def test_the_smallest_budget_is_what_the_tensors_need(gpu):
+    assert 390 < memtune.min_budget(hold, 3) <= 390 * 1.04
+
+
+def test_the_largest_batch_does_not_depend_on_fragments(gpu):
+    def build():
+        hold(3, 33)  # Under growth alone, this would be refused whatever the batch.
+        return classifier(keras.layers.Dense(256))
+
+    assert memtune.max_batch_size(build, max_gpu_mb=128, training=False) > 10_000
+
+
+def test_a_second_run_waits_until_its_whole_cap_is_free(driver):
+    driver.add_gpu("GPU-aaaa", 4000)
+    budget = Budget((Gpu("GPU-aaaa", "StandIn", 4000 * MIB),), (0,), (3000 * MIB,))
+    small = TrialResult(predicted_gpu_bytes=100 * MIB, predicted_ram_bytes=MIB)
+    admission = Admission(budget, 3, spread=False)
+    first = admission.enter(False, False, reserves=False)
+    admission.admit({})
+    admission.ask(first, small)
+    second, reserving = (admission.enter(False, False, reserves) for reserves in (False, True))
+    admission.ask(second, small)
+    admission.admit({})
+    assert [bool(one.promised) for one in (first, second, reserving)] == [True, True, False]
+    for ticket in (first, second):
+        admission.leave(ticket, TrialResult())
+    admission.admit({})
+    admission.ask(reserving, small)
+    admission.admit({})
+    assert reserving.promised[0] == 3600 * MIB
+
+
+def test_a_recurrent_kernel_that_the_allocator_refused_is_over_budget(gpu):
+    def trial(count):
+        try:
+            return hold(count)
+        except tf.errors.ResourceExhaustedError:  # cuDNN's kernels keep that to themselves.
+            pass
+        raise tf.errors.InternalError(None, None, RNN.format("DoRnnForward"))
+
+    table = run_cases(trial, [4, 5, 6, 3], max_gpu_mb=512)
+    assert list(table.reason) == ["over_budget"] * 3 + [None]
+    assert "trying to allocate 130.00MiB" in table.message[0]
+
+
+def test_the_allocators_dump_does_not_hide_that_the_gpu_was_full(gpu, capsys):
+    def trial(count):
+        os.write(2, f"{REFUSED}\n".encode() * bool(count))
+        kept = [tf.fill([size], 1.0) for size in range(1, 64 * count, 64)]
+        return hold(1, 600 if kept else 1)
+
+    table = run_cases(trial, [1500, 0], max_gpu_mb=512)
+    assert list(table.reason) == ["out_of_memory", None]
+    printed = capsys.readouterr().err
+    assert "InUse" not in printed
+    assert "Chunks of size" not in printed
+
+
+def test_a_sign_in_the_log_outlasts_any_output_and_any_split_between_reads(capsys):
+    relay = Relay()
+    log = f"{REFUSED}\n{AT_THE_CAP}\n".encode()
+    for start in range(0, len(log), 7):
+        relay.write("stderr", log[start : start + 7])
+    for _ in range(100):
+        relay.write("stderr", b"a line of the user's own\n" * 100)
+    assert REFUSED in relay.log
+    assert AT_THE_CAP in relay.log
+    assert len(relay.log) < 70_000
+
+
+def judge(error, cap_mib, log="", held_mib=None, reserve=False):
+    caps = (cap_mib * MIB,) if cap_mib else ()
+    budget = Budget((Gpu("GPU-aaaa", "StandIn", 16384 * MIB),), (0,), caps, reserve)
+    usage = Usage(peak_ram_bytes=MIB, gpu_process_bytes=held_mib and held_mib * MIB)
+    report = Report(failure=Failure.of(error), gpu_peaks=(260 * MIB,))
+    return diagnosis.judge(budget, Evidence(report, usage, 0, log), error)
+
+
+def test_a_script_that_growth_refused_is_not_said_to_need_more():
+    outcome = judge(tf.errors.ResourceExhaustedError(None, None, TENSOR), 512)
+    line = script_report.in_words(outcome.record)
+    assert "Needed at least 260 MiB, and was refused under the 512 MiB" in line
+    assert "can fragment" in line
+    assert "reserve" in line
+    assert "Needed more" not in line
+
+
+def test_jax_is_run_again_too():
+    error = ValueError(
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 136314880 bytes."
+    )
+    assert judge(error, 512).may_fit_reserved
+    assert not judge(error, 128).may_fit_reserved
+    assert not judge(error, 512, reserve=True).may_fit_reserved
+
+
+def test_an_error_that_only_a_hidden_log_could_explain_says_so(monkeypatch):
+    error = tf.errors.InternalError(None, None, RNN.format("DoRnnBackward"))
+    monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "3")
+    assert "TF_CPP_MIN_LOG_LEVEL hides it" in judge(error, 512).record.message
+    assert "TF_CPP_MIN_LOG_LEVEL" not in judge(KeyError("units"), 512).record.message
+
+
+def native(request, free, tensors, allowed="4.00 GiB", cached="20.00 MiB"):
+    return OutOfMemoryError(
+        f"CUDA out of memory. Tried to allocate {request}. GPU 0 has a total capacity of 16.00 GiB "
+        f"of which {free} is free. {f'{allowed} allowed; ' if allowed else ''}Of the allocated "
+        f"memory {tensors} is allocated by PyTorch, and {cached} is reserved by PyTorch but "
+        "unallocated. If reserved but unallocated memory is large try setting"
+    )
+
+
+def asynchronous(free, tensors):
+    return OutOfMemoryError(
+        "Allocation on device 0 would exceed allowed memory. (out of memory)\n"
+        f"Currently allocated     : {tensors}\nRequested               : 1.00 GiB\n"
+        f"Device limit            : 16.00 GiB\nFree (according to CUDA): {free}\n"
+        "PyTorch limit (set by user-supplied memory fraction)\n                        : 4.00 GiB"
+    )
+
+
+@pytest.mark.parametrize(
+    ("error", "cap_mib", "reason", "crowded"),
+    [
+        (native("1.00 GiB", "12.00 GiB", "3.50 GiB"), 4096, Reason.OVER_BUDGET, False),
+        (native("1.00 GiB", "0 bytes", "3.50 GiB"), 4096, Reason.OVER_BUDGET, False),
+        (native("2.00 MiB", "11.50 GiB", "3.98 GiB"), 4096, Reason.OVER_BUDGET, False),
+        (native("1.00 GiB", "300.00 MiB", "1.50 GiB"), 4096, Reason.OUT_OF_MEMORY, True),
+        (native("1.00 GiB", "300.00 MiB", "1.50 GiB", None), None, Reason.OUT_OF_MEMORY, True),
+        (native("1.00 GiB", "0.90 GiB", "14.50 GiB", None), None, Reason.OUT_OF_MEMORY, False),
+        (native("20.00 GiB", "1.00 GiB", "1.00 GiB", None), None, Reason.OUT_OF_MEMORY, False),
+        (asynchronous("12.00 GiB", "3.50 GiB"), 4096, Reason.OVER_BUDGET, False),
+        (asynchronous("0 bytes", "1.50 GiB"), 4096, Reason.OUT_OF_MEMORY, True),
+        (RuntimeError(ON_MIG), 4096, Reason.OVER_BUDGET, False),
+    ],
+)
+def test_pytorchs_figures_tell_its_cap_from_a_neighbour_that_nvml_hides(
+    error, cap_mib, reason, crowded
+):
+    outcome = judge(error, cap_mib)
+    assert (outcome.record.reason, outcome.record.crowded_out) == (reason, crowded)
+    assert not outcome.may_fit_reserved
+
+
+def test_fragments_of_pytorchs_cache_are_named_with_their_remedy():
+    error = native("1.00 GiB", "11.00 GiB", "2.00 GiB", cached="1.50 GiB")
+    assert (
+        "1536 MiB in unused fragments. It may fit with PYTORCH" in judge(error, 4096).record.message
+    )
+
+
+@pytest.mark.parametrize(("peak_mib", "said"), [(300.4, "300 MiB"), (100.2, "100 MiB")])
+def test_a_run_over_its_host_budget_has_one_figure_for_its_peak(peak_mib, said):
+    usage = Usage(peak_ram_bytes=int(peak_mib * MIB), breach=Reason.OVER_BUDGET)
+    record = diagnosis.judge(Budget(ram_bytes=100 * MIB), Evidence(None, usage), None).record
+    assert f"Stopped on reaching {said} of host memory" in record.message
+    assert ("just more than the 100 MiB" in record.message) == (peak_mib < 101)
