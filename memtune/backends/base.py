@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from memtune.backends.dataflow import Step
+from memtune.compat.prediction import PREDICTION
 from memtune.core import importing, notes
 from memtune.core.budget import Budget
 from memtune.core.importing import Around
@@ -89,6 +90,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def warm_up(self) -> None:
         """Does, in a process of memtune's own, the work that every trial would repeat."""
+
+    def can_predict(self) -> bool:
+        """Tells whether `tracer` works with the installed libraries, and warns once if not."""
+        return PREDICTION.is_available()
 
     @abc.abstractmethod
     def has_started(self) -> bool:
