@@ -22,7 +22,7 @@ from memtune.core.patching import patched
 from memtune.core.result import TrialResult
 from memtune.estimation.result import Estimate
 from memtune.process.launcher import shared_launcher
-from memtune.tuning.link import Desk
+from memtune.tuning.trial_server import TrialServer
 
 MIB = 2**20
 SMALLEST_MIB = 250
@@ -44,13 +44,13 @@ def step_mb(estimate):
 def run_one(seed, xla=False, source=0):
     shared_launcher().hold()
     case, estimates = SOURCES[source].draw(seed), [None]
-    foresee = Desk.foresee
+    judge = TrialServer.judge
 
-    def note(desk, room, estimate):
+    def note(server, budget, estimate):
         estimates.append(estimate)
-        foresee(desk, room, estimate)
+        return judge(server, budget, estimate)
 
-    with patched(Desk, "foresee", note):
+    with patched(TrialServer, "judge", note):
         record = architectures.run_trial(case, xla, max_gpu_mb=CAP_MIB)
     return Run(case.name, record, next(filter(None, estimates), None))
 

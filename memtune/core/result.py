@@ -34,6 +34,10 @@ class Reason(enum.StrEnum):
 _OF_MEMORY = (Reason.PREDICTED, Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)
 
 
+class PrunedBeforeTraining(BaseException):
+    """Ends a run whose model cannot fit. As with Ctrl-C, `except Exception` does not catch it."""
+
+
 @dataclass(frozen=True)
 class TrialResult:
     """What memtune knows of one run of a trial. Unknown figures are `None`, never zero.

@@ -1,13 +1,12 @@
-"""Turning a model away before it trains, from inside the user's own code as it runs.
+"""Pruning a model before it trains, from inside the user's own code as it runs.
 
-There are two gates, since weights are created before `fit` reveals the batch size. The first is
-passed whenever weights are about to take memory, and the second between the tracing of `fit`'s step
+There are two checks, since weights are created before `fit` reveals the batch size. The first is
+made whenever weights are about to take memory, and the second between the tracing of `fit`'s step
 and its first run. Keras would trace that step anyway, so nothing runs twice.
 """
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import logging
 import re
@@ -19,8 +18,9 @@ import keras
 
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Step, Untraceable
+from memtune.compat import keras_fit
 from memtune.core.budget import Budget
-from memtune.core.patching import patched
+from memtune.core.result import PrunedBeforeTraining
 from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs, as_symbolic, batch_bytes
 from memtune.estimation.result import Estimate
@@ -32,16 +32,12 @@ CUSTOM_LOOP = "Model.fit is not called, and a custom training loop cannot be tra
 _MOST_CHARACTERS = 400
 
 
-class _TurnedAway(BaseException):
-    """Unwinds the user's code. As with Ctrl-C, `except Exception` does not catch it."""
-
-
 class MemoryChecks:
-    """Guards one run.
+    """Checks the models of one run.
 
     Args:
-        report: Takes each estimate, and why `budget` refuses it if it does. The run then ends.
-            Where there is no prediction, it takes an estimate with a `reason` and no peak.
+        judge: Takes each estimate, and says why the model is too large if it is. Where there is no
+            prediction, it takes an estimate with a `reason` and no peak.
         savers: See `Inputs.of_fit`.
         wait_for_room: Called before a model that has passed takes its memory.
     """
@@ -50,64 +46,67 @@ class MemoryChecks:
         self,
         backend: Backend,
         budget: Budget,
-        report: Callable[[Estimate, str | None], None],
+        judge: Callable[[Estimate], str | None],
         savers: tuple[type, ...] = (),
         wait_for_room: Callable[[], None] = lambda: None,
     ) -> None:
         self._budget = budget
         self._savers = savers
         self._wait_for_room = wait_for_room
-        self._report = report
+        self._judge = judge
         self._tracer = backend.tracer(self._before_allocating, need_values=True)
         self._has_reported = self._has_seen_fit = False
+        self._too_large: str | None = None
         # Each model's last two training steps.
         self._steps: weakref.WeakKeyDictionary[Any, list[Step]] = weakref.WeakKeyDictionary()
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """Runs a block, and leaves it early if it comes to a model that cannot fit."""
-        fit = keras.Model.fit
+        """Checks each model that a block builds or fits.
 
-        @functools.wraps(fit)
-        def guarded_fit(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-            self._has_seen_fit = True
-            self.check_weights()
-            with self._watching(model, Inputs.of_fit(args, kwargs, self._savers)):
-                return fit(model, *args, **kwargs)
+        Raises:
+            PrunedBeforeTraining: If the last of them cannot fit, even if the block caught that.
+        """
+        try:
+            with self._tracer.deferring(), keras_fit.around_fit(self._fit):
+                yield
+        except Exception:
+            if self._too_large is None:
+                raise
+        if self._too_large is not None:
+            raise PrunedBeforeTraining(self._too_large)
+        if not self._has_reported:
+            untraced = "its call of Model.fit came to no training step that could be traced"
+            self._say_why_not(untraced if self._has_seen_fit else CUSTOM_LOOP)
 
-        with (
-            contextlib.suppress(_TurnedAway),
-            self._tracer.deferring(),
-            patched(keras.Model, "fit", guarded_fit),
-        ):
-            yield
-            if not self._has_reported:
-                self._say_why_not(
-                    "its call of Model.fit came to no training step that could be traced"
-                    if self._has_seen_fit
-                    else CUSTOM_LOOP
-                )
+    def _fit(
+        self, fit: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._has_seen_fit = True
+        self.check_weights()
+        with self._watching(model, Inputs.of_fit(args, kwargs, self._savers)):
+            return fit(model, *args, **kwargs)
 
     def check_weights(self) -> None:
-        """The first gate: every variable that exists by now."""
+        """The first check, of every variable that exists by now."""
         if not self._budget.fits(model=forecast.least_for(self._tracer.alive())):
             gc.collect()  # Those of a model that has been dropped do not count.
             estimate = forecast.of_weights(self._tracer.alive(), self._budget.device)
             if estimate.why_too_large(self._budget):
-                self._pass(estimate)
+                self._report(estimate)
 
     def _before_allocating(self) -> None:
         self.check_weights()
         self._wait_for_room()
 
-    def settle(self) -> None:
+    def allocate_weights(self) -> None:
         """Allocates the weights that nothing has used, so that they count as they would have."""
         self._tracer.allocate()
 
     @contextlib.contextmanager
     def _watching(self, model: keras.Model, inputs: Inputs) -> Iterator[None]:
-        """The second gate: the training step, and then the validation step."""
-        own_test_step, is_validation_due = model.test_step, False
+        """The second check, of the training step, and then the validation step."""
+        is_validation_due = False
 
         def check_training(describe: Callable[[], Step]) -> None:
             nonlocal is_validation_due
@@ -117,20 +116,19 @@ class MemoryChecks:
                 self._check_validation(model, inputs, inputs.validation_batch)
             self._wait_for_room()
 
-        def test_step(*args: Any) -> Any:
+        def check_validation(batch: Any) -> None:
             """Reading a dataset's first batch early could change it, so this waits for Keras to."""
             nonlocal is_validation_due
             if is_validation_due:
                 is_validation_due = False
-                self._check_validation(model, inputs, args[-1])
+                self._check_validation(model, inputs, batch)
                 self._wait_for_room()
-            return own_test_step(*args)
 
         with contextlib.ExitStack() as stack:
             with self._never_failing():
                 stack.enter_context(self._tracer.watching(model, inputs.rows, check_training))
                 if inputs.validation_batch is None:
-                    stack.enter_context(patched(model, "test_step", test_step))
+                    stack.enter_context(keras_fit.before_test_step(model, check_validation))
                 is_validation_due = True
             if not is_validation_due:
                 self._wait_for_room()
@@ -151,7 +149,7 @@ class MemoryChecks:
             if step.is_training:  # The compiler would keep the model alive.
                 earlier[:] = [*earlier[-1:], dataclasses.replace(step, ask_compiler=None)]
         if estimate is not None:
-            self._pass(estimate)
+            self._report(estimate)
 
     def _check_validation(self, model: keras.Model, inputs: Inputs, batch: Any) -> None:
         """Tracing takes time, and a batch that is no larger than the training step's needs less."""
@@ -159,14 +157,14 @@ class MemoryChecks:
         if steps and batch_bytes(shapes) > steps[-1].batch_bytes:
             self._check_step(model, inputs, lambda: self._tracer.trace_validation(model, shapes))
 
-    def _pass(self, estimate: Estimate) -> None:
+    def _report(self, estimate: Estimate) -> None:
         self._has_reported = True
-        self._report(estimate, refusal := estimate.why_too_large(self._budget))
-        if refusal:
-            raise _TurnedAway
+        self._too_large = self._judge(estimate)
+        if self._too_large is not None:
+            raise PrunedBeforeTraining(self._too_large)
 
     def _say_why_not(self, reason: str) -> None:
-        self._pass(Estimate(self._budget.device, reason=reason))
+        self._report(Estimate(self._budget.device, reason=reason))
 
     @contextlib.contextmanager
     def _never_failing(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from memtune.core import notes, overheads
 from memtune.core.budget import Budget, Gpu
 from memtune.core.result import TrialResult
-from memtune.executors.base import Run
+from memtune.executors.child import ChildProcess
 from memtune.executors.scheduler import Scheduler, Sizes, Ticket
 from memtune.meters import nvml
 from memtune.meters.machine import Machine
@@ -46,10 +46,6 @@ class Admission:
                     f"The driver does not tell how much memory {gpu.name} has, so trials run on "
                     "it one at a time."
                 )
-
-    def budget_for(self, ticket: Ticket) -> Budget:
-        """Returns the limits of a run that may start, on the GPUs that it was given."""
-        return self._budget.on_gpus(list(ticket.promised)[:-1])
 
     def leave(self, ticket: Ticket, record: TrialResult) -> None:
         """Takes back what a trial had, and learns from how it ended."""
@@ -111,7 +107,7 @@ class Admission:
             sizes[-1] += sizes[0]
         return sizes
 
-    def admit(self, runs: Mapping[Ticket, Run]) -> list[Ticket]:
+    def admit(self, runs: Mapping[Ticket, ChildProcess]) -> list[Ticket]:
         """See `Scheduler.admit`. The machine is read now and then, while a trial waits."""
         wishes = [(ticket, ticket.wanted) for ticket in self._scheduler.tickets]
         is_due = wishes != self._wishes or time.monotonic() > self._look_at
@@ -125,7 +121,7 @@ class Admission:
         gpus = [_free_on(gpu, host) for gpu in self._budget.gpus]
         return [*(free - overheads.LEAST_GPU_CONTEXT for free in gpus), host]
 
-    def _capacity(self, runs: Mapping[Ticket, Run]) -> Sizes:
+    def _capacity(self, runs: Mapping[Ticket, ChildProcess]) -> Sizes:
         """What is free, and what the trials already hold of what they were promised."""
         capacity, gpus = self._free(), self._budget.gpus
         for pool, free in enumerate(capacity):

@@ -12,8 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from memtune.executors import diagnosis
-from memtune.executors.base import Run
-from memtune.executors.diagnosis import Evidence, Report
+from memtune.executors.diagnosis import Evidence, Outcome, Report
 from memtune.meters.host import HostMeter
 from memtune.process import channel, lifeline
 from memtune.process.environment import Environment
@@ -37,11 +36,13 @@ class PackedTask:
     """All that a trial's process is sent, but for its place and its large arrays.
 
     Attributes:
+        label: If others run meanwhile, its output is passed on in whole lines that begin so.
         imports: The installed modules that unpacking will import.
         borrowed_bytes: The size of the arrays that it maps, and does not own.
     """
 
     backend_name: str
+    label: str | None
     imports: list[str]
     environment: Environment
     setup: bytes
@@ -49,7 +50,7 @@ class PackedTask:
     borrowed_bytes: int
 
 
-class ChildRun(Run):
+class ChildProcess:
     """One trial's process, from its launch to its exit code.
 
     Threads only read pipes and watch memory. Whatever they find becomes an event, and events are
@@ -57,7 +58,6 @@ class ChildRun(Run):
 
     Args:
         answer: Carries out a call that is not meant for this object.
-        label: For a run in parallel: its output is passed on in whole lines that begin so.
         news: Is set whenever `advance` has something to do.
     """
 
@@ -66,17 +66,18 @@ class ChildRun(Run):
         packed: PackedTask,
         place: Place,
         answer: Callable[[bytes], bytes],
-        label: str | None,
         news: threading.Event,
     ) -> None:
+        self.outcome: Outcome | None = None
         self.is_active = False
+        self._life: Generator[bool, None, None] | None = None
         self._packed = packed
         self._place = place
         self._budget = place.budget
-        self._answer_elsewhere: Callable[[bytes], bytes] | None = answer
+        self._answer_others: Callable[[bytes], bytes] | None = answer
         self._events: collections.deque[Callable[[], None]] = collections.deque()
         self._news = news
-        self._relay = Relay(label)
+        self._relay = Relay(packed.label)
         self._open_pipes: set[str] = set()
         self._watchdog: Watchdog | None = None
         self._usage: Usage | None = None
@@ -92,23 +93,28 @@ class ChildRun(Run):
 
     def advance(self) -> None:
         """Carries out the events that have come."""
-        if self.is_active:
+        if self._life and self.is_active:
             self.is_active = False
             self.is_active = next(self._life, False)
 
     def close(self) -> None:
+        """Ends the process if it has not ended, with no outcome."""
         self.is_active = False
-        self._life.close()
+        if self._life:
+            self._life.close()
 
     @property
     def pids(self) -> list[int]:
+        """The process and its descendants."""
         return [self._pid, *(self._watchdog.children if self._watchdog else ())]
 
     @property
     def held_bytes(self) -> int | None:
+        """The host memory that they hold now, once that is being measured."""
         return self._watchdog.held_bytes if self._watchdog else None
 
     def pause_clock(self, reason: str, holds: bool) -> None:
+        """Keeps the time for which it is made to wait out of its seconds and its time limit."""
         if self._watchdog:
             self._watchdog.clock.pause(reason, holds)
 
@@ -116,7 +122,7 @@ class ChildRun(Run):
         """Serves the process, yielding whenever it has to wait, and leaves nothing of it behind."""
         with contextlib.ExitStack() as cleanup:
             # A feed that is kept would keep its pipeline open, and a cache file locked.
-            cleanup.callback(setattr, self, "_answer_elsewhere", None)
+            cleanup.callback(setattr, self, "_answer_others", None)
             child = self._launch(arrays, cleanup)
             try:
                 self._send(pickle.dumps((self._packed.environment, self._place)))
@@ -137,7 +143,7 @@ class ChildRun(Run):
         evidence = Evidence(report, usage, exit_code, self._relay.log, self._relay.last_lines())
         error = report.failure.rebuild() if report and report.failure else None
         outcome = diagnosis.judge(self._budget, evidence, error)
-        if error and report and not report.started and not outcome.record.is_pruned:
+        if error and report and not report.started and not outcome.result.is_pruned:
             raise error
         self.outcome = outcome
 
@@ -195,9 +201,9 @@ class ChildRun(Run):
 
     def _answer(self, request: bytes) -> None:
         self.pause_clock("the caller is busy", False)
-        assert self._answer_elsewhere is not None
+        assert self._answer_others is not None
         is_own = channel.addressee(request) == channel.RUN
-        self._send(channel.answer(request, [self]) if is_own else self._answer_elsewhere(request))
+        self._send(channel.answer(request, [self]) if is_own else self._answer_others(request))
 
     def _send(self, message: bytes) -> None:
         with contextlib.suppress(OSError):  # If the trial has gone, an event is about to say so.

@@ -1,4 +1,4 @@
-"""From what a run reported and what was seen of it, to one record of how it ended."""
+"""From what a run reported and what was seen of it, to one result."""
 
 import dataclasses
 import os
@@ -7,18 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from memtune.core.budget import Budget
-from memtune.core.result import Reason, TrialResult
+from memtune.core.result import PrunedBeforeTraining, Reason, TrialResult
 from memtune.core.units import MIB, format_size
 from memtune.process import oom
 from memtune.process.oom import Pool, Shortage
 from memtune.process.plain import Failure
 from memtune.process.watchdog import Usage
-
-RUNS_AGAIN_RESERVED = (
-    "was refused GPU memory, which may only have been fragmented. It runs once more, with the "
-    "memory reserved in one piece."
-)
-"""Ends the sentence that tells the user of a second run."""
 
 
 @dataclass(frozen=True)
@@ -61,22 +55,30 @@ class Outcome:
         error: What the task raised, if it raised.
         gpu_ran_out: Whether it was a GPU, and not the host, that had too little memory.
         failure: `error` as plain data.
-        may_fit_reserved: Whether the run is due another, under `Budget.reserving`. An allocator
-            that grows takes memory in separate pieces, and can refuse a model that would fit.
+        may_fit_reserved: Whether it might fit with its GPU memory reserved. An allocator that
+            grows takes memory in separate pieces, and can refuse a model that would fit.
+        ran_beside_others: Whether another of the executor's runs shared its GPU or machine.
+        is_lost: Whether its node gave no report.
     """
 
-    record: TrialResult
+    result: TrialResult
     value: Any = None
     error: BaseException | None = None
     gpu_ran_out: bool = False
     failure: Failure | None = None
     may_fit_reserved: bool = False
+    ran_beside_others: bool = False
+    is_lost: bool = False
+
+    @property
+    def record(self) -> TrialResult:
+        return self.result
 
 
 def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Outcome:
     """Decides how a run ended. A crash is called out-of-memory only on evidence."""
     report, usage = evidence.report, evidence.usage
-    record = dataclasses.replace(
+    result = dataclasses.replace(
         budget.blank_result(),
         peak_gpu_bytes=max(report.gpu_peaks, default=None) if report else None,
         peak_ram_bytes=usage.peak_ram_bytes,
@@ -84,24 +86,26 @@ def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Ou
         seconds=usage.seconds,
         timeline=usage.timeline,
     )
+    if isinstance(error, PrunedBeforeTraining):
+        return Outcome(_end(result, Reason.PREDICTED, str(error)))
     on_gpu = may_fit_reserved = False
     if usage.breach:
-        record = _stopped(record, usage.breach, budget, evidence)
+        result = _stopped(result, usage.breach, budget, evidence)
     elif report and not budget.fits(gpus=report.gpu_peaks):
-        record = _over_gpu_budget(record, None)
+        result = _over_gpu_budget(result, None)
     elif shortage := _find_shortage(evidence):
-        if on_gpu := record.on_gpu and shortage.pool is not Pool.HOST:
+        if on_gpu := result.on_gpu and shortage.pool is not Pool.HOST:
             may_fit_reserved = _may_be_fragmentation(budget, shortage)
-            record = _gpu_ran_out(record, shortage, evidence, may_fit_reserved)
+            result = _gpu_ran_out(result, shortage, evidence, may_fit_reserved)
         else:
-            record = _ran_out(record, "peak_ram_bytes", shortage, usage.host_crowded)
+            result = _ran_out(result, "peak_ram_bytes", shortage, usage.host_crowded)
     elif report is None:
-        record = _crashed(record, evidence)
+        result = _crashed(result, evidence)
     elif report.failure:
-        record = _end(record, Reason.ERROR, _describe_error(record, report.failure))
+        result = _end(result, Reason.ERROR, _describe_error(result, report.failure))
     value, failure = (report.value, report.failure) if report else (None, None)
     return Outcome(
-        record, value, error, on_gpu, failure, may_fit_reserved and not record.crowded_out
+        result, value, error, on_gpu, failure, may_fit_reserved and not result.crowded_out
     )
 
 
@@ -125,9 +129,9 @@ def _may_be_fragmentation(budget: Budget, shortage: Shortage) -> bool:
     return not most or (shortage.request_bytes or 0) <= most
 
 
-def _describe_error(record: TrialResult, failure: Failure) -> str:
+def _describe_error(result: TrialResult, failure: Failure) -> str:
     hides_warnings = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "").strip() in ("2", "3")
-    if not (record.on_gpu and hides_warnings and oom.needs_the_log(failure.symptoms)):
+    if not (result.on_gpu and hides_warnings and oom.needs_the_log(failure.symptoms)):
         return failure.traceback
     return (
         f"{failure.traceback}This error can also mean that GPU memory ran out. Only the native log "
@@ -136,76 +140,76 @@ def _describe_error(record: TrialResult, failure: Failure) -> str:
     )
 
 
-def _end(record: TrialResult, reason: Reason, message: str) -> TrialResult:
+def _end(result: TrialResult, reason: Reason, message: str) -> TrialResult:
     """A run that was cut short might have gone higher, so its peaks read "at least"."""
-    return dataclasses.replace(record, peak_is_lower_bound=True).ended_by(reason, message)
+    return dataclasses.replace(result, peak_is_lower_bound=True).ended_by(reason, message)
 
 
 def _stopped(
-    record: TrialResult, breach: Reason, budget: Budget, evidence: Evidence
+    result: TrialResult, breach: Reason, budget: Budget, evidence: Evidence
 ) -> TrialResult:
-    held = f"{format_size(record.peak_ram_bytes or 0)} of host memory"
+    held = f"{format_size(result.peak_ram_bytes or 0)} of host memory"
     if breach is Reason.OVER_BUDGET:
         limit = format_size(budget.ram_bytes or 0)
         just = "just " * held.startswith(limit)  # Rounded, the two can be the same.
         over = f"{just}more than the {limit} that {budget.ram_argument} allows"
-        return _end(record, breach, f"Stopped on reaching {held}, {over}.")
+        return _end(result, breach, f"Stopped on reaching {held}, {over}.")
     if breach is Reason.OUT_OF_MEMORY:
-        record = dataclasses.replace(record, crowded_out=evidence.usage.host_crowded)
-        return _end(record, breach, f"Stopped on reaching {held}, all that the machine had left.")
+        result = dataclasses.replace(result, crowded_out=evidence.usage.host_crowded)
+        return _end(result, breach, f"Stopped on reaching {held}, all that the machine had left.")
     message = f"Stopped at its time limit of {budget.seconds:g} s."
-    return _end(record, breach, _with_output(message, evidence))
+    return _end(result, breach, _with_output(message, evidence))
 
 
 def _gpu_ran_out(
-    record: TrialResult, shortage: Shortage, evidence: Evidence, may_fit_reserved: bool
+    result: TrialResult, shortage: Shortage, evidence: Evidence, may_fit_reserved: bool
 ) -> TrialResult:
     peaks = evidence.report.gpu_peaks if evidence.report else ()
     in_use = {index for index, peak in enumerate(peaks) if peak > MIB} or {0}
     crowded = bool(in_use & evidence.usage.crowded_gpus)
     refused = shortage.pool is Pool.GPU or oom.gpu_refused(evidence.log)
-    if record.gpu_budget_bytes and not crowded and not refused:
-        return (_refused_growth if may_fit_reserved else _over_gpu_budget)(record, shortage)
-    if record.gpu_process_bytes is None:
+    if result.gpu_budget_bytes and not crowded and not refused:
+        return (_refused_growth if may_fit_reserved else _over_gpu_budget)(result, shortage)
+    if result.gpu_process_bytes is None:
         # The driver does not say who holds what. The error's figures may; failing those, a refusal
         # under the cap points to a neighbour.
-        has_cap = record.gpu_budget_bytes is not None
+        has_cap = result.gpu_budget_bytes is not None
         crowded |= has_cap if shortage.is_crowded is None else shortage.is_crowded
-    return _ran_out(record, "peak_gpu_bytes", shortage, crowded)
+    return _ran_out(result, "peak_gpu_bytes", shortage, crowded)
 
 
-def _ran_out(record: TrialResult, peak: str, shortage: Shortage, crowded: bool) -> TrialResult:
+def _ran_out(result: TrialResult, peak: str, shortage: Shortage, crowded: bool) -> TrialResult:
     changes: dict[str, Any] = {"crowded_out": crowded}
     if shortage.request_bytes:
-        changes[peak] = max(getattr(record, peak) or 0, shortage.request_bytes)
+        changes[peak] = max(getattr(result, peak) or 0, shortage.request_bytes)
     what = "The GPU" if peak == "peak_gpu_bytes" else "The machine"
     blame = ", while another process was taking it" if crowded else ""
     message = f"{what} ran out of memory{blame}: {shortage.detail}"
-    return _end(dataclasses.replace(record, **changes), Reason.OUT_OF_MEMORY, message)
+    return _end(dataclasses.replace(result, **changes), Reason.OUT_OF_MEMORY, message)
 
 
-def _refused_growth(record: TrialResult, shortage: Shortage) -> TrialResult:
+def _refused_growth(result: TrialResult, shortage: Shortage) -> TrialResult:
     """For a script, which cannot be run again, this is the last word. Its need is not known."""
-    need = max(record.peak_gpu_bytes or 0, shortage.request_bytes or 0) or None
+    need = max(result.peak_gpu_bytes or 0, shortage.request_bytes or 0) or None
     least = f"at least {format_size(need)}" if need else "GPU memory"
     message = (
-        f"Needed {least}, and was refused under the {format_size(record.gpu_budget_bytes or 0)} "
+        f"Needed {least}, and was refused under the {format_size(result.gpu_budget_bytes or 0)} "
         "that max_gpu_mb allows. GPU memory that is taken as needed can fragment, so it may yet "
         f'fit with allocation="reserve". The refusal: {shortage.detail}'
     )
-    return _end(dataclasses.replace(record, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
+    return _end(dataclasses.replace(result, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
 
 
-def _over_gpu_budget(record: TrialResult, shortage: Shortage | None) -> TrialResult:
+def _over_gpu_budget(result: TrialResult, shortage: Shortage | None) -> TrialResult:
     # The allocator's own peak stops short of the request that it refused.
-    budget = record.gpu_budget_bytes or 0
-    need = max(budget, record.peak_gpu_bytes or 0, (shortage and shortage.request_bytes) or 0)
+    budget = result.gpu_budget_bytes or 0
+    need = max(budget, result.peak_gpu_bytes or 0, (shortage and shortage.request_bytes) or 0)
     message = f"Needed more GPU memory than the {format_size(budget)} that max_gpu_mb allows"
     message += f": {shortage.detail}" if shortage else "."
-    return _end(dataclasses.replace(record, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
+    return _end(dataclasses.replace(result, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
 
 
-def _crashed(record: TrialResult, evidence: Evidence) -> TrialResult:
+def _crashed(result: TrialResult, evidence: Evidence) -> TrialResult:
     name = _signal_name(evidence.exit_code)
     if name:
         how = f"was ended by {name}"
@@ -214,7 +218,7 @@ def _crashed(record: TrialResult, evidence: Evidence) -> TrialResult:
     else:
         how = f"exited with code {evidence.exit_code} and no result"
     message = _with_output(f"The process {how}.", evidence)
-    return _end(dataclasses.replace(record, signal=name), Reason.CRASHED, message)
+    return _end(dataclasses.replace(result, signal=name), Reason.CRASHED, message)
 
 
 def _with_output(message: str, evidence: Evidence) -> str:

@@ -1,134 +1,127 @@
-"""Running each task in a fresh process: the caller's side."""
+"""Running each task in a fresh process on this machine, several at once where memory allows."""
 
-import contextlib
-import random
+import dataclasses
 import threading
-import weakref
-from collections.abc import Callable
-
-import cloudpickle
-import numpy as np
 
 from memtune.backends.base import Backend
 from memtune.core.budget import Budget
-from memtune.executors.base import Run
-from memtune.executors.child import WAKE_SECONDS, ChildRun, PackedTask
-from memtune.executors.diagnosis import Outcome
-from memtune.executors.worker import Setup
-from memtune.process import channel
-from memtune.process.environment import Environment, Inbox
-from memtune.process.launcher import Launcher, shared_launcher
+from memtune.core.result import TrialResult
+from memtune.executors.admission import Admission
+from memtune.executors.base import Executor, OnStart, Run
+from memtune.executors.child import WAKE_SECONDS, ChildProcess
+from memtune.executors.packing import TaskPacker
+from memtune.executors.retry import Attempt
+from memtune.executors.scheduler import Ticket
+from memtune.meters.machine import usable_cores
+from memtune.process.launcher import ForkServerLease
 from memtune.process.task import Place, Task
-from memtune.serialize.originals import Originals, SearchHistory
-from memtune.serialize.payload import Packer
 
 
-class Dispatcher:
-    """Makes parcels of the tasks of one search, for this machine or for others."""
+class LocalExecutor(Executor):
+    """See `Executor`.
 
-    def __init__(self, backend: Backend, is_local: bool) -> None:
-        self.packer = Packer(is_local)
-        self._backend = backend
-        self._inbox = Inbox()
-        self._history = SearchHistory()
+    Args:
+        uses_all_gpus: With several slots, whether each task needs every GPU and not just one.
+    """
 
-    def close(self) -> None:
-        """Ends the search."""
-        self.packer.close()
-        self._history.close()
-
-    def check(self, task: Task) -> None:
-        """Raises `TransferError` if a task cannot be sent.
-
-        Datasets are read anew, since files that they refer to may have changed.
-        """
-        self.packer.close()
-        self.packer.pack(task)
-
-    def wrap(
-        self, task: Task, threads: int | None, may_overwrite: bool
-    ) -> tuple[PackedTask, Callable[[bytes], bytes]]:
-        """Returns a task's parcel, and what answers its calls to the objects that stay here."""
-        payload = self.packer.pack(task, may_overwrite)
-        arrays = self.packer.arrays
-        # Drawn from the caller's generators, so that seeding the caller seeds every trial.
-        states = random.getstate(), np.random.get_state()
-        seeds = random.getrandbits(31), int(np.random.randint(2**31 - 1))
-        if task.is_probe:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-        settings, imports = self._backend.settings(threads), list(payload.pickler.imports)
-        setup = Setup(self._backend, settings, *seeds, imports, arrays.size_bytes)
-        packed = PackedTask(
-            self._backend.name,
-            imports,
-            Environment.capture(),
-            cloudpickle.dumps(setup),
-            payload.data,
-            arrays.size_bytes + arrays.mapped_bytes,
-        )
-        own = [None, self._inbox, Originals(task, payload, self.packer, self._history)]
-        return packed, lambda call: channel.answer(call, [*own, *payload.pickler.servers])
-
-
-class ProcessRunner:
-    """Runs tasks, each in a process of its own. Close it when done."""
-
-    in_caller = False
-
-    def __init__(self, backend: Backend) -> None:
-        self._dispatcher = Dispatcher(backend, is_local=True)
-        self._runs: list[ChildRun] = []
+    def __init__(
+        self, backend: Backend, budget: Budget, slots: int = 1, uses_all_gpus: bool = False
+    ) -> None:
+        self.budget, self.slots = budget, slots
+        self._admission = None
+        if slots > 1:
+            self.budget = dataclasses.replace(budget, threads=max(1, usable_cores() // slots))
+            self._admission = Admission(self.budget, slots, uses_all_gpus)
+        self._packer = TaskPacker(backend, is_local=True)
+        self._runs: list[_LocalRun] = []
         self._news = threading.Event()
-        launcher = shared_launcher()
-        launcher.hold()
-        self._release = weakref.finalize(self, _release, self._dispatcher, launcher)
+        self._fork_server = ForkServerLease()
 
     def close(self) -> None:
-        """Frees the shared arrays, and the fork server unless another runner holds it."""
-        self._release()
+        self._packer.close()
+        self._fork_server.close()
 
     def check(self, task: Task) -> None:
-        """See `Dispatcher.check`."""
-        self._dispatcher.check(task)
+        self._packer.check(task)
 
-    def run(self, task: Task, budget: Budget) -> Outcome:
-        """Runs a task. However the task or its process ends, that is an outcome and not an error.
+    def submit(self, task: Task, attempt: Attempt, on_start: OnStart) -> Run:
+        self._runs.append(_LocalRun(task, attempt, on_start, self._admission))
+        return self._runs[-1]
 
-        Raises:
-            MemtuneError: If the task could not be started, for a reason other than memory.
-        """
-        with contextlib.closing(self.start(task, budget)) as run:
-            while run.outcome is None:
-                self.serve()
-            return run.outcome
-
-    def start(self, task: Task, budget: Budget, label: str | None = None) -> Run:
-        """Launches a task, which `serve` then takes to its outcome.
-
-        Args:
-            label: For a run in parallel: its output is passed on in whole lines that begin so.
-        """
-        self._runs = [run for run in self._runs if run.is_active]
-        packed, answer = self._dispatcher.wrap(task, budget.threads, may_overwrite=not self._runs)
-        run = ChildRun(packed, Place(budget), answer, label, self._news)
-        run.begin(self._dispatcher.packer.arrays.fileno())
-        self._runs.append(run)
-        return run
-
-    def serve(self) -> None:
-        """Waits a moment for news of any run, and acts on all that there is.
-
-        Raises:
-            MemtuneError: As `run` does.
-        """
+    def wait(self) -> None:
+        self._runs = [run for run in self._runs if not run.is_closed]
+        if self._admission:
+            started = {run.ticket: run.child for run in self._runs if run.ticket and run.child}
+            evicted = self._admission.admit(started)
+            for run in self._runs:
+                if run.ticket in evicted:
+                    run.end_process()
+        for run in self._runs:
+            if run.child is None and not (run.ticket and run.ticket.wanted is not None):
+                self._start(run)
         self._news.wait(WAKE_SECONDS)
         self._news.clear()
         for run in self._runs:
             run.advance()
 
+    def _start(self, run: "_LocalRun") -> None:
+        budget = self.budget.on_gpus(run.ticket.gpus) if run.ticket else self.budget
+        budget = run.attempt.applied_to(budget)
+        run.on_start(budget)
+        is_alone = not any(other.child for other in self._runs)
+        packed, answer = self._packer.pack(run.task, budget.threads, may_overwrite=is_alone)
+        run.child = ChildProcess(packed, Place(budget), answer, self._news)
+        run.child.begin(self._packer.packer.arrays.fileno())
 
-def _release(dispatcher: Dispatcher, launcher: Launcher) -> None:
-    dispatcher.close()
-    if launcher is shared_launcher():  # Not so in a fork of the caller.
-        launcher.release()
+
+class _LocalRun(Run):
+    """A task on this machine.
+
+    Attributes:
+        ticket: Its claim on memory, if there are other slots.
+        child: Its process, while it has one.
+    """
+
+    def __init__(
+        self, task: Task, attempt: Attempt, on_start: OnStart, admission: Admission | None
+    ) -> None:
+        self.task, self.attempt, self.on_start = task, attempt, on_start
+        self.ticket: Ticket | None = None
+        if admission:
+            self.ticket = admission.enter(attempt.own_gpu, attempt.own_ram, attempt.reserve)
+        self.child: ChildProcess | None = None
+        self.is_closed = False
+        self._admission = admission
+        self._asked_for: TrialResult | None = None
+
+    def may_allocate(self, predicted: TrialResult) -> bool:
+        if not (self._admission and self.ticket and self.child):
+            return True
+        if predicted != self._asked_for:
+            self._asked_for = predicted
+            self._admission.ask(self.ticket, predicted)
+        is_waiting = self.ticket.wanted is not None
+        self.child.pause_clock("there is no room", is_waiting)
+        return not is_waiting
+
+    def advance(self) -> None:
+        if self.child is None:
+            return
+        self.child.advance()
+        if outcome := self.child.outcome:
+            beside_others = bool(self.ticket and self.ticket.ran_beside_others)
+            self.outcome = dataclasses.replace(outcome, ran_beside_others=beside_others)
+            self.close()
+
+    def end_process(self) -> None:
+        """Unless it is closed too, it keeps its place in the queue and starts over later."""
+        child, self.child, self._asked_for = self.child, None, None
+        if child:
+            child.close()
+
+    def close(self) -> None:
+        if self._admission and self.ticket and not self.is_closed:
+            result = self.outcome.result if self.outcome else TrialResult()
+            self._admission.leave(self.ticket, result)
+        self.is_closed = True
+        self.end_process()

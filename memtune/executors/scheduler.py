@@ -29,6 +29,11 @@ class Ticket:
     ran_beside_others: bool = False
     whole: frozenset[int] = frozenset()
 
+    @property
+    def gpus(self) -> list[int]:
+        """The places of the GPUs that it has been given."""
+        return list(self.promised)[:-1]
+
 
 class Scheduler:
     """Promises memory in order of arrival, and never more than there is.

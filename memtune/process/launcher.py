@@ -6,6 +6,7 @@ import socket
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -188,6 +189,24 @@ class Launcher:
     def _discard(self) -> str:
         template, self._fork_server = self._fork_server, None
         return template.close() if template else ""
+
+
+class ForkServerLease:
+    """Keeps this process's fork server, once there is one, until it is closed or collected."""
+
+    def __init__(self) -> None:
+        launcher = shared_launcher()
+        launcher.hold()
+        self.close = weakref.finalize(self, _release, launcher)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process holds nothing."""
+        return type(None), ()
+
+
+def _release(launcher: Launcher) -> None:
+    if launcher is shared_launcher():  # Not so in a fork of the process that took the lease.
+        launcher.release()
 
 
 def start_method() -> str:

@@ -197,11 +197,11 @@ class _Search:
             {"build": self._build, "budget": self._budget, "ballast": ballast, **arguments},
         )
         outcome = self._progress.probe(task, self._budget)
-        record = outcome.record
+        record = outcome.result
         if record.reason is not None and not record.is_pruned:
             raise outcome.error or MemtuneError(f"A batch of {rows} did not run. {record.message}")
-        if record.is_pruned or outcome.value:
-            self.failure = str(outcome.value or record.message)
+        if record.is_pruned:
+            self.failure = str(record.message)
             self._progress.say(f"A batch of {rows} does not fit.")
             return None
         self._seconds[rows] = record.seconds or 0
@@ -276,10 +276,9 @@ def _repeat(row: Any, rows: int) -> Any:
 
 def _run_steps(
     build: Build, example: Example, rows: int, ballast: int, training: bool, budget: Budget
-) -> str | None:
-    """Does what a trial would, for a few steps. Returns why not, if that cannot fit."""
-    refusals: list[str | None] = [None]
-    checks = MemoryChecks(backends.current(), budget, lambda _, refusal: refusals.append(refusal))
+) -> None:
+    """Does what a trial would, for a few steps."""
+    checks = MemoryChecks(backends.current(), budget, lambda one: one.why_too_large(budget))
     with checks.guarding():
         with warnings.catch_warnings(action="ignore"):  # The estimate's build has given them.
             model = model_from(build, training)
@@ -295,4 +294,3 @@ def _run_steps(
             for one in batches:
                 model.predict_on_batch(one[0])
         del copies_of_the_data
-    return refusals[-1]

@@ -1,6 +1,5 @@
-"""One task in a fresh process, for a caller that has no search to keep a runner open."""
+"""One task in a fresh process, for a caller that has no search to keep an executor open."""
 
-import contextlib
 import dataclasses
 import math
 import random
@@ -11,8 +10,9 @@ import numpy as np
 
 from memtune import backends
 from memtune.core.budget import Budget
-from memtune.executors.diagnosis import RUNS_AGAIN_RESERVED, Outcome
-from memtune.executors.local import ProcessRunner
+from memtune.executors import retry
+from memtune.executors.diagnosis import Outcome
+from memtune.executors.local import LocalExecutor
 from memtune.process.launcher import shared_launcher
 from memtune.process.task import Task
 
@@ -28,18 +28,20 @@ def run(task: Task, budget: Budget, deadline: float = math.inf) -> Outcome:
         deadline: By `time.monotonic`. Unlike the time limit, it holds for a second run too.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with contextlib.closing(ProcessRunner(backends.current())) as runner:
-        try:
-            outcome = runner.run(task, _until(deadline, budget))
-            if not outcome.may_fit_reserved:
-                return outcome
-            if not task.is_probe:
-                print(f"memtune: The function {RUNS_AGAIN_RESERVED}", file=sys.stderr)
-            random.setstate(python_state)  # So that the second run gets the seeds of the first.
-            np.random.set_state(numpy_state)
-            return runner.run(task, _until(deadline, dataclasses.replace(budget, reserve=True)))
-        finally:
-            shared_launcher().linger(_WARM_SECONDS)
+    attempt = retry.Attempt(crowded_retries=0)  # The user is there to read the error.
+    while True:
+        with LocalExecutor(backends.current(), _until(deadline, budget)) as executor:
+            try:
+                outcome = executor.run(task, attempt)
+            finally:
+                shared_launcher().linger(_WARM_SECONDS)
+        if (again := retry.next_attempt(attempt, outcome)) is None:
+            return outcome
+        attempt = again
+        if not task.is_probe:
+            print(f"memtune: The function {retry.RUNS_AGAIN_RESERVED}", file=sys.stderr)
+        random.setstate(python_state)  # So that the second run gets the seeds of the first.
+        np.random.set_state(numpy_state)
 
 
 def probe(task: Task, budget: Budget, deadline: float = math.inf) -> Outcome:

@@ -72,7 +72,7 @@ def run_isolated(
     preflight.say_if_ram_is_limited(request, budget)
     outcome = fresh_process.run(task, budget)
     _raise_unless_completed(outcome)
-    record = outcome.record
+    record = outcome.result
     peaks = to_mib(record.peak_gpu_bytes), to_mib(record.peak_ram_bytes)
     return Result(pickle.loads(outcome.value), *peaks, record.seconds)
 
@@ -124,7 +124,7 @@ def min_budget(
         progress.say(f"Running it under {mib} MiB.")
         size: dict[str, Any] = {"max_gpu" if is_gpu else "max_ram": Size(mib)}
         outcome = progress.probe(task, _budget(dataclasses.replace(request, **size)))
-        if outcome.record.is_pruned:
+        if outcome.result.is_pruned:
             progress.say(f"{mib} MiB is too little.")
             return None
         _raise_unless_completed(outcome)
@@ -139,7 +139,7 @@ def min_budget(
         shorter = ", or make the function shorter: a few steps need as much memory as many"
         raise progress.no_answer("the function had finished once", shorter) from None
     _raise_unless_completed(unlimited)
-    record = unlimited.record
+    record = unlimited.result
     peak = (record.model_peak_bytes if is_gpu else record.peak_ram_bytes) or 0
     progress.say(f"Its peak was {format_size(peak)}.")
     guess = int((1 + size_search.PRECISION / 2) * peak / MIB) + 1
@@ -188,7 +188,7 @@ def _call(fn: Callable[..., object], args: tuple[Any, ...], returns: bool) -> by
 
 
 def _raise_unless_completed(outcome: Outcome) -> None:
-    record = outcome.record
+    record = outcome.result
     if record.is_pruned:
         raise BudgetError(f"{record.message}") from outcome.error
     if record.reason is Reason.TIMEOUT:

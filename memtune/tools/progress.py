@@ -50,7 +50,7 @@ class Progress:
         deadline = self._began + (self.seconds or math.inf)
         if time.monotonic() < deadline:
             outcome = fresh_process.probe(task, budget, deadline)
-            if outcome.record.reason is not Reason.TIMEOUT or time.monotonic() < deadline:
+            if outcome.result.reason is not Reason.TIMEOUT or time.monotonic() < deadline:
                 return outcome
         raise OutOfTime
 

@@ -60,7 +60,7 @@ def run(
         usage = dataclasses.replace(usage, breach=None)
     # A script may end by `os._exit`, and whatever its code, that is no crash.
     report = host.report or (Report() if code >= 0 else None)
-    return code, diagnosis.judge(host.budget, Evidence(report, usage, code), None).record
+    return code, diagnosis.judge(host.budget, Evidence(report, usage, code), None).result
 
 
 def _path() -> list[str]:

@@ -30,9 +30,9 @@ Finding = tuple[bool | None, str]
 def _run(function: Callable[[Any], Any], argument: Any, **budget: Any) -> tuple[Any, TrialResult]:
     resolved = BudgetRequest.parse(**budget).resolve(backends.current())
     outcome = fresh_process.run(Task(function, {"size": argument}), resolved)
-    if outcome.record.reason and not outcome.record.is_pruned:
-        raise outcome.error or RuntimeError(outcome.record.message)
-    return outcome.value, outcome.record
+    if outcome.result.reason and not outcome.result.is_pruned:
+        raise outcome.error or RuntimeError(outcome.result.message)
+    return outcome.value, outcome.result
 
 
 def _fill_host(size: int) -> int:

@@ -1,7 +1,6 @@
 """Hearing of each epoch of a trial, whether it is run by `fit` or by the user's own loop."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,51 +9,37 @@ import keras
 import keras_tuner
 import numpy as np
 
-from memtune.core.patching import patched
+from memtune.compat import keras_fit, trial_hooks
 from memtune.errors import TransferError
 from memtune.process import plain
 from memtune.process.channel import Handle
 
 
 @contextlib.contextmanager
-def reporting(tuner: keras_tuner.Tuner, desk: Handle) -> Iterator[None]:
+def reporting(tuner: keras_tuner.Tuner, caller: Handle) -> Iterator[None]:
     """Sends the caller each epoch's logs as it ends, so that a trial that is killed loses none."""
-    reporter = _Reporter(desk)
-    tuners_hook, lists_hook = tuner.on_epoch_end, keras.callbacks.CallbackList.on_epoch_end
+    reporter = _Reporter(caller)
 
     # This comes after the user's callbacks and before the checkpoint, which may be over budget.
-    def in_tuner(trial: Any, model: Any, epoch: int, logs: Any = None) -> Any:
+    def in_tuner(hook: Any, trial: Any, model: Any, epoch: int, logs: Any = None) -> Any:
         try:
-            return tuners_hook(trial, model, epoch, logs=logs)
+            return hook(trial, model, epoch, logs=logs)
         finally:
             reporter.report(model, epoch, logs)
 
-    # This serves a `fit` that is not given keras-tuner's callbacks.
-    def in_list(callbacks: Any, epoch: int, logs: Any = None) -> None:
-        shared: list[Any] = []  # Keras gives its callbacks a copy, which they may add to.
-        first = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: shared.append(logs))
-        try:
-            with patched(callbacks, "callbacks", [first, *callbacks.callbacks]):
-                lists_hook(callbacks, epoch, logs)
-        finally:
-            for seen in shared:
-                reporter.report(callbacks.model, epoch, seen)
-
-    with contextlib.ExitStack() as hooks:
-        hooks.enter_context(patched(tuner, "on_epoch_end", in_tuner))
-        hooks.enter_context(patched(keras.callbacks.CallbackList, "on_epoch_end", in_list))
-        if tuner.hypermodel is not None:
-            fit = functools.partial(reporter.execute, tuner.hypermodel.fit)
-            functools.update_wrapper(fit, tuner.hypermodel.fit)
-            hooks.enter_context(patched(tuner.hypermodel, "fit", fit))
+    with (
+        trial_hooks.around_epoch_end(tuner, in_tuner),
+        keras_fit.after_epoch(reporter.report),  # For a `fit` without keras-tuner's callbacks.
+        trial_hooks.around_execution(tuner, reporter.execute),
+    ):
         yield
 
 
 class _Reporter:
     """An execution is a call of the hypermodel's `fit`, or else one model that is trained."""
 
-    def __init__(self, desk: Handle) -> None:
-        self._desk = desk
+    def __init__(self, caller: Handle) -> None:
+        self._caller = caller
         self._executions = 0
         self._current: int | None = None
         self._of_model: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -65,9 +50,12 @@ class _Reporter:
         return self._executions - 1
 
     def execute(self, fit: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with patched(self, "_current", self._begin()):
+        outer, self._current = self._current, self._begin()
+        try:
             results = fit(*args, **kwargs)
-        self._desk.call("end_execution")
+        finally:
+            self._current = outer
+        self._caller.call("end_execution")
         return results
 
     def report(self, model: Any, epoch: int, logs: Mapping[str, Any] | None) -> None:
@@ -82,7 +70,7 @@ class _Reporter:
             execution = self._of_model[owner]
         values = {str(name): _as_json(value) for name, value in (logs or {}).items()}
         with contextlib.suppress(TransferError):  # This is a process that the trial has started.
-            self._desk.call("end_epoch", execution, int(epoch), values)
+            self._caller.call("end_epoch", execution, int(epoch), values)
 
 
 def _as_json(value: Any) -> Any:

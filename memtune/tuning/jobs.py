@@ -6,22 +6,22 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import keras
 import keras_tuner
 
 from memtune import backends
-from memtune.compat import keras_2, tuner_hooks
+from memtune.compat import keras_2, keras_fit, trial_hooks, tuner_hooks
 from memtune.compat.tuner_hooks import Trial
 from memtune.core.budget import Budget
-from memtune.core.patching import patched
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
 from memtune.estimation.result import Estimate
 from memtune.executors import worker
 from memtune.process.channel import Handle, Remote
 from memtune.process.task import Place
-from memtune.tuning import attributes, epoch_logs, link
+from memtune.tuning import attributes, epoch_logs, trial_server
 from memtune.tuning.oracles.objectives import MemoryObjective
 
 _WAITING_SECONDS = 0.02
@@ -34,7 +34,7 @@ def run_trial(
     kwargs: dict[str, Any],
     predict: bool,
     is_parallel: bool,
-    desk: Handle,
+    caller: Handle,
     place: Place,
 ) -> None:
     """Runs one trial. Isolating above `run_trial` isolates users' overrides of it too.
@@ -44,15 +44,20 @@ def run_trial(
     """
     if place.folder is not None:
         tuner.directory, tuner.project_name = os.path.split(place.folder)
-    room = place.budget if predict else None
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
-    _return_attributes(tuner, desk, is_parallel)
+    _return_attributes(tuner, caller, is_parallel)
+
+    def wait_for_room() -> None:
+        while not caller.call("may_allocate"):
+            time.sleep(_WAITING_SECONDS)
+
+    judge = functools.partial(caller.call, "judge", place.budget)
     with (
-        _reporting_writes(trial, tuner.oracle.objective, desk),
-        _declaring(trial.hyperparameters, desk),
-        epoch_logs.reporting(tuner, desk),
-        _predicting(tuner.hypermodel, room, desk),
-        _counting_parameters(tuner.hypermodel, desk),
+        _reporting_writes(trial, tuner.oracle.objective, caller),
+        _declaring(trial.hyperparameters, caller),
+        epoch_logs.reporting(tuner, caller),
+        _checking(tuner, place.budget, judge, wait_for_room) if predict else nullcontext(),
+        _counting_parameters(tuner, caller),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
 
@@ -66,66 +71,73 @@ def preview_trial(
     trial: Trial,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    desk: Handle,
+    caller: Handle,
     place: Place,
 ) -> None:
     """Runs a trial until it is about to take its first step."""
-    room, is_known = place.budget, False
+    is_known = is_in_fit = False
 
-    def report(estimate: Estimate, refusal: str | None) -> None:
+    def judge(estimate: Estimate) -> Any:
         nonlocal is_known
         is_known = True
-        desk.call("foresee", room, estimate)
+        return caller.call("judge", place.budget, estimate)
 
     def stop_if_known() -> None:
         if is_known:
             raise _Previewed
 
-    def stop_custom_loop(*args: Any, **kwargs: Any) -> None:
-        report(Estimate(room.device, reason=CUSTOM_LOOP), None)
-        raise _Previewed
+    def stop_custom_loop() -> None:
+        if not is_in_fit:
+            judge(Estimate(place.budget.device, reason=CUSTOM_LOOP))
+            raise _Previewed
 
-    def fit_unheard(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    def fit_without_callbacks(fit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Callbacks open files and start loggers before the first step."""
+        nonlocal is_in_fit
         given = keras.tree.flatten(kwargs.pop("callbacks", None))
         savers = [one for one in given if isinstance(one, tuner_hooks.SAVERS)]
-        with patched(keras.Optimizer, "apply", apply):
-            return fit(model, *args, callbacks=savers, **kwargs)
+        is_in_fit = True
+        try:
+            return fit(*args, callbacks=savers, **kwargs)
+        finally:
+            is_in_fit = False
 
-    checks = MemoryChecks(backends.current(), room, report, tuner_hooks.SAVERS, stop_if_known)
+    checks = MemoryChecks(
+        backends.current(), place.budget, judge, tuner_hooks.SAVERS, stop_if_known
+    )
     with (
         contextlib.suppress(_Previewed),
-        _declaring(trial.hyperparameters, desk),
+        _declaring(trial.hyperparameters, caller),
         checks.guarding(),
+        keras_fit.around_fit(fit_without_callbacks),
+        keras_fit.before_weight_update(stop_custom_loop),
+        _counting_parameters(tuner, caller),
     ):
-        fit, apply = keras.Model.fit, keras.Optimizer.apply
-        with (
-            patched(keras.Model, "fit", functools.wraps(fit)(fit_unheard)),
-            patched(keras.Optimizer, "apply", stop_custom_loop),
-            _counting_parameters(tuner.hypermodel, desk),
-        ):
-            tuner.run_trial(trial, *args, **kwargs)
+        tuner.run_trial(trial, *args, **kwargs)
 
 
 def explore_space(
-    tuner: keras_tuner.Tuner, values: dict[str, Any] | None, weightless: bool, desk: Handle
+    tuner: keras_tuner.Tuner,
+    values: dict[str, Any] | None,
+    weightless: bool,
+    caller: Handle,
+    place: Place,
 ) -> None:
     """Finds hyperparameters: as keras-tuner does, or else by one build with `values`."""
-    tracer = backends.current().tracer(lambda: None, need_values=True)
-    build = tuner.hypermodel.build
 
-    def build_and_declare(hp: keras_tuner.HyperParameters) -> Any:
-        with _declaring(hp, desk):
+    def build_and_declare(build: Callable[..., Any], hp: keras_tuner.HyperParameters) -> Any:
+        with _declaring(hp, caller):
             model = build(hp)
         if tuner_hooks.checks_models(tuner):
             keras_2.refuse(model)
         return model
 
-    _return_attributes(tuner, desk, is_parallel=False)
-    with (
-        patched(tuner.hypermodel, "build", build_and_declare),
-        tracer.deferring() if weightless else contextlib.nullcontext(),
-    ):
+    _return_attributes(tuner, caller, is_parallel=False)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(trial_hooks.around_build(tuner, build_and_declare))
+        if weightless:
+            tracer = backends.current().tracer(lambda: None, need_values=True)
+            stack.enter_context(tracer.deferring())
         if values is None:
             tuner_hooks.explore_space(tuner)
         else:
@@ -135,46 +147,45 @@ def explore_space(
             tuner.hypermodel.build(hp)
 
 
-def _return_attributes(tuner: keras_tuner.Tuner, desk: Handle, is_parallel: bool) -> None:
-    if isinstance(desk, Remote):  # Inline, this is the caller's own tuner.
+def _return_attributes(tuner: keras_tuner.Tuner, caller: Handle, is_parallel: bool) -> None:
+    if isinstance(caller, Remote):  # Inline, this is the caller's own tuner.
         return
     watch = attributes.Watch(tuner)
     if is_parallel:
         worker.afterwards(watch.give_up)
     else:
-        worker.afterwards(lambda: desk.call("set_attributes", watch.changes()))
+        worker.afterwards(lambda: caller.call("set_attributes", watch.changes()))
 
 
 @contextlib.contextmanager
 def _reporting_writes(
-    trial: Trial, objective: keras_tuner.Objective, desk: Handle
+    trial: Trial, objective: keras_tuner.Objective, caller: Handle
 ) -> Iterator[None]:
     """Passes on what is written to this process's copy of the trial: metrics at once."""
-    if isinstance(desk, Remote):
+    if isinstance(caller, Remote):
         yield
         return
     metrics, hp = trial.metrics, trial.hyperparameters
-    update = metrics.update
 
-    def update_both(name: str, value: float, step: int = 0) -> Any:
+    def update_both(update: Callable[..., Any], name: str, value: float, step: int = 0) -> Any:
         if name == objective.name and not metrics.exists(name):
             metrics.register(name, objective.direction)
         has_improved = update(name, value, step)
-        desk.call("update_metric", name, metrics.get_direction(name), float(value), step)
+        caller.call("update_metric", name, metrics.get_direction(name), float(value), step)
         return has_improved
 
     try:
-        with patched(metrics, "update", update_both):
+        with trial_hooks.around_metric_update(trial, update_both):
             yield
     finally:
-        for name in link.send_trial(trial, desk):
+        for name in trial_server.send_trial(trial, caller):
             attributes.warn_not_plain(f"trial.{name}")
         if trial.hyperparameters is not hp:
-            desk.call("declare", trial.hyperparameters.get_config())
+            caller.call("declare", trial.hyperparameters.get_config())
 
 
 @contextlib.contextmanager
-def _declaring(hp: keras_tuner.HyperParameters, desk: Handle) -> Iterator[None]:
+def _declaring(hp: keras_tuner.HyperParameters, caller: Handle) -> Iterator[None]:
     """Reports each new hyperparameter at once.
 
     If one whose default is too large went down with its trial, the oracle would never learn of it,
@@ -182,7 +193,7 @@ def _declaring(hp: keras_tuner.HyperParameters, desk: Handle) -> Iterator[None]:
     """
 
     def declare() -> None:
-        desk.call("declare", hp.get_config())
+        caller.call("declare", hp.get_config())
 
     try:
         with tuner_hooks.on_declaration(hp, declare):
@@ -192,34 +203,23 @@ def _declaring(hp: keras_tuner.HyperParameters, desk: Handle) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _predicting(
-    hypermodel: keras_tuner.HyperModel | None, room: Budget | None, desk: Handle
+def _checking(
+    tuner: keras_tuner.Tuner,
+    budget: Budget,
+    judge: Callable[[Estimate], str | None],
+    wait_for_room: Callable[[], None],
 ) -> Iterator[None]:
-    if room is None:
-        yield
-        return
-
-    def wait_for_room() -> None:
-        while not desk.call("may_go_on"):
-            time.sleep(_WAITING_SECONDS)
-
-    checks = MemoryChecks(
-        backends.current(),
-        room,
-        lambda estimate, refusal: desk.call("foresee", room, estimate),
-        tuner_hooks.SAVERS,
-        wait_for_room,
-    )
+    checks = MemoryChecks(backends.current(), budget, judge, tuner_hooks.SAVERS, wait_for_room)
     with (
         checks.guarding(),
-        _after(hypermodel, "build", lambda model: checks.check_weights()),
-        _after(hypermodel, "fit", lambda results: checks.settle()),
+        trial_hooks.around_build(tuner, _then(lambda model: checks.check_weights())),
+        trial_hooks.around_execution(tuner, _then(lambda results: checks.allocate_weights())),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _counting_parameters(hypermodel: keras_tuner.HyperModel | None, desk: Handle) -> Iterator[None]:
+def _counting_parameters(tuner: keras_tuner.Tuner, caller: Handle) -> Iterator[None]:
     """Reports a model's size once it is built. One without an `Input` is built only by `fit`."""
     models: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -227,26 +227,23 @@ def _counting_parameters(hypermodel: keras_tuner.HyperModel | None, desk: Handle
         if isinstance(result, keras.Model):
             models.add(result)
         for model in [model for model in models if model.built]:
-            desk.call("count", int(model.count_params()))
+            caller.call("count", int(model.count_params()))
             models.remove(model)
 
-    with _after(hypermodel, "build", count), _after(hypermodel, "fit", count):
+    with (
+        trial_hooks.around_build(tuner, _then(count)),
+        trial_hooks.around_execution(tuner, _then(count)),
+    ):
         yield
     count()
 
 
-def _after(
-    hypermodel: keras_tuner.HyperModel | None, name: str, notify: Callable[[Any], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Calls `notify` with the result of each call of one of a hypermodel's methods."""
-    if hypermodel is None:
-        return contextlib.nullcontext()
-    method = getattr(hypermodel, name)
+def _then(notify: Callable[[Any], None]) -> trial_hooks.Wrapper:
+    """Returns a wrapper that calls `notify` with each result of its method."""
 
-    @functools.wraps(method)
-    def call_and_notify(*args: Any, **kwargs: Any) -> Any:
+    def call_and_notify(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         notify(result)
         return result
 
-    return patched(hypermodel, name, call_and_notify)
+    return call_and_notify

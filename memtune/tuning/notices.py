@@ -10,19 +10,19 @@ from memtune.core.budget import Budget
 from memtune.core.result import TrialResult
 from memtune.core.units import format_size
 from memtune.errors import BudgetError
+from memtune.executors.base import Executor
 from memtune.reporting import wording
-from memtune.tuning.conductor import Conductor
 from memtune.tuning.options import Options
 from memtune.tuning.oracles import grid
 from memtune.tuning.oracles.base import Oracle, has_infinite_score
 from memtune.tuning.oracles.objectives import MemoryObjective
 
 
-def of_device(objective: keras_tuner.Objective, options: Options, conductor: Conductor) -> None:
+def of_device(objective: keras_tuner.Objective, options: Options, executor: Executor) -> None:
     """Says where an argument means something other than its user may think, on this device."""
     peaks = objective.peaks if isinstance(objective, MemoryObjective) else []
-    if not conductor.has_gpus:
-        budget = conductor.budget.ram_bytes
+    if not executor.has_gpus:
+        budget = executor.budget.ram_bytes
         if options.request.max_gpu and budget:
             amount = "" if options.on_cluster else f": {format_size(budget)} a trial"
             _say(f"No GPU, so max_gpu_mb limits RAM instead{amount}.")

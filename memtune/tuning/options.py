@@ -1,5 +1,6 @@
 """The keywords that memtune adds to every tuner."""
 
+import dataclasses
 import difflib
 import enum
 import importlib.util
@@ -10,6 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from memtune import backends
+from memtune.compat import tuner_hooks
 from memtune.core.arguments import (
     parse_choice,
     parse_count,
@@ -17,6 +20,7 @@ from memtune.core.arguments import (
     parse_optional_count,
     parse_seconds,
 )
+from memtune.core.budget import Budget
 from memtune.errors import ArgumentError
 from memtune.executors.budget_request import BudgetRequest
 
@@ -41,6 +45,16 @@ class Options:
     most_pruned_in_a_row: int | None
     keep_checkpoints: int | None
     on_cluster: bool
+
+    @property
+    def trains_here(self) -> bool:
+        """Whether trials run on this machine. If not, `resolve` says nothing of their budget."""
+        return not (tuner_hooks.is_chief() or self.on_cluster)
+
+    def resolve(self) -> Budget:
+        """Returns the budget on this machine, for the GPUs that are visible now."""
+        request = self.request if self.trains_here else dataclasses.replace(self.request, gpus=())
+        return request.resolve(backends.current())
 
     @classmethod
     def parse(

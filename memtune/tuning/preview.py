@@ -15,14 +15,15 @@ from memtune.core.patching import patched
 from memtune.core.result import TrialResult
 from memtune.estimation.calibration import Calibration
 from memtune.reporting.preview import Candidate
-from memtune.tuning.attempt import Attempt
-from memtune.tuning.conductor import Conductor
+from memtune.tuning import jobs, life_cycle, setup
+from memtune.tuning.options import Options
 from memtune.tuning.oracles.adoption import adopt
+from memtune.tuning.trial_server import TrialServer
 
 
 def sample(
     tuner: keras_tuner.Tuner,
-    conductor: Conductor,
+    options: Options,
     count: int,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -32,7 +33,7 @@ def sample(
     Raises:
         Exception: What the first one raised, if all of them raised.
     """
-    request, backend = conductor.options.request, backends.current()
+    request, backend = options.request, backends.current()
     budget = request.resolve(backend)
     # The figures are for choosing a budget, so none cuts them short.
     whole = dataclasses.replace(request, max_gpu=None, max_ram=None, reserve=False).resolve(backend)
@@ -40,12 +41,14 @@ def sample(
     if kwargs.get("callbacks"):  # keras-tuner has TensorBoard's write before `fit` begins.
         kwargs = {**kwargs, "callbacks": []}
     candidates, errors = [], []
-    with _in_scratch_project(tuner, count):
+    with setup.serial_executor(options, whole) as executor, _in_scratch_project(tuner, count):
         while (trial := tuner.oracle.create_trial(tuner.tuner_id)).status == TrialStatus.RUNNING:
-            attempt = Attempt(tuner, trial, whole, calibration)
-            outcome = conductor.preview(tuner, attempt, args, kwargs)
-            record = attempt.record(outcome)
-            attempt.abandon()
+            server = TrialServer(tuner, trial, calibration)
+            task = server.task(jobs.preview_trial, trial=trial, args=args, kwargs=kwargs)
+            outcome = executor.run(dataclasses.replace(task, is_probe=True))
+            life_cycle.raise_if_fatal(outcome)
+            record = server.with_reports(outcome.result)
+            trial.hyperparameters = server.declared or trial.hyperparameters
             trial.status = TrialStatus.FAILED  # It has no score.
             tuner.oracle.end_trial(trial)
             candidates.append(

@@ -15,14 +15,14 @@ from memtune.compat.tuner_hooks import Trial, TunerHooks
 from memtune.core.arguments import parse_count
 from memtune.core.patching import patched
 from memtune.errors import MissingFileError, ProjectError
+from memtune.process.launcher import ForkServerLease
 from memtune.reporting import epochs, summary, table
 from memtune.reporting import preview as preview_table
 from memtune.reporting.project import Objective
 from memtune.reporting.view import View
 from memtune.serialize import independent
 from memtune.storage import files, lock, records
-from memtune.tuning import notices, preview, trade_off
-from memtune.tuning.conductor import Conductor
+from memtune.tuning import notices, preview, search_space, setup, trade_off
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
 from memtune.tuning.oracles import objectives, storage
 from memtune.tuning.oracles.adoption import adopt
@@ -98,7 +98,8 @@ class Tuner(TunerHooks):
             is_grid=isinstance(stock["oracle"], keras_tuner.oracles.GridSearchOracle),
         )
         path = project_path(stock.get("directory"), stock.get("project_name"))
-        self._conductor = Conductor(options)
+        # These names are mangled, so that a subclass's own attributes cannot clash with them.
+        self.__options, self.__budget = options, options.resolve()
         if isinstance(stock["oracle"], keras_tuner.Oracle):
             adopt(stock["oracle"])
             self._tell_budget(stock["oracle"])
@@ -106,13 +107,14 @@ class Tuner(TunerHooks):
         self._starts_afresh = bool(stock.get("overwrite")) and not tuner_hooks.is_worker()
         if self._starts_afresh and lock.is_searching(path):
             raise lock.in_use(path)
+        self.__fork_server = ForkServerLease()  # The first search finds it still running.
         try:
             with tuner_hooks.deleting_nothing():  # Until the new search is known to be sound.
                 super().__init__(**stock)
             if self._starts_afresh:
                 lock.empty_project(path)
         except BaseException:
-            self._conductor.close()
+            self.__fork_server.close()
             raise
         self._last_seen = self._look_at_project()
 
@@ -134,7 +136,7 @@ class Tuner(TunerHooks):
         return for_oracle, given
 
     def _tell_budget(self, oracle: Any) -> None:
-        oracle.memory_budget = self._conductor.budget if self._conductor.trains_here else None
+        oracle.memory_budget = self.__budget if self.__options.trains_here else None
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
@@ -142,7 +144,8 @@ class Tuner(TunerHooks):
         if exists and not self._starts_afresh and not tuner_hooks.is_worker():
             self.oracle.reload()
         elif self.hypermodel is not None:
-            self._conductor.explore_space(self)
+            with setup.serial_executor(self.__options, self.__budget) as executor:
+                search_space.explore(self, executor, weightless=self.__options.predict)
 
     def _look_at_project(self) -> tuple[int, int] | None:
         """Returns something that changes whenever anyone saves the oracle."""
@@ -158,15 +161,9 @@ class Tuner(TunerHooks):
             BudgetError: If the budget cannot be met, or no candidate fits it.
             MemtuneError: If another search holds the project, or something cannot reach a trial.
         """
-        options = self._conductor.options
-        with contextlib.closing(self._conductor), self._holding_project(options):
-            if not tuner_hooks.is_chief() and (
-                tuner_hooks.is_worker() or self.oracle.has_work_left
-            ):
-                self._conductor.check(self, fit_args, fit_kwargs)
-                notices.of_device(self.oracle.objective, options, self._conductor)
-            notices.of_objective(self.oracle.objective)
+        with contextlib.closing(self.__fork_server), self._holding_project(self.__options):
             if tuner_hooks.is_chief():
+                notices.of_objective(self.oracle.objective)
                 super().search(*fit_args, **fit_kwargs)
             else:
                 self._run_trials(fit_args, fit_kwargs)
@@ -175,7 +172,7 @@ class Tuner(TunerHooks):
 
     @contextlib.contextmanager
     def _holding_project(self, options: Options) -> Iterator[None]:
-        self._conductor.look_at_machine()
+        self.__budget = options.resolve()
         if tuner_hooks.is_worker():
             yield
             return
@@ -193,14 +190,22 @@ class Tuner(TunerHooks):
             self._last_seen = self._look_at_project()
 
     def _run_trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        slots = self._conductor.count_slots(self)
-        if tuner_hooks.is_worker():  # The oracle is its chief's.
-            self._conductor.remember(())
-        else:
-            self._conductor.remember(self.oracle.memory_records.values())
-            self.oracle.verbose = kwargs.get("verbose", self.oracle.verbose)
-            self.oracle.is_brief = slots > 1
-        Search(self, self._conductor, slots, args, kwargs).run()
+        options, is_worker = self.__options, tuner_hooks.is_worker()
+        if has_work := is_worker or self.oracle.has_work_left:
+            executor = setup.executor_for_search(self, options, self.__budget)
+        else:  # Only the hooks will run, so it does not matter who holds the GPU.
+            executor = setup.serial_executor(options, self.__budget)
+        with executor:
+            if has_work:
+                setup.check_arguments(self, options, executor, args, kwargs)
+                notices.of_device(self.oracle.objective, options, executor)
+            notices.of_objective(self.oracle.objective)
+            if not is_worker:  # Its oracle is the chief's.
+                self.oracle.verbose = kwargs.get("verbose", self.oracle.verbose)
+                self.oracle.is_brief = executor.slots > 1
+            Search(
+                self, executor, {"args": args, "kwargs": kwargs, "predict": options.predict}
+            ).run()
 
     def preview(self, *fit_args: Any, num_samples: int = 20, **fit_kwargs: Any) -> pd.DataFrame:
         """Prints the predicted peaks of a random sample of the space, and the share that fits.
@@ -221,8 +226,8 @@ class Tuner(TunerHooks):
             One row for each candidate, the smallest first.
         """
         count = parse_count("num_samples", num_samples)
-        with contextlib.closing(self._conductor):
-            candidates, budget = preview.sample(self, self._conductor, count, fit_args, fit_kwargs)
+        with contextlib.closing(self.__fork_server):
+            candidates, budget = preview.sample(self, self.__options, count, fit_args, fit_kwargs)
         preview_table.show(candidates, budget)
         return preview_table.as_table(candidates)
 
@@ -290,7 +295,7 @@ class Tuner(TunerHooks):
 
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""
-        kept = self._conductor and self._conductor.options.keep_checkpoints
+        kept = self.__options.keep_checkpoints
         try:
             with (
                 keras_state.preserved(),

@@ -1,5 +1,7 @@
 """Validation and a second `fit` are checked too, and a missing prediction has a reason."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from keras import layers
 
 from memtune import backends
 from memtune.core.budget import Budget
+from memtune.core.result import PrunedBeforeTraining
 from memtune.estimation.checks import MemoryChecks
 from tests.support import BACKEND, MIB, classifier, digits, only_on
 
@@ -18,10 +21,15 @@ def guarded(train, budget_mib=400):
     events = []
     note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: events.append("step"))
 
-    def report(estimate, refusal):
-        events.append("refused" if refusal else estimate.reason or estimate)
+    budget = Budget(ram_bytes=budget_mib * MIB)
 
-    with MemoryChecks(backends.current(), Budget(ram_bytes=budget_mib * MIB), report).guarding():
+    def judge(estimate):
+        too_large = estimate.why_too_large(budget)
+        events.append("refused" if too_large else estimate.reason or estimate)
+        return too_large
+
+    checks = MemoryChecks(backends.current(), budget, judge)
+    with contextlib.suppress(PrunedBeforeTraining), checks.guarding():
         train(callbacks=[note], verbose=0)
     return events
 
@@ -171,13 +179,11 @@ class Stop(BaseException):
 
 
 @pytest.mark.parametrize("eagerly", [False, True])
-@pytest.mark.parametrize("hook", ["report", "wait_for_room"])
+@pytest.mark.parametrize("hook", ["judge", "wait_for_room"])
 def test_the_callers_hooks_can_stop_the_run(hook, eagerly):
     def stop(*args):
         raise Stop
 
-    checks = MemoryChecks(
-        backends.current(), Budget(), **{"report": lambda *args: None, hook: stop}
-    )
+    checks = MemoryChecks(backends.current(), Budget(), **{"judge": lambda *args: None, hook: stop})
     with pytest.raises(Stop), checks.guarding():
         classifier(run_eagerly=eagerly).fit(*digits(8), verbose=0)

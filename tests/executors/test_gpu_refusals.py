@@ -189,7 +189,7 @@ def judge(error, cap_mib, log="", held_mib=None, reserve=False):
 
 def test_a_script_that_growth_refused_is_not_said_to_need_more():
     outcome = judge(tf.errors.ResourceExhaustedError(None, None, TENSOR), 512)
-    line = script_report.in_words(outcome.record)
+    line = script_report.in_words(outcome.result)
     assert "Needed at least 260 MiB, and was refused under the 512 MiB" in line
     assert "can fragment" in line
     assert "reserve" in line
@@ -208,8 +208,8 @@ def test_jax_is_run_again_too():
 def test_an_error_that_only_a_hidden_log_could_explain_says_so(monkeypatch):
     error = tf.errors.InternalError(None, None, RNN.format("DoRnnBackward"))
     monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "3")
-    assert "TF_CPP_MIN_LOG_LEVEL hides it" in judge(error, 512).record.message
-    assert "TF_CPP_MIN_LOG_LEVEL" not in judge(KeyError("units"), 512).record.message
+    assert "TF_CPP_MIN_LOG_LEVEL hides it" in judge(error, 512).result.message
+    assert "TF_CPP_MIN_LOG_LEVEL" not in judge(KeyError("units"), 512).result.message
 
 
 def native(request, free, tensors, allowed="4.00 GiB", cached="20.00 MiB"):
@@ -249,7 +249,7 @@ def test_pytorchs_figures_tell_its_cap_from_a_neighbour_that_nvml_hides(
     error, cap_mib, reason, crowded
 ):
     outcome = judge(error, cap_mib)
-    assert (outcome.record.reason, outcome.record.crowded_out) == (reason, crowded)
+    assert (outcome.result.reason, outcome.result.crowded_out) == (reason, crowded)
     assert not outcome.may_fit_reserved
 
 
@@ -263,6 +263,6 @@ def test_fragments_of_pytorchs_cache_are_named_with_their_remedy():
 @pytest.mark.parametrize(("peak_mib", "said"), [(300.4, "300 MiB"), (100.2, "100 MiB")])
 def test_a_run_over_its_host_budget_has_one_figure_for_its_peak(peak_mib, said):
     usage = Usage(peak_ram_bytes=int(peak_mib * MIB), breach=Reason.OVER_BUDGET)
-    record = diagnosis.judge(Budget(ram_bytes=100 * MIB), Evidence(None, usage), None).record
+    record = diagnosis.judge(Budget(ram_bytes=100 * MIB), Evidence(None, usage), None).result
     assert f"Stopped on reaching {said} of host memory" in record.message
     assert ("just more than the 100 MiB" in record.message) == (peak_mib < 101)

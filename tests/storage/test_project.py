@@ -11,6 +11,8 @@ import keras_tuner
 import pytest
 
 import memtune
+from memtune.core.patching import patched
+from memtune.executors.child import ChildProcess
 from memtune.storage import lock
 from tests.support import ROOT, build_small, digits, run_cases, scoring, touch, tuner_for
 
@@ -71,8 +73,7 @@ def test_a_trial_that_takes_the_whole_search_down_is_not_retried_for_ever(monkey
 
     for _ in range(3):
         tuner = tuner_for(use, [1, 2])
-        monkeypatch.setattr(tuner._conductor.runner, "start", die_unheard)
-        with pytest.raises(Died):
+        with patched(ChildProcess, "begin", die_unheard), pytest.raises(Died):
             tuner.search(verbose=0)
         monkeypatch.setattr(Path, "replace", lambda self, target: os.replace(self, target))
     table = run_cases(use, [1, 2])

@@ -19,11 +19,12 @@ import memtune
 from memtune.core.budget import Budget
 from memtune.errors import DeviceError, TransferError
 from memtune.executors.budget_request import BudgetRequest
-from memtune.executors.child import WAKE_SECONDS, ChildRun, PackedTask
+from memtune.executors.child import WAKE_SECONDS, ChildProcess, PackedTask
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.ray.resources import other_version
+from memtune.executors.retry import Attempt
 from memtune.process import channel
-from memtune.process.launcher import shared_launcher
+from memtune.process.launcher import ForkServerLease, shared_launcher
 from memtune.process.plain import Failure
 from memtune.process.task import Place
 from memtune.serialize import shared_arrays
@@ -46,8 +47,8 @@ class Job:
     key: int
     packed: PackedTask
     request: BudgetRequest
+    attempt: Attempt
     threads: int
-    label: str | None
     arrays: list[Any]
     files: Mapping[str, bytes]
 
@@ -118,18 +119,17 @@ def _budget_here(job: Job) -> Budget:
             f"Ray gave a trial a GPU on node {ray.util.get_node_ip_address()}, where no NVIDIA "
             "card is visible. Repair that node, or pass gpus=[] to search on the cluster's CPUs."
         )
-    return dataclasses.replace(budget, threads=job.threads)
+    return dataclasses.replace(job.attempt.applied_to(budget), threads=job.threads)
 
 
 def _run_here(job: Job, place: Place, ask_caller: Callable[[bytes], bytes]) -> Outcome:
     environment = job.packed.environment.moved_here(job.packed.backend_name)
     packed = dataclasses.replace(job.packed, environment=environment)
-    news, launcher = threading.Event(), shared_launcher()
-    child = ChildRun(packed, place, ask_caller, job.label, news)
+    news = threading.Event()
+    child = ChildProcess(packed, place, ask_caller, news)
     with contextlib.ExitStack() as cleanup:
-        launcher.hold()
-        cleanup.callback(launcher.release)
-        cleanup.callback(launcher.linger, _WARM_SECONDS)
+        cleanup.enter_context(contextlib.closing(ForkServerLease()))
+        cleanup.callback(shared_launcher().linger, _WARM_SECONDS)
         child.begin(cleanup.enter_context(_arrays.holding(job.arrays[0])))
         cleanup.callback(child.close)
         while child.outcome is None:

@@ -158,8 +158,8 @@ def test_a_grid_resumes():
 
 
 def test_a_grid_does_not_give_up_in_a_long_run_of_pruned_trials():
-    assert scoring(grid, memtune.GridSearch)()._conductor.options.most_pruned_in_a_row is None
-    assert scoring(grid, memtune.RandomSearch)()._conductor.options.most_pruned_in_a_row == 50
+    assert scoring(grid, memtune.GridSearch)()._Tuner__options.most_pruned_in_a_row is None
+    assert scoring(grid, memtune.RandomSearch)()._Tuner__options.most_pruned_in_a_row == 50
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

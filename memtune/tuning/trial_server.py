@@ -1,5 +1,6 @@
-"""What a trial's copy of the tuner can reach in the caller: the oracle, and little else."""
+"""What a trial's process can reach in the caller: the oracle, and a place for its reports."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,39 +10,68 @@ import keras_tuner
 from memtune.compat import tuner_hooks
 from memtune.compat.tuner_hooks import Trial
 from memtune.core.budget import Budget
+from memtune.core.result import TrialResult
+from memtune.estimation.calibration import Calibration
 from memtune.estimation.result import Estimate
 from memtune.process import plain
-from memtune.process.channel import Handle
+from memtune.process.channel import Handle, Remote
+from memtune.process.task import Task
 from memtune.storage import epochs
 from memtune.tuning import attributes
 
+_PREDICTIONS = (
+    *("estimated_gpu_bytes", "estimated_ram_bytes", "predicted_gpu_bytes", "predicted_ram_bytes"),
+    *("least_bytes", "no_prediction"),
+)
 # The search sets a trial's status and id, and the others are sent in forms of their own.
 _NOT_NOTES = ("status", "trial_id", "metrics", "hyperparameters")
 
 
-class Desk:
-    """The caller's side of one run.
+class TrialServer:
+    """Answers the calls of a trial's process, and keeps what it reports. It decides nothing.
 
     Args:
-        trial: The one that it runs, if it runs one.
+        trial: The one that it serves, unless the process only looks at the search space.
+        calibration: Corrects the estimates.
+        may_allocate: See `Run.may_allocate`.
 
     Attributes:
+        declared: The hyperparameters as last heard of, if the run declared or changed any.
         executions: How many calls of the hypermodel's `fit` have returned.
-        declared: The run's hyperparameters as last heard of, if it declared or changed any.
-        parameters: The size of the largest model that it built.
-        estimates: One for each model that it was about to train.
-        refused_by: What the last of those is too large for, if it is.
-        doorman: Tells whether the run may take the memory that it is about to.
     """
 
-    def __init__(self, tuner: keras_tuner.Tuner, trial: Trial | None = None) -> None:
+    def __init__(
+        self,
+        tuner: keras_tuner.Tuner,
+        trial: Trial | None = None,
+        calibration: Calibration | None = None,
+        may_allocate: Callable[[TrialResult], bool] = lambda predicted: True,
+    ) -> None:
         self._tuner, self._trial = tuner, trial
-        self.executions = 0
+        self._calibration, self._may_allocate = calibration or Calibration(), may_allocate
         self.declared: keras_tuner.HyperParameters | None = None
-        self.parameters: int | None = None
-        self.estimates: list[Estimate] = []
-        self.refused_by: Budget | None = None
-        self.doorman: Callable[[], bool] = lambda: True
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Forgets the figures that an earlier run reported."""
+        self.executions = 0
+        self._parameters: int | None = None
+        self._largest: Estimate | None = None
+        self._predicted = TrialResult()
+
+    def task(self, job: Callable[..., None], **arguments: Any) -> Task:
+        """Returns the call of one of the functions in `jobs`, which reports to this server."""
+        caller, oracle = Remote(self), self._tuner.oracle
+        proxy = OracleProxy(caller, oracle.objective, self._trial)
+        arguments = {"tuner": self._tuner, **arguments, "caller": caller}
+        return Task(job, arguments, {id(oracle): proxy}, wants_place=True)
+
+    def with_reports(self, measured: TrialResult) -> TrialResult:
+        """Adds the model's size and the predictions to what was measured of the run."""
+        predictions = {name: getattr(self._predicted, name) for name in _PREDICTIONS}
+        return dataclasses.replace(measured, parameters=self._parameters, **predictions)
+
+    # What the trial's process calls.
 
     def declare(self, config: dict[str, Any]) -> None:
         """Takes note of hyperparameters at once, since the run may be killed the next moment."""
@@ -49,14 +79,27 @@ class Desk:
 
     def count(self, parameters: int) -> None:
         """Takes note of a model's size."""
-        self.parameters = max(self.parameters or 0, parameters)
+        self._parameters = max(self._parameters or 0, parameters)
 
-    def foresee(self, room: Budget, estimate: Estimate) -> None:
-        """Takes note of what a model is about to need."""
-        self.estimates.append(estimate)
-        self.refused_by = room if estimate.why_too_large(room) else None
+    def judge(self, budget: Budget, estimate: Estimate) -> str | None:
+        """Takes note of what a model is about to need. Says why that is too large, if it is."""
         if estimate.parameters:
             self.count(estimate.parameters)
+        largest = self._largest
+        is_largest = largest is None or (estimate.peak_bytes or 0) > (largest.peak_bytes or 0)
+        if is_largest or estimate.why_too_large(budget):
+            self._largest = estimate
+            estimated = TrialResult(
+                device=budget.device,
+                estimated_gpu_bytes=estimate.peak_bytes if budget.gpus else None,
+                estimated_ram_bytes=estimate.host_bytes,
+                least_bytes=estimate.least_bytes,
+                no_prediction=estimate.reason,
+            )
+            self._predicted = self._calibration.predict(estimated)
+        # The message gives the prediction that the table does, which earlier trials have corrected.
+        corrected = dataclasses.replace(estimate, peak_bytes=self._predicted.model_predicted_bytes)
+        return corrected.why_too_large(budget)
 
     def end_epoch(self, execution: int, epoch: int, logs: dict[str, Any]) -> None:
         """Saves an epoch's logs."""
@@ -83,9 +126,9 @@ class Desk:
         self._trial.metrics = type(self._trial.metrics).from_config(metrics)
         vars(self._trial).update(notes)
 
-    def may_go_on(self) -> bool:
+    def may_allocate(self) -> bool:
         """Tells the run whether there is room for it yet."""
-        return self.doorman()
+        return self._may_allocate(self._predicted)
 
     def set_attributes(self, changes: attributes.Changes) -> None:
         """Takes over what the run set on its copies of the tuner and the hypermodel."""
@@ -128,24 +171,24 @@ class OracleProxy:
     As in one process, the oracle and the `trial` argument see each other's changes at each call.
     """
 
-    __slots__ = ("_desk", "_trial", "objective")
+    __slots__ = ("_caller", "_trial", "objective")
 
-    _desk: Handle
+    _caller: Handle
     objective: keras_tuner.Objective
     _trial: Trial | None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in self.__slots__:
             raise AttributeError(name)
-        value = self._desk.call("read_oracle", name)
+        value = self._caller.call("read_oracle", name)
         if not isinstance(value, _Method):
             return value
 
         def method(*args: Any, **kwargs: Any) -> Any:
             encoded = {key: _encode(one) for key, one in kwargs.items()}
             if self._trial is not None:
-                send_trial(self._trial, self._desk)
-            result, metrics = self._desk.call(
+                send_trial(self._trial, self._caller)
+            result, metrics = self._caller.call(
                 "call_oracle", name, list(map(_encode, args)), encoded
             )
             if self._trial is not None:
@@ -158,14 +201,14 @@ class OracleProxy:
         if name in self.__slots__:
             object.__setattr__(self, name, value)
         else:
-            self._desk.call("write_oracle", name, value)
+            self._caller.call("write_oracle", name, value)
 
 
-def send_trial(trial: Trial, desk: Handle) -> list[str]:
+def send_trial(trial: Trial, caller: Handle) -> list[str]:
     """Sends the caller what has been written to a run's trial. Returns the names that cannot go."""
     notes = {name: one for name, one in vars(trial).items() if name not in _NOT_NOTES}
     sent = {name: one for name, one in notes.items() if plain.is_plain(one)}
-    desk.call("set_trial", trial.metrics.get_config(), sent)
+    caller.call("set_trial", trial.metrics.get_config(), sent)
     return [name for name in notes if name not in sent]
 
 

@@ -1,0 +1,77 @@
+"""Acting on the user's own calls of `Model.fit`. Each patch is of a public method of Keras."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from memtune.core.patching import patched
+
+_BETWEEN_BATCHES = (
+    "on_train_begin",
+    "on_train_batch_end",
+    "on_test_batch_end",
+    "on_predict_batch_end",
+)
+
+
+def _before(owner: object, name: str, act: Callable[..., None]) -> AbstractContextManager[None]:
+    method = getattr(owner, name)
+
+    def act_and_call(*args: Any, **kwargs: Any) -> Any:
+        act(*args)
+        return method(*args, **kwargs)
+
+    return patched(owner, name, act_and_call)
+
+
+def around_fit(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Turns every `model.fit(*args, **kwargs)` into `wrapper(fit, model, *args, **kwargs)`."""
+    fit = keras.Model.fit
+
+    @functools.wraps(fit)
+    def wrapped(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(fit, model, *args, **kwargs)
+
+    return patched(keras.Model, "fit", wrapped)
+
+
+def before_test_step(
+    model: keras.Model, act: Callable[[Any], None]
+) -> AbstractContextManager[None]:
+    """Calls `act` with the batch, whenever Keras traces or runs a model's `test_step`."""
+    return _before(model, "test_step", lambda *args: act(args[-1]))
+
+
+def before_weight_update(act: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls `act` whenever any optimizer is about to apply gradients."""
+    return _before(keras.Optimizer, "apply", lambda *_: act())
+
+
+@contextlib.contextmanager
+def between_batches(act: Callable[[], None]) -> Iterator[None]:
+    """Calls `act` in every `fit`, `evaluate` and `predict`, whoever chose their callbacks."""
+    with contextlib.ExitStack() as stack:
+        for name in _BETWEEN_BATCHES:
+            stack.enter_context(_before(keras.callbacks.CallbackList, name, lambda *_: act()))
+        yield
+
+
+def after_epoch(act: Callable[[Any, int, Any], None]) -> AbstractContextManager[None]:
+    """Calls `act(model, epoch, logs)` after every epoch's callbacks, even if one of them raises."""
+    on_epoch_end = keras.callbacks.CallbackList.on_epoch_end
+
+    def end_and_act(callbacks: Any, epoch: int, logs: Any = None) -> None:
+        shared: list[Any] = []  # Keras gives its callbacks a copy, which they may add to.
+        first = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: shared.append(logs))
+        try:
+            with patched(callbacks, "callbacks", [first, *callbacks.callbacks]):
+                on_epoch_end(callbacks, epoch, logs)
+        finally:
+            for seen in shared:
+                act(callbacks.model, epoch, seen)
+
+    return patched(keras.callbacks.CallbackList, "on_epoch_end", end_and_act)

@@ -1,0 +1,41 @@
+"""Following what a trial does. Each patch is of a public method of one keras-tuner object."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras_tuner
+
+from memtune.core.patching import patched
+
+Wrapper = Callable[..., Any]
+"""Takes a method and then its arguments, and is called in the method's place."""
+
+
+def _around(owner: object, name: str, wrapper: Wrapper) -> AbstractContextManager[None]:
+    if owner is None:  # A tuner need not have a hypermodel.
+        return contextlib.nullcontext()
+    method = getattr(owner, name)
+    return patched(owner, name, functools.wraps(method)(functools.partial(wrapper, method)))
+
+
+def around_build(tuner: keras_tuner.Tuner, wrapper: Wrapper) -> AbstractContextManager[None]:
+    """Wraps the hypermodel's `build`."""
+    return _around(tuner.hypermodel, "build", wrapper)
+
+
+def around_execution(tuner: keras_tuner.Tuner, wrapper: Wrapper) -> AbstractContextManager[None]:
+    """Wraps the hypermodel's `fit`."""
+    return _around(tuner.hypermodel, "fit", wrapper)
+
+
+def around_epoch_end(tuner: keras_tuner.Tuner, wrapper: Wrapper) -> AbstractContextManager[None]:
+    """Wraps the tuner's `on_epoch_end`."""
+    return _around(tuner, "on_epoch_end", wrapper)
+
+
+def around_metric_update(trial: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
+    """Wraps `trial.metrics.update`."""
+    return _around(trial.metrics, "update", wrapper)

@@ -1,0 +1,72 @@
+"""When a task runs again, and how. Every retry that memtune makes is decided here.
+
+A trial that has failed is retried by keras-tuner's own rule, `max_retries_per_trial`.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from memtune.core.budget import Budget
+from memtune.core.result import Reason
+from memtune.executors.diagnosis import Outcome
+
+RUNS_AGAIN_RESERVED = (
+    "was refused GPU memory, which may only have been fragmented. It runs once more, with the "
+    "memory reserved in one piece."
+)
+"""Ends the sentence that tells the user of a second run."""
+
+# The time that another program gets to finish in, after it has taken a trial's memory.
+_NEIGHBOUR_SECONDS = 2.0
+# After this many deaths of the whole search, a trial runs alone, so that no other is blamed.
+_SUSPECT_RUNS = 2
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How to run a task this time.
+
+    Attributes:
+        reserve: Whether it takes its GPU memory in one piece, whatever the budget says.
+        own_gpu: Whether no other trial may share its GPU meanwhile; `own_ram` likewise.
+        delay: The seconds to wait first.
+        crowded_retries: How often it may yet run again because another process took its memory.
+        lost_retries: How often it may yet run again because its node was lost.
+    """
+
+    reserve: bool = False
+    own_gpu: bool = False
+    own_ram: bool = False
+    delay: float = 0.0
+    crowded_retries: int = 1
+    lost_retries: int = 3
+
+    def applied_to(self, budget: Budget) -> Budget:
+        """Returns the budget of this attempt."""
+        return dataclasses.replace(budget, reserve=budget.reserve or self.reserve)
+
+
+def first_attempt(unfinished_runs: int) -> Attempt:
+    """Returns how to run a trial during which the whole search has died so many times."""
+    is_suspect = unfinished_runs >= _SUSPECT_RUNS
+    return Attempt(own_gpu=is_suspect, own_ram=is_suspect)
+
+
+def next_attempt(attempt: Attempt, outcome: Outcome) -> Attempt | None:
+    """Returns how to run a task again, or `None` if its outcome is final."""
+    attempt = dataclasses.replace(attempt, delay=0.0)
+    if outcome.is_lost and attempt.lost_retries:
+        return dataclasses.replace(attempt, lost_retries=attempt.lost_retries - 1)
+    ran_out = outcome.result.reason is Reason.OUT_OF_MEMORY
+    was_crowded = outcome.result.crowded_out or (ran_out and outcome.ran_beside_others)
+    if was_crowded and attempt.crowded_retries:
+        return dataclasses.replace(
+            attempt,
+            own_gpu=True,
+            own_ram=not outcome.gpu_ran_out,
+            delay=0.0 if outcome.ran_beside_others else _NEIGHBOUR_SECONDS,
+            crowded_retries=attempt.crowded_retries - 1,
+        )
+    if outcome.may_fit_reserved and not attempt.reserve:
+        return dataclasses.replace(attempt, reserve=True, own_ram=False)
+    return None

@@ -1,0 +1,176 @@
+"""One trial, from the oracle's proposal to its result. Nothing else changes its status.
+
+::
+
+    WAITING ---> QUEUED ---> RUNNING ---> ENDED
+       ^                        |
+       +--------- retry --------+
+"""
+
+import contextlib
+import dataclasses
+import enum
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras_tuner
+from keras_tuner.errors import FailedTrialError, FatalError
+
+from memtune.compat.tuner_hooks import Trial, TrialStatus
+from memtune.core.budget import Budget
+from memtune.core.result import Status, TrialResult
+from memtune.errors import DeviceError, ProjectError
+from memtune.estimation.calibration import Calibration
+from memtune.executors import retry
+from memtune.executors.base import Executor, Run
+from memtune.executors.diagnosis import Outcome
+from memtune.process.folder import Folder
+from memtune.storage import epochs, files
+from memtune.tuning import jobs
+from memtune.tuning.oracles.base import send_record
+from memtune.tuning.trial_server import TrialServer
+
+
+class State(enum.Enum):
+    """Where a trial is in its life."""
+
+    WAITING = enum.auto()  # For its attempt's delay to pass.
+    QUEUED = enum.auto()  # For the executor to have room.
+    RUNNING = enum.auto()
+    ENDED = enum.auto()
+
+
+class ActiveTrial:
+    """The owner of a trial that the oracle has proposed.
+
+    Args:
+        arguments: For `jobs.run_trial`.
+    """
+
+    def __init__(
+        self,
+        tuner: keras_tuner.Tuner,
+        trial: Trial,
+        executor: Executor,
+        calibration: Calibration,
+        arguments: Mapping[str, Any],
+    ) -> None:
+        self.trial, self.state = trial, State.WAITING
+        self._tuner, self._executor, self._calibration = tuner, executor, calibration
+        self._arguments = arguments
+        self._server = TrialServer(tuner, trial, calibration, self._may_allocate)
+        # A worker's oracle is its chief's, and has no results to show.
+        earlier = getattr(tuner.oracle, "memory_records", {}).get(trial.trial_id, TrialResult())
+        self._attempt = retry.first_attempt(earlier.unfinished_runs)
+        self._due = 0.0
+        self._run: Run | None = None
+        self._budget = executor.budget
+
+    def submit_if_due(self) -> None:
+        """Goes from `WAITING` to `QUEUED`."""
+        if self.state is not State.WAITING or time.monotonic() < self._due:
+            return
+        trial, is_parallel = self.trial, self._executor.is_parallel
+        # Hyperband's later rounds go on from the weights of an earlier trial.
+        earlier = trial.hyperparameters.values.get("tuner/trial_id")
+        needed = [] if earlier is None else [f"trial_{earlier}"]
+        task = dataclasses.replace(
+            self._server.task(
+                jobs.run_trial, **self._arguments, trial=trial, is_parallel=is_parallel
+            ),
+            folder=Folder(Path(self._tuner.project_dir), f"trial_{trial.trial_id}", needed),
+            name=trial.trial_id,
+            is_parallel=is_parallel,
+        )
+        self._run = self._executor.submit(task, self._attempt, self._start)
+        self.state = State.QUEUED
+
+    def _start(self, budget: Budget) -> None:
+        """Goes to `RUNNING`, with nothing that an earlier run has reported."""
+        self._discard_run()  # The executor may be starting it over.
+        self.state, self._budget = State.RUNNING, budget
+        self._server.start_over()
+        epochs.forget(self._tuner.get_trial_dir(self.trial.trial_id))
+        self._save(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
+
+    def _may_allocate(self, predicted: TrialResult) -> bool:
+        assert self._run is not None
+        return self._run.may_allocate(predicted)
+
+    def end_if_done(self) -> None:
+        """Once its run has an outcome, goes to `ENDED`, or for a retry to `WAITING`.
+
+        Raises:
+            BaseException: What the trial raised, if that ends a search.
+        """
+        if self._run is None or (outcome := self._run.outcome) is None:
+            return
+        raise_if_fatal(outcome)
+        if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
+            self._end(self._server.with_reports(outcome.result), outcome.error)
+            return
+        if attempt.reserve and not self._attempt.reserve:
+            message = f"memtune: Trial {self.trial.trial_id} {retry.RUNS_AGAIN_RESERVED}"
+            print(message, file=sys.stderr)
+        self.cancel()
+        self._attempt, self._due = attempt, time.monotonic() + attempt.delay
+
+    def _end(self, result: TrialResult, error: BaseException | None) -> None:
+        self._tidy_up()
+        done, planned = self._server.executions, self._tuner.executions_per_trial
+        if is_left_behind := result.is_pruned and 0 < done < planned:
+            result = dataclasses.replace(result, message=_left_behind(done, planned, result))
+        self._save(result)
+        self.trial.message = result.message or self.trial.message
+        self.trial.status = _keras_tuner_status(result, error)
+        self.state, self._run = State.ENDED, None
+        self._calibration.learn(result)
+        if is_left_behind or result.status is Status.FAILED:
+            print(result.message, file=sys.stderr)
+
+    def cancel(self) -> None:
+        """Ends its run with no result, and goes back to `WAITING`."""
+        if self._run is not None:
+            self._run.close()
+            self._discard_run()
+            self.state, self._run = State.WAITING, None
+
+    def _discard_run(self) -> None:
+        if self.state is State.RUNNING:
+            self._tidy_up()
+            with contextlib.suppress(ProjectError):  # This notes that the search did not die of it.
+                self._save(self._budget.blank_result())
+
+    def _tidy_up(self) -> None:
+        files.remove_partial_files(self._tuner.get_trial_dir(self.trial.trial_id))
+        if self._server.declared is not None:
+            self.trial.hyperparameters = self._server.declared
+
+    def _save(self, result: TrialResult) -> None:
+        send_record(self._tuner.oracle, self.trial.trial_id, result)
+
+
+def raise_if_fatal(outcome: Outcome) -> None:
+    """Raises what a trial raised, if that ends a whole search."""
+    error = outcome.error
+    is_fatal = isinstance(error, FatalError | ProjectError | DeviceError)
+    if error is not None and (is_fatal or not isinstance(error, Exception)):
+        raise error
+
+
+def _left_behind(done: int, planned: int, result: TrialResult) -> str:
+    return (
+        f"The model fitted in {done} of its {planned} executions and not in the next, so memory "
+        "was left behind between them. keras-tuner keeps what HyperModel.fit returns, and a "
+        "History keeps its model: return the metrics instead, and look for a list or a cache that "
+        f"grows. {result.message}"
+    )
+
+
+def _keras_tuner_status(result: TrialResult, error: BaseException | None) -> Any:
+    if result.status is Status.FAILED:  # keras-tuner may retry an invalid trial.
+        return TrialStatus.FAILED if isinstance(error, FailedTrialError) else TrialStatus.INVALID
+    return TrialStatus.STOPPED if result.is_pruned else TrialStatus.COMPLETED

@@ -1,0 +1,50 @@
+"""Finding a hypermodel's hyperparameters, under the budget."""
+
+import numbers
+import warnings
+from typing import Any
+
+import keras_tuner
+
+from memtune.core.result import Reason
+from memtune.executors.base import Executor
+from memtune.tuning import jobs
+from memtune.tuning.trial_server import TrialServer
+
+_MOST_BUILDS = 6
+
+
+def explore(tuner: keras_tuner.Tuner, executor: Executor, weightless: bool) -> None:
+    """Tells the oracle the hypermodel's hyperparameters.
+
+    If the default model is too large to build, smaller ones are tried for the rest of them. Any
+    that are still unknown then are declared by the trials.
+    """
+    values: dict[str, Any] | None = None
+    for _ in range(_MOST_BUILDS):
+        server = TrialServer(tuner)
+        outcome = executor.run(
+            server.task(jobs.explore_space, values=values, weightless=weightless)
+        )
+        result = outcome.result
+        # The user never chose the smallest values, which need not make a model together.
+        if outcome.error is not None and not result.is_pruned and values is None:
+            raise outcome.error
+        if server.declared is not None:
+            tuner.oracle.update_space(server.declared)
+        if result.reason in (Reason.CRASHED, Reason.TIMEOUT):
+            warnings.warn(f"A build of the model did not finish. {result.message}", stacklevel=2)
+        smallest = _smallest_values(tuner.oracle.get_space())
+        if result.reason is None or smallest == (values or {}):
+            return
+        values = smallest
+
+
+def _smallest_values(space: keras_tuner.HyperParameters) -> dict[str, Any]:
+    """Returns the least value of each numeric hyperparameter whose default is not that."""
+    values = {}
+    for hp in space.space:
+        choices = [hp.min_value] if hasattr(hp, "min_value") else list(hp.values)
+        if all(isinstance(one, numbers.Real) for one in choices) and min(choices) != hp.default:
+            values[hp.name] = min(choices)
+    return values

@@ -1,0 +1,75 @@
+"""Choosing the executor of a search, and finding out what would be wrong with every trial."""
+
+import math
+from typing import Any
+
+import keras_tuner
+
+from memtune import backends
+from memtune.compat import tuner_hooks
+from memtune.core.budget import Budget
+from memtune.errors import ArgumentError
+from memtune.estimation.inputs import Inputs
+from memtune.executors import preflight
+from memtune.executors.base import Executor
+from memtune.executors.inline import InlineExecutor
+from memtune.executors.local import LocalExecutor
+from memtune.meters.machine import usable_cores
+from memtune.tuning import jobs
+from memtune.tuning.options import Options
+from memtune.tuning.trial_server import TrialServer
+
+_MOST_TRIALS_A_GPU = 8
+
+
+def serial_executor(options: Options, budget: Budget) -> Executor:
+    """Returns one that runs one task at a time, on this machine."""
+    kind = InlineExecutor if options.inline else LocalExecutor
+    return kind(backends.current(), budget)
+
+
+def executor_for_search(tuner: keras_tuner.Tuner, options: Options, budget: Budget) -> Executor:
+    """Returns the one that the options ask for.
+
+    Raises:
+        BudgetError: If no GPU, or no node, has room for the budget.
+    """
+    is_spread = tuner.distribution_strategy is not None
+    trials_left = None if tuner_hooks.is_worker() else tuner.oracle.remaining_trials()
+    slots = None if options.parallel == "auto" else options.parallel
+    if options.on_cluster:
+        from memtune.executors.ray.executor import RayExecutor
+
+        if is_spread:
+            raise ArgumentError(
+                'With cluster="ray" each trial gets one GPU, or a share of one. Leave '
+                "distribution_strategy out."
+            )
+        executor = RayExecutor(backends.current(), options.request, slots or trials_left)
+        executor.slots = slots or executor.slots  # Ray queues what it has no room for yet.
+        return executor
+    if slots == 1 or is_spread:
+        preflight.check_gpus(budget, all_gpus=is_spread, in_caller=options.inline)
+    else:
+        budget = preflight.keep_usable_gpus(budget)
+    if slots == 1:
+        return serial_executor(options, budget)
+    gpus = len(budget.gpus)
+    most = min(_MOST_TRIALS_A_GPU * gpus or math.inf, trials_left or math.inf)
+    slots = slots or int(min(max(usable_cores(), gpus), most))
+    return LocalExecutor(backends.current(), budget, slots, is_spread)
+
+
+def check_arguments(
+    tuner: keras_tuner.Tuner,
+    options: Options,
+    executor: Executor,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> None:
+    """Raises if the arguments of `search` are over the budget, or cannot be sent to a trial."""
+    if tuner_hooks.trains_as_stock(tuner) and options.trains_here:
+        inputs = Inputs.of_fit(args, kwargs)
+        copied_bytes = inputs.training_bytes + inputs.validation_bytes
+        preflight.check_data(executor.budget, copied_bytes, inputs.copies)
+    executor.check(TrialServer(tuner).task(jobs.run_trial, args=args, kwargs=kwargs))
