@@ -1,5 +1,6 @@
 """The largest batch that fits."""
 
+import contextlib
 import dataclasses
 import math
 import warnings
@@ -278,8 +279,10 @@ def _run_steps(
     build: Build, example: Example, rows: int, ballast: int, training: bool, budget: Budget
 ) -> None:
     """Does what a trial would, for a few steps."""
-    checks = MemoryChecks(backends.current(), budget, lambda one: one.why_too_large(budget))
-    with checks.guarding():
+    with contextlib.ExitStack() as stack:
+        if (backend := backends.current()).can_predict():
+            checks = MemoryChecks(backend, budget, lambda one: one.why_too_large(budget))
+            stack.enter_context(checks.guarding())
         with warnings.catch_warnings(action="ignore"):  # The estimate's build has given them.
             model = model_from(build, training)
         row = example.one_row(model, training)

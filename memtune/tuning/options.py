@@ -100,7 +100,7 @@ class Options:
         kept = parse_optional_count("keep_checkpoints", keep_checkpoints)
         if cluster is not None:
             _check_cluster(cluster, request, inline)
-        predict = parse_flag("predict", predict)
+        predict = parse_flag("predict", predict) and backends.current().can_predict()
         return cls(request, inline, predict, slots, most_pruned, kept, cluster is not None)
 
 

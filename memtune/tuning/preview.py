@@ -13,6 +13,7 @@ from memtune.compat.tuner_hooks import TrialStatus
 from memtune.core.budget import Budget
 from memtune.core.patching import patched
 from memtune.core.result import TrialResult
+from memtune.errors import MemtuneError
 from memtune.estimation.calibration import Calibration
 from memtune.reporting.preview import Candidate
 from memtune.tuning import jobs, life_cycle, setup
@@ -34,6 +35,11 @@ def sample(
         Exception: What the first one raised, if all of them raised.
     """
     request, backend = options.request, backends.current()
+    if not backend.can_predict():
+        raise MemtuneError(
+            "There is no preview, because memtune cannot predict memory with the libraries that "
+            "are installed. Run memtune doctor for the cause."
+        )
     budget = request.resolve(backend)
     # The figures are for choosing a budget, so none cuts them short.
     whole = dataclasses.replace(request, max_gpu=None, max_ram=None, reserve=False).resolve(backend)

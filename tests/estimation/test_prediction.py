@@ -151,6 +151,22 @@ def test_predict_false_estimates_nothing():
     assert tuner.memory_table().predicted_ram_mb.isna().all()
 
 
+@pytest.mark.parametrize("isolation", ["process", "inline"])
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_trial_that_catches_everything_is_pruned_all_the_same(isolation, raises):
+    class Catching(BatchSizes):
+        def fit(self, *args, **kwargs):
+            try:
+                return super().fit(*args, **kwargs)
+            except BaseException as error:
+                if raises:
+                    raise RuntimeError from error
+                return 0.0
+
+    tuner = search(Catching(), [4000, 16], max_ram_mb=200, isolation=isolation)
+    assert reasons(tuner) == ["predicted", ""]
+
+
 def test_a_failing_estimator_fails_no_trial(monkeypatch):
     monkeypatch.setattr(forecast, "of_step", lambda *args: 1 / 0)
     assert reasons(search(BatchSizes(), [16], isolation="inline")) == [""]

@@ -13,8 +13,12 @@ import ray
 from ray.cluster_utils import Cluster
 
 import memtune
+from memtune import backends
+from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.ray import resources
+from memtune.executors.ray.executor import RayExecutor
 from tests import private_network
+from tests.executors.contract import ExecutorContract
 from tests.support import (
     MIB,
     ROOT,
@@ -52,7 +56,13 @@ def _clean_room(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-def test_records_and_weights_come_back_and_earlier_weights_travel_out():
+class TestOnRay(ExecutorContract):
+    @pytest.fixture
+    def make_executor(self):
+        return lambda **sizes: RayExecutor(backends.current(), BudgetRequest.parse(**sizes), 1)
+
+
+def test_records_and_weights_come_back_and_earlier_weights_are_sent_out():
     class Noting(memtune.Hyperband):
         def run_trial(self, trial, *args, **kwargs):
             seen = sorted(path.parent.name for path in Path(self.project_dir).glob("*/*.h5"))
