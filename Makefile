@@ -12,14 +12,20 @@ CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tool
                            serialize/test_captured_objects.py estimation/test_estimate.py \
                            estimation/test_prediction.py estimation/test_later_steps.py \
                            estimation/test_lower_bound.py)
+QUICK := $(addprefix tests/,test_structure.py test_links.py core/test_budget.py \
+                            executors/test_retry.py executors/test_scheduler.py \
+                            estimation/test_liveness.py reporting/test_selection.py)
 
-.PHONY: demo test test-backends test-cluster test-oldest lint benchmarks
+.PHONY: demo test test-quick test-backends test-cluster test-oldest lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/memtune demo
 
 test: .venv/installed
 	$(BIN)/$(PYTEST)
+
+test-quick: .venv/installed
+	$(BIN)/pytest --without-keras $(QUICK)
 
 test-backends: build/wide/installed
 	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) $(CONTRACT)

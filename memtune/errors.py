@@ -34,4 +34,4 @@ class MissingFileError(MemtuneError, FileNotFoundError):
 
 
 class TransferError(MemtuneError):
-    """An object cannot cross from the caller's process to a trial's."""
+    """An object cannot be sent from the caller's process to a trial's."""

@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -14,11 +15,10 @@ import pytest
 from memtune import backends
 from memtune.meters import devices, nvml
 from memtune.process.launcher import shared_launcher
+from tests.basics import trial_processes, wait_until
 
 INSTALLED = backends.installed()
 os.environ.setdefault("KERAS_BACKEND", INSTALLED[0])
-
-from tests.support import trial_processes, wait_until  # noqa: E402 - it imports Keras
 
 if "tensorflow" not in INSTALLED:
     collect_ignore = [
@@ -31,6 +31,15 @@ hypothesis.settings.register_profile("seeded", derandomize=True, database=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--without-keras", action="store_true", help="make importing Keras an error")
+
+
+def pytest_configure(config):
+    if config.getoption("--without-keras"):
+        sys.modules.update(dict.fromkeys(["keras", "keras_tuner", *backends.NAMES]))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _one_fork_server():
     """Spares each search the seconds that a fork server of its own would take to start."""
@@ -40,7 +49,7 @@ def _one_fork_server():
 
 
 @pytest.fixture(autouse=True)
-def _clean_room(request, tmp_path, monkeypatch):
+def _clean_folder(request, tmp_path, monkeypatch):
     """Runs each test in an empty folder, off any real GPU, and checks that no trial outlives it."""
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("gpu"):

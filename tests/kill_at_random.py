@@ -22,7 +22,7 @@ import keras
 import keras_tuner
 
 import memtune
-from memtune.executors import inline
+from memtune.meters import heap
 
 ALGORITHMS = {
     memtune.RandomSearch: {"max_trials": 40},
@@ -115,7 +115,7 @@ def torment(algorithm, project, chance, most_kills, isolation):
 def main(kills=100, seed=0, isolation="inline"):
     # Or cleaning up between trials would take most of the time, and catch most of the kills.
     gc.freeze()
-    inline.heap.trim = lambda: None
+    heap.trim = lambda: None
     chance, done, searches = random.Random(int(seed)), 0, 0
     while done < int(kills):
         algorithm = list(ALGORITHMS)[searches % len(ALGORITHMS)]

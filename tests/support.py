@@ -1,26 +1,24 @@
 """Small workloads, and ways to run them."""
 
-import contextlib
 import importlib.util
 import os
 import re
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import keras
 import keras_tuner
 import numpy as np
-import psutil
 import pytest
 
 import memtune
+from tests.basics import MIB, ROOT, is_alive, trial_processes, wait_until
 
-MIB = 2**20
+__all__ = ["MIB", "ROOT", "is_alive", "trial_processes", "wait_until"]
+
 BACKEND = keras.config.backend()
-ROOT = Path(__file__).parent.parent
 
 
 def needs(library):
@@ -132,29 +130,3 @@ def code_of(page):
         "x, y = digits()\n"
     )
     return "\n".join([given, *re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)])
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def trial_processes(caller):
-    """Returns a caller's living trials: forks of its fork server, and spawned workers."""
-    found = []
-    for process in caller.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            command = " ".join(process.cmdline())
-            is_fork = "executors.fork_server" in command and process.ppid() != caller.pid
-            if is_fork or "executors.worker" in command:
-                found.append(process)
-    return found

@@ -48,11 +48,11 @@ class MemoryChecks:
         budget: Budget,
         judge: Callable[[Estimate], str | None],
         savers: tuple[type, ...] = (),
-        wait_for_room: Callable[[], None] = lambda: None,
+        wait_for_memory: Callable[[], None] = lambda: None,
     ) -> None:
         self._budget = budget
         self._savers = savers
-        self._wait_for_room = wait_for_room
+        self._wait_for_memory = wait_for_memory
         self._judge = judge
         self._tracer = backend.tracer(self._before_allocating, need_values=True)
         self._has_reported = self._has_seen_fit = False
@@ -97,7 +97,7 @@ class MemoryChecks:
 
     def _before_allocating(self) -> None:
         self.check_weights()
-        self._wait_for_room()
+        self._wait_for_memory()
 
     def allocate_weights(self) -> None:
         """Allocates the weights that nothing has used, so that they count as they would have."""
@@ -114,7 +114,7 @@ class MemoryChecks:
             if inputs.validation_batch is not None:
                 is_validation_due = False
                 self._check_validation(model, inputs, inputs.validation_batch)
-            self._wait_for_room()
+            self._wait_for_memory()
 
         def check_validation(batch: Any) -> None:
             """Reading a dataset's first batch early could change it, so this waits for Keras to."""
@@ -122,7 +122,7 @@ class MemoryChecks:
             if is_validation_due:
                 is_validation_due = False
                 self._check_validation(model, inputs, batch)
-                self._wait_for_room()
+                self._wait_for_memory()
 
         with contextlib.ExitStack() as stack:
             with self._never_failing():
@@ -131,7 +131,7 @@ class MemoryChecks:
                     stack.enter_context(keras_fit.before_test_step(model, check_validation))
                 is_validation_due = True
             if not is_validation_due:
-                self._wait_for_room()
+                self._wait_for_memory()
             try:
                 yield
             finally:

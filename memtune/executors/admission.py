@@ -55,14 +55,14 @@ class Admission:
         self._unknown.discard(ticket)
         if record.gpu_process_bytes and record.peak_gpu_bytes and not record.peak_is_lower_bound:
             tensors = record.gpu_budget_bytes if reserved else record.peak_gpu_bytes
-            if tensors:  # How much a trial without a cap has reserved is not known.
+            if tensors:  # How much a trial without a limit has reserved is not known.
                 self._overheads.append(record.gpu_process_bytes - tensors)
 
     def enter(self, own_gpu: bool, own_host: bool, reserves: bool) -> Ticket:
         """Queues a trial of which nothing is known yet, if asked with a pool to itself.
 
         Args:
-            reserves: Whether it takes its whole cap, or with none its GPU, whatever its need.
+            reserves: Whether it takes its whole limit, or with none its GPU, whatever its need.
         """
         gpus = len(self._budget.gpus)
         reserves |= self._budget.reserve

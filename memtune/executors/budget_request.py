@@ -1,4 +1,4 @@
-"""From what the user asked for to what one run may take on this machine."""
+"""From the budget that the user asked for to the `Budget` on this machine."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from memtune.meters.machine import Machine
 
 @dataclass(frozen=True)
 class BudgetRequest:
-    """The user's limits, checked but not yet held against any machine."""
+    """The user's limits, checked but not yet applied to any machine."""
 
     max_gpu: Size | None = None
     max_ram: Size | None = None
@@ -71,12 +71,12 @@ class BudgetRequest:
         total = Machine().total_bytes
         budgets = [(size.bytes_of(total), name) for name, size in host_sizes.items() if size]
         ram_bytes, ram_argument = min(budgets) if budgets else (None, "max_ram_mb")
-        caps = tuple(_cap(self.max_gpu, gpu) for gpu in gpus) if self.max_gpu else ()
+        limits = tuple(_limit(self.max_gpu, gpu) for gpu in gpus) if self.max_gpu else ()
         are_hidden = not gpus and (self.gpus == () or bool(visible or nvml.list_gpus()))
         return Budget(
             gpus,
             indices,
-            caps,
+            limits,
             reserve=self.reserve and bool(gpus),
             hides_gpus=are_hidden,
             ram_bytes=ram_bytes,
@@ -103,7 +103,7 @@ class BudgetRequest:
         return tuple(dict.fromkeys(chosen))
 
 
-def _cap(size: Size, gpu: Gpu) -> int:
+def _limit(size: Size, gpu: Gpu) -> int:
     if size.is_percent and gpu.total_bytes is None:
         raise DeviceError(
             f"max_gpu_mb is a share of the GPU, but the driver does not tell the size of "

@@ -119,7 +119,7 @@ def _find_shortage(evidence: Evidence) -> Shortage | None:
 
 
 def _may_be_fragmentation(budget: Budget, shortage: Shortage) -> bool:
-    """A request is a lower bound of the need, so one that is over the cap settles the matter.
+    """A request is a lower bound of the need, so one that is over the limit settles the matter.
 
     So does a model's own lower bound, but a trial that it rules out is pruned before training.
     """
@@ -172,9 +172,9 @@ def _gpu_ran_out(
         return (_refused_growth if may_fit_reserved else _over_gpu_budget)(result, shortage)
     if result.gpu_process_bytes is None:
         # The driver does not say who holds what. The error's figures may; failing those, a refusal
-        # under the cap points to a neighbour.
-        has_cap = result.gpu_budget_bytes is not None
-        crowded |= has_cap if shortage.is_crowded is None else shortage.is_crowded
+        # under the limit points to a neighbour.
+        has_limit = result.gpu_budget_bytes is not None
+        crowded |= has_limit if shortage.is_crowded is None else shortage.is_crowded
     return _ran_out(result, "peak_gpu_bytes", shortage, crowded)
 
 

@@ -28,8 +28,8 @@ def check_gpus(budget: Budget, *, all_gpus: bool, in_caller: bool) -> None:
     """
     for index, gpu in enumerate(budget.gpus):
         is_filled = index == 0 or all_gpus or budget.reserve  # The others get only a context.
-        cap = budget.gpu_limits[index] if is_filled and budget.gpu_limits else 0
-        _check_gpu(gpu, cap, budget.reserve, in_caller)
+        limit = budget.gpu_limits[index] if is_filled and budget.gpu_limits else 0
+        _check_gpu(gpu, limit, budget.reserve, in_caller)
 
 
 def keep_usable_gpus(budget: Budget) -> Budget:
@@ -54,28 +54,28 @@ def keep_usable_gpus(budget: Budget) -> Budget:
 
 
 def doubts_about_share(budget: Budget, size: Size | None) -> Iterator[str]:
-    """For a process that limits itself: yields why a cap leaves no room for a CUDA context.
+    """For a process that limits itself: yields why a limit leaves no room for a CUDA context.
 
     Raises:
-        BudgetError: If a cap is more than its GPU has.
+        BudgetError: If a limit is more than its GPU has.
     """
-    for gpu, cap in zip(budget.gpus, budget.gpu_limits, strict=False):
-        _check_size(gpu, cap, reserve=False)
+    for gpu, limit in zip(budget.gpus, budget.gpu_limits, strict=False):
+        _check_size(gpu, limit, reserve=False)
         total, free = gpu.total_bytes, nvml.free_bytes(gpu)
         if not (total and size):
             continue
-        sharers = total // cap if size.is_percent else 1
+        sharers = total // limit if size.is_percent else 1
         context = f"a CUDA context takes {format_size(LEAST_GPU_CONTEXT)} or more beside the limit"
-        if sharers * (cap + LEAST_GPU_CONTEXT) > total and sharers <= _MOST_SHARERS:
+        if sharers * (limit + LEAST_GPU_CONTEXT) > total and sharers <= _MOST_SHARERS:
             most = int(100 * (total / sharers - LARGEST_GPU_CONTEXT) / total)
             who = f"{sharers} processes" if sharers > 1 else "a process"
             yield (
-                f"{gpu.name} has no room for {who} of {format_size(cap)}, since {context}. "
+                f"{gpu.name} has no room for {who} of {format_size(limit)}, since {context}. "
                 f'Try max_gpu_mb="{most}%".'
             )
-        elif free is not None and cap + LEAST_GPU_CONTEXT > free:
+        elif free is not None and limit + LEAST_GPU_CONTEXT > free:
             yield (
-                f"{gpu.name} has {format_size(free)} free for a limit of {format_size(cap)}, and "
+                f"{gpu.name} has {format_size(free)} free for a limit of {format_size(limit)}, and "
                 f"{context}. {_blame(0, nvml.holders(gpu))}"
             )
 
@@ -86,32 +86,32 @@ def say_if_ram_is_limited(request: BudgetRequest, budget: Budget) -> None:
         notes.say_once("No GPU, so max_gpu_mb limits RAM instead.")
 
 
-def _check_size(gpu: Gpu, cap: int, reserve: bool) -> None:
-    if gpu.total_bytes and cap + reserve * LEAST_GPU_CONTEXT > gpu.total_bytes:
+def _check_size(gpu: Gpu, limit: int, reserve: bool) -> None:
+    if gpu.total_bytes and limit + reserve * LEAST_GPU_CONTEXT > gpu.total_bytes:
         raise BudgetError(
-            f"max_gpu_mb is {format_size(cap)}, but {gpu.name} has only "
+            f"max_gpu_mb is {format_size(limit)}, but {gpu.name} has only "
             f"{format_size(gpu.total_bytes)}, of which the CUDA context takes some. Lower it, or "
             'give a share such as "90%".'
         )
 
 
-def _check_gpu(gpu: Gpu, cap: int, reserve: bool, in_caller: bool) -> None:
-    _check_size(gpu, cap, reserve)
+def _check_gpu(gpu: Gpu, limit: int, reserve: bool, in_caller: bool) -> None:
+    _check_size(gpu, limit, reserve)
     room, holders = nvml.free_bytes(gpu), nvml.holders(gpu)
     own = holders.pop(os.getpid(), 0)
     if room is None or (in_caller and not own):
         return  # In a container this process's own share cannot be told from a neighbour's.
     if in_caller:
         room, own = room + own, 0
-    if gpu.is_crowded(cap, room):
-        wanted = f"{format_size(cap)} for max_gpu_mb and " if cap else ""
+    if gpu.is_crowded(limit, room):
+        wanted = f"{format_size(limit)} for max_gpu_mb and " if limit else ""
         most = (room - LEAST_GPU_CONTEXT) // MIB
         raise BudgetError(
             f"A trial needs {wanted}about {format_size(LEAST_GPU_CONTEXT)} for its CUDA context, "
             f"but {gpu.name} ({gpu.uuid}) has only {format_size(room)} free. {_blame(own, holders)}"
             + (f" Or lower max_gpu_mb to {most}." if most > 0 else "")
         )
-    if not cap and own > room:
+    if not limit and own > room:
         warnings.warn(
             f"Trials have only {format_size(room)} of {gpu.name}. {_blame(own, {})}", stacklevel=2
         )

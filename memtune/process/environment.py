@@ -35,7 +35,7 @@ class Environment:
 
     @classmethod
     def capture(cls) -> Self:
-        """Reads this process's surroundings."""
+        """Reads this process's settings."""
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         return cls(
             dict(os.environ),

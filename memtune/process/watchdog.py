@@ -82,7 +82,7 @@ class Watchdog:
         self._on_end = on_end
         self._is_relaxed = is_relaxed
         self._meter = meter
-        self._room = _MachineRoom()
+        self._free_memory = _FreeMemory()
         self._gpus = _GpuWatch(budget, lambda: [meter.pid, *self.children])
         self._read_gpu = read_gpu or (lambda: self._gpus.held_bytes)
         self._turn = threading.Lock()
@@ -131,9 +131,9 @@ class Watchdog:
             gpu_process_bytes=self._gpus.peak_bytes,
             seconds=seconds,
             breach=self.breach or (Reason.OVER_BUDGET if self.is_over_budget() else None),
-            host_crowded=self._room.is_crowded,
+            host_crowded=self._free_memory.is_crowded,
             crowded_gpus=frozenset(self._gpus.crowded),
-            killed_by_kernel=self._room.has_seen_a_kill(),
+            killed_by_kernel=self._free_memory.has_seen_a_kill(),
             timeline=self.timeline.points,
         )
 
@@ -150,7 +150,7 @@ class Watchdog:
 
     def _watch_host(self) -> None:
         while (held := self.sample()) is not None:
-            room = self._room.left(held)
+            room = self._free_memory.left(held)
             breach = self._find_breach(room)
             if breach and self.breach is not Reason.OVER_BUDGET:
                 # A process that has been left running may yet go over its budget.
@@ -189,7 +189,7 @@ class _Clock:
         self._state = self.seconds(), None if self._reasons else time.monotonic()
 
 
-class _MachineRoom:
+class _FreeMemory:
     """How much more a trial may take before the machine, or its container, is in danger."""
 
     def __init__(self) -> None:
@@ -236,8 +236,8 @@ class _GpuWatch:
                 holdings.append(held)
                 self.peak_bytes = max(self.peak_bytes or 0, held)
             if held is not None and free is not None:
-                room, caps = free + held, self._budget.gpu_limits
+                room, limits = free + held, self._budget.gpu_limits
                 has_shrunk = room < self._at_start.setdefault(index, room) - _NEIGHBOUR_BYTES
-                if gpu.is_crowded(caps[index], room) if caps else has_shrunk:
+                if gpu.is_crowded(limits[index], room) if limits else has_shrunk:
                     self.crowded.add(index)
         self.held_bytes = max(holdings, default=None)

@@ -1,7 +1,7 @@
 """An unchanged script under a budget: the side that starts and watches it.
 
 Unlike a trial, the script keeps the terminal, its input and Ctrl-C, and imports what it likes.
-`guest` is the side that runs in its process.
+`script_process` is the side that runs in its process.
 """
 
 import contextlib
@@ -43,24 +43,24 @@ def run(
     )
     os.close(their_requests)
     os.close(their_replies)
-    host = _Host(process, budget)
+    monitor = _Monitor(process, budget)
     with _passing_signals_to(process), contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, requests)
         cleanup.callback(os.close, replies)
         with contextlib.suppress(EOFError, OSError):
             job = list(argv), is_module, _path(), request, budget.ram_bytes is not None
             channel.send(replies, pickle.dumps(job))
-            while host.report is None:
-                channel.send(replies, channel.answer(channel.receive(requests), [host]))
+            while monitor.report is None:
+                channel.send(replies, channel.answer(channel.receive(requests), [monitor]))
         code = process.wait()
-    usage = host.watchdog.finish() if host.watchdog else Usage()
-    if host.refusal:
-        raise ArgumentError(host.refusal)
+    usage = monitor.watchdog.finish() if monitor.watchdog else Usage()
+    if monitor.refusal:
+        raise ArgumentError(monitor.refusal)
     if usage.breach is Reason.OUT_OF_MEMORY:
         usage = dataclasses.replace(usage, breach=None)
     # A script may end by `os._exit`, and whatever its code, that is no crash.
-    report = host.report or (Report() if code >= 0 else None)
-    return code, diagnosis.judge(host.budget, Evidence(report, usage, code), None).result
+    report = monitor.report or (Report() if code >= 0 else None)
+    return code, diagnosis.judge(monitor.budget, Evidence(report, usage, code), None).result
 
 
 def _path() -> list[str]:
@@ -68,8 +68,8 @@ def _path() -> list[str]:
     return sys.path[not sys.flags.safe_path :]
 
 
-class _Host:
-    """What the guest calls."""
+class _Monitor:
+    """What the script's process calls."""
 
     def __init__(self, process: "subprocess.Popen[bytes]", budget: Budget) -> None:
         self.budget = budget

@@ -38,17 +38,17 @@ def main(requests: int, replies: int) -> None:
     channel.connect(requests, replies)
     lifeline.follow_parent()
     argv, is_module, sys.path[:], request, has_host_budget = pickle.loads(channel.receive(replies))
-    guest = _Script(request)
+    script = _Script(request)
     for name in (*backends.NAMES, "keras"):
-        importing.around_import(name, functools.partial(guest.importing, name))
+        importing.around_import(name, functools.partial(script.importing, name))
     if has_host_budget:  # It steadies the peak, at some cost in time.
         heap.return_large_blocks()
     measured.begin()
-    atexit.register(guest.finish)
+    atexit.register(script.finish)
     try:
         _execute(argv, is_module)
     except (Exception, KeyboardInterrupt) as error:
-        guest.failure = Failure.of(error)
+        script.failure = Failure.of(error)
         sys.excepthook = functools.partial(_show_without_own_frames, sys.excepthook)
         raise
 

@@ -10,7 +10,7 @@ from memtune import backends
 from memtune.core.text import as_text
 from memtune.process import interpreter
 
-MARK = "memtune-proof:"
+MARK = "memtune-self-test:"
 
 _WORDS = {True: "ok", False: "FAILED", None: "skipped"}
 

@@ -47,7 +47,7 @@ def run_trial(
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
     _return_attributes(tuner, caller, is_parallel)
 
-    def wait_for_room() -> None:
+    def wait_for_memory() -> None:
         while not caller.call("may_allocate"):
             time.sleep(_WAITING_SECONDS)
 
@@ -56,7 +56,7 @@ def run_trial(
         _reporting_writes(trial, tuner.oracle.objective, caller),
         _declaring(trial.hyperparameters, caller),
         epoch_logs.reporting(tuner, caller),
-        _checking(tuner, place.budget, judge, wait_for_room) if predict else nullcontext(),
+        _checking(tuner, place.budget, judge, wait_for_memory) if predict else nullcontext(),
         _counting_parameters(tuner, caller),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
@@ -73,8 +73,8 @@ def preview_trial(
     kwargs: dict[str, Any],
     caller: Handle,
     place: Place,
-) -> None:
-    """Runs a trial until it is about to take its first step."""
+) -> bool:
+    """Runs a trial until it is about to take its first step. Tells whether it ran to its end."""
     is_known = is_in_fit = False
 
     def judge(estimate: Estimate) -> Any:
@@ -98,7 +98,7 @@ def preview_trial(
         savers = [one for one in given if isinstance(one, tuner_hooks.SAVERS)]
         is_in_fit = True
         try:
-            return fit(*args, callbacks=savers, **kwargs)
+            return fit(*args, callbacks=savers, **_validating_at_once(kwargs))
         finally:
             is_in_fit = False
 
@@ -114,6 +114,25 @@ def preview_trial(
         _counting_parameters(tuner, caller),
     ):
         tuner.run_trial(trial, *args, **kwargs)
+        return True
+    return False
+
+
+def _validating_at_once(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Changes the keywords of `fit` so that its validation step is checked before any training.
+
+    A real trial does not read a dataset's first batch early, since that could change the dataset.
+    """
+    kwargs = {**kwargs, "validation_freq": 1}
+    data = kwargs.get("validation_data")
+    if data is None or isinstance(data, tuple | list | dict) or hasattr(data, "shape"):
+        return kwargs
+    batch = data[0] if isinstance(data, keras.utils.PyDataset) else next(iter(data))
+    rows = keras.tree.flatten(batch)[0].shape[0]
+    if not isinstance(batch, tuple | list):
+        batch = (batch,)
+    first = {"validation_data": tuple(batch), "validation_batch_size": rows}
+    return {**kwargs, **first, "validation_steps": None}
 
 
 def explore_space(
@@ -207,9 +226,9 @@ def _checking(
     tuner: keras_tuner.Tuner,
     budget: Budget,
     judge: Callable[[Estimate], str | None],
-    wait_for_room: Callable[[], None],
+    wait_for_memory: Callable[[], None],
 ) -> Iterator[None]:
-    checks = MemoryChecks(backends.current(), budget, judge, tuner_hooks.SAVERS, wait_for_room)
+    checks = MemoryChecks(backends.current(), budget, judge, tuner_hooks.SAVERS, wait_for_memory)
     with (
         checks.guarding(),
         trial_hooks.around_build(tuner, _then(lambda model: checks.check_weights())),

@@ -59,7 +59,7 @@ class TrialServer:
         self._largest: Estimate | None = None
         self._predicted = TrialResult()
 
-    def task(self, job: Callable[..., None], **arguments: Any) -> Task:
+    def task(self, job: Callable[..., object], **arguments: Any) -> Task:
         """Returns the call of one of the functions in `jobs`, which reports to this server."""
         caller, oracle = Remote(self), self._tuner.oracle
         proxy = OracleProxy(caller, oracle.objective, self._trial)

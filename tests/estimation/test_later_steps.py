@@ -179,7 +179,7 @@ class Stop(BaseException):
 
 
 @pytest.mark.parametrize("eagerly", [False, True])
-@pytest.mark.parametrize("hook", ["judge", "wait_for_room"])
+@pytest.mark.parametrize("hook", ["judge", "wait_for_memory"])
 def test_the_callers_hooks_can_stop_the_run(hook, eagerly):
     def stop(*args):
         raise Stop

@@ -50,7 +50,7 @@ def cluster():
 
 
 @pytest.fixture(autouse=True)
-def _clean_room(tmp_path, monkeypatch):
+def _clean_folder(tmp_path, monkeypatch):
     """The usual one would take the nodes, which are this process's children, for trials."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

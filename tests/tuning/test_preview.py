@@ -8,6 +8,7 @@ import keras
 import keras_tuner
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import memtune
 from tests.support import Scripted, build_small, classifier, digits, touch
@@ -127,3 +128,32 @@ def test_a_later_execution_that_does_not_fit_is_blamed_on_memory_left_behind(cap
     assert "fitted in 1 of its 2 executions and not in the next, so memory was left" in leaked
     assert leaked in capsys.readouterr().err
     assert large.startswith("Stopped on reaching")
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return digits(20_000)
+
+
+@pytest.mark.parametrize(
+    "validation",
+    [
+        lambda: {"validation_data": tf.data.Dataset.from_tensors(digits(20_000))},
+        lambda: {"validation_data": Batches()},
+        lambda: {
+            "validation_data": digits(20_000),
+            "validation_batch_size": 20_000,
+            "validation_freq": 2,
+        },
+    ],
+    ids=["tf.data", "PyDataset", "validation_freq"],
+)
+def test_a_validation_batch_that_does_not_fit_is_foreseen(validation):
+    def build(hp):
+        return classifier(keras.layers.Dense(hp.Choice("units", [8, 4096])))
+
+    tuner = memtune.Tuner(build, "loss", seed=1, max_ram_mb=150)
+    assert list(tuner.preview(*digits(), epochs=2, **validation()).fits) == [True, False]

@@ -135,12 +135,12 @@ def _share_of_gpu(request: BudgetRequest, nodes: list[Node]) -> float:
     sizes = [node.gpu_bytes or 0 for node in nodes]
     if request.max_gpu is None or not (smallest := min(sizes)):
         return 1.0
-    if (cap := request.max_gpu.bytes_of(smallest)) > smallest:
+    if (limit := request.max_gpu.bytes_of(smallest)) > smallest:
         raise BudgetError(
-            f"max_gpu_mb is {format_size(cap)}, and the cluster's smallest GPU has "
+            f"max_gpu_mb is {format_size(limit)}, and the cluster's smallest GPU has "
             f'{format_size(smallest)}. Lower it, or give a share such as "90%".'
         )
-    share = max((cap + overheads.LARGE_GPU_CONTEXT) / smallest, 1 / _MOST_RUNS_A_GPU)
+    share = max((limit + overheads.LARGE_GPU_CONTEXT) / smallest, 1 / _MOST_RUNS_A_GPU)
     return min(1.0, math.ceil(share * _RAY_PRECISION) / _RAY_PRECISION)
 
 
