@@ -1,19 +1,40 @@
-"""What isolation and prediction cost where it costs most: 30 small trials, start-up included.
+"""How long a search of small trials takes, start-up included. memtune's overhead shows most here.
 
-Usage: python benchmarks/small_trials.py [ROUNDS]
+One trial at a time, memtune is compared with keras-tuner. With several at a time, memtune's
+parallel="auto" is compared with keras-tuner's own chief and two workers, which talk over loopback.
+Each worker gets an equal share of the cores, as each of memtune's parallel trials does. The chief
+sleeps for up to 20 s at its end, so that search is timed to the exit of its last worker.
+
+Usage: python benchmarks/small_trials.py [ROUNDS [TRIALS]]
 """
 
+import contextlib
+import json
+import os
+import socket
 import statistics
+import subprocess
+import sys
+from pathlib import Path
 
 import harness
 
-TRIALS = 30
-OPTIONS = {"memtune": {}, "predict=False": {"predict": False}, "parallel": {"parallel": "auto"}}
-SIDES = ("stock", *OPTIONS)
+LOOPBACK, WORKERS = "127.0.0.1", 2
+CHIEF = f"keras-tuner with a chief and {WORKERS} workers"
+NO_PREDICTION, PARALLEL = "memtune with predict=False", 'memtune with parallel="auto"'
+OPTIONS = {"memtune": {}, NO_PREDICTION: {"predict": False}, PARALLEL: {"parallel": "auto"}}
+SIDES = ("keras-tuner", CHIEF, *OPTIONS)
+RATIOS = (
+    ("memtune", "keras-tuner"),
+    ("memtune", NO_PREDICTION),
+    (PARALLEL, "keras-tuner"),
+    (CHIEF, "keras-tuner"),
+    (PARALLEL, CHIEF),
+)
 
 
-def side(library):
-    # In the order of an ordinary script, which loads Keras before it creates a tuner.
+def search(library, trials):
+    # These are imported in the order of an ordinary script, which loads Keras before memtune.
     import keras
     import keras_tuner
     import numpy as np
@@ -27,33 +48,74 @@ def side(library):
 
     random = np.random.default_rng(0)
     x, y = random.random((1000, 64), np.float32), random.integers(0, 10, 1000)
-    arguments = {"objective": "val_accuracy", "max_trials": TRIALS, "seed": 1}
-    if library == "stock":
+    arguments = {"objective": "val_accuracy", "max_trials": trials, "seed": 1}
+    if library == "keras-tuner":
         tuner = keras_tuner.RandomSearch(build, **arguments)
     else:
         import memtune
 
         tuner = memtune.Tuner(build, max_gpu_mb=1024, **OPTIONS[library], **arguments)
     tuner.search(x, y, epochs=2, validation_split=0.2, verbose=0)
-    trials = tuner.oracle.trials.values()
-    harness.report(values=[t.hyperparameters.values for t in trials if t.status == "COMPLETED"])
 
 
-def compare(rounds=5):
+def search_with_chief(trials):
+    """Starts keras-tuner's chief and workers together, and returns when the workers have exited."""
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    threads = str(max(1, len(os.sched_getaffinity(0)) // WORKERS))
+    environment = {
+        **os.environ,
+        "KERASTUNER_ORACLE_IP": LOOPBACK,  # The chief's gRPC server binds this address alone.
+        "KERASTUNER_ORACLE_PORT": str(port),
+        "no_grpc_proxy": LOOPBACK,
+        "TF_NUM_INTRAOP_THREADS": threads,
+        "TF_NUM_INTEROP_THREADS": threads,
+    }
+    command = [sys.executable, __file__, "--side", "keras-tuner", str(trials)]
+    with contextlib.ExitStack() as stack:
+
+        def start(name):
+            own = {**environment, "KERASTUNER_TUNER_ID": name}
+            process = subprocess.Popen(command, env=own, stdout=subprocess.DEVNULL)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        start("chief")
+        for worker in [start(f"tuner{number}") for number in range(WORKERS)]:
+            # Without a timeout, a worker whose chief has died would wait for an hour.
+            assert worker.wait(timeout=120 + 20 * trials) == 0, "a worker failed"
+
+
+def side(library, trials):
+    if library == CHIEF:
+        search_with_chief(int(trials))
+    else:
+        search(library, int(trials))
+    if "KERASTUNER_TUNER_ID" not in os.environ:
+        files = sorted(Path("untitled_project").glob("trial_*/trial.json"))
+        saved = [json.loads(file.read_text()) for file in files]
+        completed = [one for one in saved if one["status"] == "COMPLETED"]
+        harness.report(values=[one["hyperparameters"]["values"] for one in completed])
+
+
+def compare(rounds=5, trials=30):
     runs = []
     for number in range(rounds):
         order = SIDES if number % 2 == 0 else SIDES[::-1]
-        runs.append({library: harness.run_side(__file__, library) for library in order})
-        assert len(runs[-1]["stock"]["values"]) == TRIALS
-        assert all(run["values"] == runs[-1]["stock"]["values"] for run in runs[-1].values())
-        times = (f"{one} {runs[-1][one]['wall']:.1f} s" for one in SIDES)
-        print(", ".join(times), flush=True)
-    for over, under in (("memtune", "stock"), ("memtune", "predict=False"), ("stock", "parallel")):
+        runs.append({library: harness.run_side(__file__, library, trials) for library in order})
+        expected = runs[-1]["keras-tuner"]["values"]
+        assert len(expected) == trials
+        assert all(run["values"] == expected for run in runs[-1].values())
+        print("; ".join(f"{one}: {runs[-1][one]['wall']:.1f} s" for one in SIDES), flush=True)
+    for over, under in RATIOS:
         wall, cpu = (
-            statistics.median(run[over][clock] / run[under][clock] for run in runs)
-            for clock in ("wall", "cpu")
+            [run[over][clock] / run[under][clock] for run in runs] for clock in ("wall", "cpu")
         )
-        print(f"{over} / {under}, median of {rounds}: {wall:.2f} in time, {cpu:.2f} in CPU time")
+        print(
+            f"{over} / {under}, median of {rounds}: {statistics.median(wall):.2f} in time "
+            f"({min(wall):.2f} to {max(wall):.2f}), {statistics.median(cpu):.2f} in CPU time"
+        )
 
 
 if __name__ == "__main__":
