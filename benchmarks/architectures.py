@@ -1,7 +1,7 @@
 """Random Keras models of every family that the estimator claims to cover.
 
-`draw(seed)` gives one `Case`. A seed decides the family, by its remainder, and everything else, so
-two ranges of seeds are two independent sets with the same mix. Importing this builds no model.
+`draw(seed)` gives one `Case`. The seed's remainder chooses the family, so two ranges of seeds give
+two independent sets with the same mix of families. Importing this builds no model.
 """
 
 import contextlib
@@ -283,7 +283,7 @@ FAMILIES = (
 
 
 def draw(seed):
-    """Returns the case of that number."""
+    """Returns the case for a seed."""
     generator = random.Random(seed)
     family = FAMILIES[seed % len(FAMILIES)]
 

@@ -1,6 +1,6 @@
 """How long `max_batch_size` takes on a U-Net for 64 x 64 images, by each method.
 
-Its progress shows where the time goes: into the steps, whose time grows with the batch.
+The progress lines show that most of the time goes into the steps, which slow down with the batch.
 
 Usage: python benchmarks/batch_size.py [BUDGET_MIB]
 """
@@ -36,7 +36,7 @@ def build():
 
 
 def compare(budget_mib=2048):
-    memtune.run_isolated(int)  # Neither method is to pay for starting the fork server.
+    memtune.run_isolated(int)  # This starts the fork server, so that neither method has to.
     for method in ("estimate", "run"):
         began = time.perf_counter()
         rows = memtune.max_batch_size(build, max_ram_mb=budget_mib, method=method)

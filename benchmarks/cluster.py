@@ -1,8 +1,8 @@
-"""What a trial costs on Ray beyond local isolation, and how many one caller can drive.
+"""How much longer a trial takes on Ray than locally, and how many trials one caller can handle.
 
 The trials do nothing, so that all of the time is overhead. The cluster is one node on this machine.
-The caller's own work is serial, so its CPU time for a trial bounds the rate on any cluster; that of
-the actor that passes on the trials' calls is measured beside it.
+The caller handles trials one after another, so its CPU time for a trial limits the rate on any
+cluster. The CPU time of the Ray actor that forwards the trials' calls is measured too.
 
 Usage: python tests/private_network.py python benchmarks/cluster.py [TRIALS]
 """
@@ -16,16 +16,17 @@ import psutil
 import ray
 
 import memtune
+from memtune.executors.ray.node import CallRelay
 from memtune.process.launcher import shared_launcher
 
 WARM_UP = 6
 
 
-def switchboard_seconds():
+def relay_seconds():
     actors = [
         one
         for one in psutil.Process().children(True)
-        if "Switchboard" in one.name() + "".join(one.cmdline())
+        if CallRelay.__name__ in one.name() + "".join(one.cmdline())
     ]
     return sum(sum(one.cpu_times()[:2]) for one in actors)
 
@@ -41,7 +42,7 @@ def search(trials, **options):
         def on_trial_end(self, trial):
             super().on_trial_end(trial)
             if len(self.oracle.end_order) in (WARM_UP, WARM_UP + trials):
-                marks.append((time.perf_counter(), time.process_time(), switchboard_seconds()))
+                marks.append((time.perf_counter(), time.process_time(), relay_seconds()))
 
     with tempfile.TemporaryDirectory() as folder:
         Idle(max_trials=WARM_UP + trials, directory=folder, **options).search(verbose=0)
@@ -58,7 +59,7 @@ def compare(trials=40):
     )
     wall, caller, actor = search(3 * trials, cluster="ray", parallel="auto")
     print(
-        f"Side by side: {1 / wall:.1f} trials a second, for which the caller works "
+        f"In parallel: {1 / wall:.1f} trials a second, for which the caller works "
         f"{1000 * caller:.0f} ms each and its actor {1000 * actor:.0f} ms"
     )
 

@@ -1,8 +1,8 @@
 """Estimates against measured peaks, on architectures that the estimator was not fitted on.
 
-Of each family, the first architectures from seed 1000 on whose peak is over 250 MiB. The truth is
-the median of three real trials. Those take half an hour, so they are kept in build/peaks.json;
-delete that to measure again.
+From each family, it takes the first architectures from seed 1000 on whose peak is over 250 MiB. The
+measured peak is the median of three real trials. Those take half an hour, so they are kept in
+build/peaks.json. Delete that file to measure again.
 
 Usage: python benchmarks/estimates.py [PER_FAMILY]
 """
@@ -78,7 +78,7 @@ def print_errors(name, guesses, truth):
 
 
 def bounds_of(cases, estimates):
-    """Returns the bounds that a trial's gate works out, which leave out the batch held out."""
+    """Returns the lower bounds that a trial computes, which leave out the validation batch."""
     held_out = [sum(one.nbytes for one in keras.tree.flatten(case.data(1))) for case in cases]
     return np.array([one.lower_bound_mb for one in estimates]) - np.array(held_out) / MIB
 
@@ -143,7 +143,7 @@ def compare(per_family=4):
     inside = [
         one.range_mb[0] <= t <= one.range_mb[1] for one, t in zip(estimates, truth, strict=True)
     ]
-    print(f"The range holds the peak for {sum(inside)}.")
+    print(f"The range contains the measured peak for {sum(inside)}.")
     print(f"The median estimate takes {statistics.median(seconds):.2f} s.")
     print_pruning("Pruning", bounds_of(cases, estimates), truth, least)
     name = f"With XLA ({len(compiled)}, one run each)"

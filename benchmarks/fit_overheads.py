@@ -26,7 +26,7 @@ NAMES_ON_GPU = ("fixed_on_gpu", "per_step_byte")
 
 
 def fit(runs, present, names):
-    """Prints the overheads with the least relative error, outliers counting for less."""
+    """Prints the overheads with the least relative error, with less weight on outliers."""
     peaks = np.array([run.record.model_peak_bytes for run in runs])
     terms = np.array([[terms_of(run.estimate)[name] for name in names] for run in runs])
     constants = [dataclasses.asdict(present)[name] for name in names]

@@ -1,4 +1,4 @@
-"""What the benchmarks share: each side runs in an interpreter of its own, timed from outside."""
+"""Runs each side of a comparison in an interpreter of its own, and times it from outside."""
 
 import ctypes
 import importlib.metadata
@@ -24,9 +24,9 @@ def describe_machine():
 def run_side(script, *arguments):
     """Runs `script --side ARGUMENTS` in an empty folder, and returns what it reported.
 
-    "wall" and "cpu" are added: seconds from start to exit, and of all its processes together.
+    It adds "wall", the seconds from start to exit, and "cpu", the CPU seconds of all its processes.
     """
-    # Orphans come to this process, so that no CPU time escapes the count.
+    # This process adopts orphaned descendants, so that their CPU time is counted too.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     command = [sys.executable, os.path.abspath(script), "--side", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
@@ -41,7 +41,7 @@ def run_side(script, *arguments):
 
 
 def report(**figures):
-    """Hands a side's figures to `run_side`."""
+    """Sends a side's figures to `run_side`."""
     print(f"\n{_MARK}{json.dumps(figures)}")
 
 

@@ -28,7 +28,7 @@ def side(library, mib):
 
     import memtune
 
-    class Timed({"stock": keras_tuner.RandomSearch, "memtune": memtune.Tuner}[library]):
+    class Timed({"keras-tuner": keras_tuner.RandomSearch, "memtune": memtune.Tuner}[library]):
         def on_trial_begin(self, trial):
             self.begun = time.time()
 
@@ -50,7 +50,7 @@ def side(library, mib):
 
 
 def compare():
-    for library in ("stock", "memtune"):
+    for library in ("keras-tuner", "memtune"):
         tiny, large = (harness.run_side(__file__, library, mib) for mib in (1, LARGE_MIB))
         print(
             f"{library}: user's code is reached in {tiny['wait'] * 1000:.1f} ms with 1 MiB and "

@@ -1,4 +1,4 @@
-"""`memtune table` on 1,000 trials, from the command's start to its exit, beside stock's reload.
+"""Times `memtune table` on 1,000 trials, and keras-tuner's reloading and listing of the same.
 
 Usage: python benchmarks/large_table.py
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 import harness
 
 TRIALS = 1000
-STOCK = """
+RELOAD = """
 import keras_tuner, sys
 tuner = keras_tuner.RandomSearch(lambda hp: None, "val_accuracy", directory=sys.argv[1])
 tuner.results_summary(1000)
@@ -23,7 +23,7 @@ tuner.results_summary(1000)
 
 
 def side(folder):
-    """Makes one real trial, for the others to be copies of."""
+    """Runs one real trial. The others are copies of it."""
     import keras
     import numpy as np
 
@@ -50,7 +50,7 @@ def compare():
             shutil.copytree(first, copy, ignore=shutil.ignore_patterns("*.h5"))
             (copy / "trial.json").write_text(json.dumps({**state, "trial_id": number}))
         table = ["-m", "memtune", "table", folder]
-        sides = {"table": table, "--csv": [*table, "--csv"], "stock": ["-c", STOCK, folder]}
+        sides = {"table": table, "--csv": [*table, "--csv"], "keras-tuner": ["-c", RELOAD, folder]}
         seconds = {name: [] for name in sides}
         for _ in range(3):
             for name, arguments in sides.items():
@@ -59,7 +59,7 @@ def compare():
                 seconds[name].append(time.perf_counter() - began)
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
-        print(f"{name}: {median:.2f} s, {median / medians['stock']:.2f} of stock's")
+        print(f"{name}: {median:.2f} s, {median / medians['keras-tuner']:.2f} of keras-tuner's")
 
 
 if __name__ == "__main__":

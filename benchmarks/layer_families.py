@@ -1,7 +1,7 @@
 """Random Keras models in which one family of layers takes most of the memory.
 
 `architectures.py` draws the models that people usually build. This covers the rest of
-`keras.layers`. `draw(seed)` gives one `Case`, and a seed decides the family by its remainder.
+`keras.layers`. `draw(seed)` gives one `Case`, and the seed's remainder chooses the family.
 """
 
 import functools
@@ -336,7 +336,7 @@ def frozen_base(pick):
 
 
 def draw(seed):
-    """Returns the case of that number."""
+    """Returns the case for a seed."""
     generator = random.Random(seed)
     chosen = FAMILIES[seed % len(FAMILIES)]
 

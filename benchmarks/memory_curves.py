@@ -1,6 +1,6 @@
-"""The caller's memory from trial to trial, drawn for keras-tuner and for memtune.
+"""Draws the memory of all of a search's processes from trial to trial, for both libraries.
 
-Run it on the oldest supported stack, which `make build/oldest/installed` sets up.
+Run it on the oldest supported versions, which `make build/oldest/installed` sets up.
 
 Usage: build/oldest/bin/python benchmarks/memory_curves.py [TRIALS]
 """
@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 from matplotlib.figure import Figure
 
-SETTLED = 10
+FIRST_COUNTED = 10
 
 
 def side(library, trials):
@@ -28,7 +28,7 @@ def side(library, trials):
         model.compile("adam", "sparse_categorical_crossentropy")
         return model
 
-    class Watched({"stock": keras_tuner.RandomSearch, "memtune": memtune.Tuner}[library]):
+    class Watched({"keras-tuner": keras_tuner.RandomSearch, "memtune": memtune.Tuner}[library]):
         def pre_create_trial(self):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
             self.held.append(sum(one.memory_full_info().uss for one in family) / 2**20)
@@ -43,11 +43,11 @@ def side(library, trials):
 def compare(trials=60):
     figure = Figure((6, 3.6), layout="constrained")
     axes = figure.subplots()
-    for library in ("stock", "memtune"):
+    for library in ("keras-tuner", "memtune"):
         held = harness.run_side(__file__, library, trials)["held"]
         axes.plot(np.subtract(held[1:], held[1]), label=library)
-        growth = (held[trials] - held[SETTLED]) / (trials - SETTLED)
-        print(f"{library}: {growth:.2f} MiB a trial, from trial {SETTLED} on")
+        growth = (held[trials] - held[FIRST_COUNTED]) / (trials - FIRST_COUNTED)
+        print(f"{library}: {growth:.2f} MiB a trial, from trial {FIRST_COUNTED} on")
     versions = map(importlib.metadata.version, ("tensorflow", "keras"))
     axes.set(xlabel="Trials after the first", ylabel="Growth of all processes (MiB)")
     axes.set_title("TensorFlow {}, Keras {}".format(*versions))

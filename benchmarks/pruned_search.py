@@ -1,7 +1,7 @@
 """The time to reach 10 trained models within a budget, when most candidates are over it.
 
-keras-tuner trains the same candidates, in the same order, and would be filtered afterwards.
-It is not charged for measuring them. Also here: how fast a model of 20 GiB is pruned.
+keras-tuner trains all of the same candidates, in the same order, and its time does not include
+measuring them. The script also times the pruning of a model with 20 GiB of weights.
 
 Usage: python benchmarks/pruned_search.py [EPOCHS]
 """
@@ -45,13 +45,13 @@ def side(library, epochs=1, candidates=0):
             [row] = tuner.memory_table().itertuples()
             harness.report(reason=row.reason, seconds=row.seconds, peak=row.peak_ram_mb)
         return
-    if library == "stock":
+    if library == "keras-tuner":
         tuner = keras_tuner.RandomSearch(build, "val_accuracy", int(candidates), seed=1)
     else:
         options = {"max_gpu_mb": BUDGET_MIB, "predict": library == "memtune"}
         tuner = memtune.Tuner(build, "val_accuracy", WANTED, seed=1, **options)
     tuner.search(x, y, batch_size=256, epochs=int(epochs), validation_split=0.2, verbose=0)
-    reasons = [] if library == "stock" else tuner.memory_table().reason.fillna("").tolist()
+    reasons = [] if library == "keras-tuner" else tuner.memory_table().reason.fillna("").tolist()
     values = [trial.hyperparameters.values for trial in tuner.oracle.trials.values()]
     harness.report(values=values, reasons=reasons)
 
@@ -69,14 +69,14 @@ def compare(epochs=1):
         assert run["reasons"].count("") == WANTED, "the space holds too few models that fit"
     values = runs["memtune"]["values"]
     assert len(values) >= 3 * WANTED, f"only {len(values) - WANTED} were over budget"
-    stock = harness.run_side(__file__, "stock", epochs, len(values))
-    assert stock["values"] == values
-    print(f"stock: {len(values)} candidates in {stock['wall']:.0f} s")
+    baseline = harness.run_side(__file__, "keras-tuner", epochs, len(values))
+    assert baseline["values"] == values
+    print(f"keras-tuner: {len(values)} candidates in {baseline['wall']:.0f} s")
     for library, run in runs.items():
         predicted, stopped = map(run["reasons"].count, ("predicted", "over_budget"))
         print(
             f"{library}: {predicted} pruned before training, {stopped} stopped, "
-            f"in {run['wall']:.0f} s: {run['wall'] / stock['wall']:.2f} of stock's time"
+            f"in {run['wall']:.0f} s: {run['wall'] / baseline['wall']:.2f} of keras-tuner's time"
         )
 
 

@@ -1,7 +1,7 @@
-"""What `track` and `MemoryCallback` cost a `fit` whose steps are short, where they cost most.
+"""How much `track` and `MemoryCallback` slow a `fit` with short steps, where they cost most.
 
 One process fits the same model again and again: plainly, tracked, and with the callback. Single
-fits vary by more than is to be measured, so the CPU time of the sampling thread is given too.
+fits vary by more than that cost, so the CPU time of the sampling thread is given too.
 
 Usage: python benchmarks/tracking.py [ROUNDS]
 """

@@ -1,7 +1,7 @@
 """Whole architectures on which no overhead of the estimator is fitted.
 
-One that has been used to find a fault no longer shows how an unseen model fares. So far that is
-`volumes`.
+The estimator's formula for `Conv3D` is based on `volumes`, so that architecture does not show how
+well an unseen model is estimated.
 """
 
 import random
@@ -139,7 +139,7 @@ FAMILIES = (
 
 
 def draw(seed):
-    """Returns the case of that number."""
+    """Returns the case for a seed."""
     generator = random.Random(seed)
     chosen = FAMILIES[seed % len(FAMILIES)]
 

@@ -1,4 +1,7 @@
-"""A small embedding table whose lookup is huge. The oversized batch is pruned, and never runs."""
+"""Tunes the batch size of a model whose embedding table is small but whose output is huge.
+
+The batch that is too large is pruned before training, and the message names the largest tensor.
+"""
 
 import keras
 import keras_tuner

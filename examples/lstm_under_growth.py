@@ -1,6 +1,6 @@
-"""An LSTM text classifier that takes GPU memory as it needs it, and says how much that was.
+"""Trains an LSTM text classifier with GPU memory growth, and prints how much memory it used.
 
-The task needs no download: telling the comments of Python's own library from its code.
+The model learns to tell comments from code in Python's own library, so nothing is downloaded.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import numpy as np
 
 import memtune
 
-memtune.configure(allocation="growth")  # Before the first tensor or model.
+memtune.configure(allocation="growth")  # This must come before the first tensor or model.
 
 LENGTH = 32
 lines = [line.strip() for line in inspect.getsource(argparse).splitlines() if len(line.split()) > 2]

@@ -1,6 +1,6 @@
-"""Two scripts side by side on one GPU, neither of which knows of the other or of memtune.
+"""Runs two ordinary Keras scripts on one GPU at the same time. Neither script imports memtune.
 
-In a shell, that is this line twice:
+In a shell, you would run this line twice:
 
     memtune run --max-gpu-mb 46% plain_training.py 256 &
 

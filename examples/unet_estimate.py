@@ -1,4 +1,4 @@
-"""Why a U-Net with 7 MiB of weights needs gigabytes. Nothing is trained, or allocated."""
+"""Shows why a U-Net with 7 MiB of weights needs gigabytes, without training or allocating it."""
 
 import keras
 from keras import layers
@@ -29,6 +29,6 @@ def build():
 
 print(memtune.estimate(build, batch_size=16))
 
-print("\nThe layers at full resolution dominate, so it is the batch that counts:")
+print("\nThe layers at full resolution take the most memory, so the batch size matters most:")
 for batch_size in (1, 4):
     print(f"{memtune.estimate(build, batch_size=batch_size).peak_mb:6.0f} MiB for {batch_size}")

@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from memtune.cli.parser import make_parser
-from memtune.cli.streams import NamingFlags
+from memtune.cli.streams import FlagNamingStream
 from memtune.errors import MemtuneError
 
-# What a shell reports after SIGINT and SIGPIPE.
+# A shell reports these exit codes after SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code."""
     arguments = make_parser().parse_args(argv)
-    stream: Any = NamingFlags(arguments.command.__name__, sys.stderr)
+    stream: Any = FlagNamingStream(arguments.command.__name__, sys.stderr)
     with contextlib.redirect_stderr(stream):
-        return _carry_out(arguments)
+        return _run_command(arguments)
 
 
-def _carry_out(arguments: Namespace) -> int:
+def _run_command(arguments: Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -36,7 +36,7 @@ def _carry_out(arguments: Namespace) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        with contextlib.suppress(OSError):  # Or Python would try to flush again as it exits.
+        with contextlib.suppress(OSError):  # Python would otherwise flush again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     return code or 0

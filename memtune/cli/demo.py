@@ -29,7 +29,7 @@ def build_model(hp: keras_tuner.HyperParameters) -> keras.Model:
 
 
 class _BriefTuner(Tuner):
-    """Prints memtune's line for each trial, without keras-tuner's and Keras's many."""
+    """Prints memtune's line for each trial, without the progress of keras-tuner and Keras."""
 
     def on_trial_end(self, trial: Any) -> None:
         super().on_trial_end(trial)
@@ -43,7 +43,7 @@ def run(
     """Searches, then prints the memory table and the best model's accuracy on unseen digits.
 
     Args:
-        starting: Gives the context in which the backend starts in this process.
+        starting: Returns a context manager, inside which the backend starts in this process.
     """
     images, labels = load_digits(return_X_y=True)
     x, x_test, y, y_test = train_test_split(images / 16, labels, test_size=0.2, random_state=0)

@@ -1,4 +1,4 @@
-"""The commands' arguments."""
+"""Defines the arguments of each command."""
 
 import argparse
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import memtune
 from memtune.cli import commands
 
 _PROJECT = "the project's folder, or a parent of it"
-_SIZE = "MiB, or such as 4GB or 46%%"
+_SIZE = "a number of MiB, or a size such as 4GB or 46%%"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -26,11 +26,11 @@ def make_parser() -> argparse.ArgumentParser:
         one.set_defaults(command=command)
         return one
 
-    _table(add(commands.table, "show what each trial of a project needed"))
+    _table(add(commands.table, "show each trial of a project with its peak memory"))
     _report(add(commands.report, "write a project's charts and table into one HTML file"))
-    _run(add(commands.run, "run an unchanged script under GPU growth or a budget"))
-    _estimate(add(commands.estimate, "tell a saved model's peak memory without training it"))
-    _doctor(add(commands.doctor, "check whether memtune works here: versions, GPUs and meters"))
+    _run(add(commands.run, "run an unchanged script with GPU memory growth or a budget"))
+    _estimate(add(commands.estimate, "predict a saved model's peak memory without training it"))
+    _doctor(add(commands.doctor, "check whether memtune works with this machine and its libraries"))
     _demo(add(commands.demo, "search for a digit classifier under a budget, in about a minute"))
     return parser
 
@@ -45,9 +45,9 @@ def _table(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="CONDITION",
-        help='keep the rows that meet it, such as "peak_ram_mb<500" or status=pruned; repeatable',
+        help='keep only matching rows, as in "peak_ram_mb<500" or status=pruned; repeatable',
     )
-    parser.add_argument("--sort", metavar="COLUMN", help="such as score or peak_gpu_mb")
+    parser.add_argument("--sort", metavar="COLUMN", help="sort by a column, such as score")
     parser.add_argument("--descending", action="store_true", help="put the largest first")
 
 
@@ -60,7 +60,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
 
 def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-gpu-mb", metavar="SIZE", help=f"the limit on each GPU: {_SIZE}")
-    parser.add_argument("--max-ram-mb", metavar="SIZE", help="the budget of host memory")
+    parser.add_argument("--max-ram-mb", metavar="SIZE", help="the limit on RAM")
     parser.add_argument(
         "--allocation",
         type=str.lower,
@@ -74,7 +74,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", dest="module", action="store_true", help="run a module, as python -m does"
     )
-    # As one, since argparse would take a "--" right after the script for its own.
+    # The script and its arguments are one list, or argparse would drop a "--" after the script.
     parser.add_argument(
         "argv",
         nargs=argparse.REMAINDER,
@@ -95,7 +95,8 @@ def _estimate(parser: argparse.ArgumentParser) -> None:
         type=_shape,
         action="append",
         metavar="SHAPE",
-        help="one example's, such as 224,224,3, if the model does not fix it; once for each input",
+        help="the shape of one example, such as 224,224,3, if the model does not fix it; "
+        "give it once for each input",
     )
     parser.add_argument(
         "--import",
@@ -106,7 +107,7 @@ def _estimate(parser: argparse.ArgumentParser) -> None:
         help="a module or Python file that defines the model's custom layers, losses or metrics; "
         "repeatable",
     )
-    parser.add_argument("--inference", action="store_true", help="for predict, not fit")
+    parser.add_argument("--inference", action="store_true", help="estimate predict instead of fit")
     parser.add_argument(
         "--device", type=str.lower, choices=("cpu", "gpu"), help="default: where it would run"
     )
@@ -124,7 +125,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--self-test",
         action="store_true",
-        help="also prove that limits hold, peaks are right and memory returns, on each backend",
+        help="also test that limits hold, peaks are right and memory returns, on each backend",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 

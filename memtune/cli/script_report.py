@@ -1,4 +1,4 @@
-"""What ``memtune run`` says once the script has ended."""
+"""Writes the line that ``memtune run`` prints when the script has ended."""
 
 import json
 
@@ -20,7 +20,7 @@ def as_json(exit_code: int, record: TrialResult) -> str:
 
 
 def in_words(record: TrialResult) -> str:
-    """Writes why the script was stopped, if it was, and its peaks against their budgets."""
+    """Writes why the script was stopped, if it was, and its peaks with their budgets."""
     peaks = {"RAM": (record.peak_ram_bytes, record.ram_budget_bytes)}
     if record.peak_gpu_bytes is not None:
         peaks = {"GPU": (record.peak_gpu_bytes, record.gpu_budget_bytes), **peaks}

@@ -1,4 +1,4 @@
-"""What reaches a command's standard error."""
+"""Adjusts what a command writes to standard error."""
 
 import contextlib
 import os
@@ -10,15 +10,15 @@ from typing import Any, TextIO
 from memtune.core.flags import in_flags
 
 
-class NamingFlags:
-    """A stream on which memtune's errors, warnings and notices name a command's flags."""
+class FlagNamingStream:
+    """A stream that rewrites keywords in memtune's messages as flags, such as --max-gpu-mb."""
 
     def __init__(self, command: str, stream: TextIO) -> None:
         self._command = command
         self._stream = stream
 
     def write(self, text: str) -> int:
-        """Passes text on. What is not memtune's own, such as a model's output, stays as it is."""
+        """Writes text. Text that is not memtune's own, such as a model's output, is not changed."""
         is_own = text.startswith("memtune: ")
         self._stream.write(in_flags(self._command, text) if is_own else text)
         return len(text)

@@ -1,1 +1,1 @@
-"""Measuring host and GPU memory. Nothing here imports Keras or starts a device."""
+"""Measures RAM and GPU memory. Nothing here imports Keras or starts a device."""

@@ -1,6 +1,6 @@
 """Prints the GPUs that the CUDA driver shows, in its order, as JSON.
 
-Asking starts the driver in the process that asks, after which no fork of it can use a GPU. So this
+This query starts the driver, and a fork of a process that has started it cannot use a GPU. So this
 file runs as a script in a process of its own, and imports only the standard library.
 """
 
@@ -23,7 +23,7 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> tuple[str, str, int | None, 
     driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
     driver.cuDeviceGetAttribute(ctypes.byref(is_integrated), _ATTRIBUTE_INTEGRATED, device)
-    # Only the second version tells a MIG instance from the GPU that it is part of.
+    # For a MIG instance, the first call gives the whole GPU's UUID and the second the instance's.
     driver.cuDeviceGetUuid(whole, device)
     driver.cuDeviceGetUuid_v2(instance, device)
     prefix = "GPU" if whole.raw == instance.raw else "MIG"

@@ -1,4 +1,4 @@
-"""Which GPUs ``CUDA_VISIBLE_DEVICES`` leaves visible, found without starting CUDA here."""
+"""Finds the GPUs that ``CUDA_VISIBLE_DEVICES`` leaves visible, without starting CUDA here."""
 
 import ctypes
 import json
@@ -17,18 +17,18 @@ def visible_gpus() -> list[Gpu]:
     """Returns the visible GPUs, in the order in which a backend numbers them.
 
     CUDA's numbering need not be NVML's, so the CUDA driver is asked first. If it does not answer,
-    NVML's GPUs still count as visible: that a backend cannot use them is then worth an error.
+    NVML's GPUs count as visible, so that the user gets an error if the backend cannot use them.
     """
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is not None and setting.strip() in ("", "-1"):
         return []
-    return _ask_cuda() or _apply(setting, nvml.list_gpus())
+    return _ask_cuda() or _keep_visible(setting, nvml.list_gpus())
 
 
 def smallest_size(count: int) -> int | None:
     """Returns the size of the smallest of the first `count` visible GPUs, if each one's is known.
 
-    CUDA may show a process only one MIG instance, so each that is named is looked at by itself.
+    CUDA may show a process only one MIG instance, so each named instance is queried separately.
     """
     setting = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     if "MIG-" in setting:
@@ -46,12 +46,13 @@ def smallest_size(count: int) -> int | None:
 
 
 def has_started_cuda() -> bool:
-    """Tells whether any library has started the CUDA driver in this process, without doing so."""
+    """Tells whether any library has started the CUDA driver in this process. Does not start it."""
     try:
         driver = ctypes.CDLL(cuda_probe.LIBRARY, os.RTLD_NOLOAD)
     except (OSError, AttributeError):
         return False
-    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))  # Else "not initialized".
+    # The call returns the error "not initialized" until the driver has been started.
+    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
 
 
 def _ask_cuda() -> list[Gpu]:
@@ -63,7 +64,7 @@ def _ask_cuda() -> list[Gpu]:
         return []
 
 
-def _apply(setting: str | None, gpus: list[Gpu]) -> list[Gpu]:
+def _keep_visible(setting: str | None, gpus: list[Gpu]) -> list[Gpu]:
     if setting is None:
         return gpus
     visible: list[Gpu] = []

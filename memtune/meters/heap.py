@@ -1,4 +1,4 @@
-"""Making glibc's allocator hand freed memory back. Other C libraries are left as they are."""
+"""Makes glibc return freed memory to the system. With another C library, this does nothing."""
 
 import ctypes
 import functools
@@ -25,7 +25,7 @@ def return_large_blocks() -> None:
     """Makes every large block go back to the system as soon as it is freed.
 
     By default glibc learns to keep blocks of up to 32 MiB, in an arena per thread. A peak then
-    depends on which thread ran which operation, and a verdict near the budget on luck.
+    depends on which thread ran which operation, so a trial near its budget is pruned at random.
     """
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 1 * MIB)

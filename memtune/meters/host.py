@@ -1,7 +1,7 @@
-"""The host memory that a process and its descendants hold.
+"""Measures the RAM that a process and its descendants hold.
 
-The figure is anonymous memory, resident or swapped out, plus shared memory of the process's own
-making. File pages are left out: a forked process maps its libraries again as it touches them, and
+The figure is anonymous memory, resident or swapped out, plus shared memory that the process
+created. File pages are left out: a forked process maps its libraries again as it touches them, and
 the kernel can drop them at any time.
 """
 
@@ -20,14 +20,14 @@ from memtune.meters.procfs import read_fields
 FORK_SERVER_MODULE = "memtune.executors.fork_server"
 
 _SCAN_SECONDS = 0.01
-# Until it calls exec, a child of vfork has its parent's memory, which a roll-up would count twice.
+# Until it calls exec, a child of vfork shows its parent's memory, which would then count twice.
 _FIRST_ROLLUP_SECONDS = 0.1
-# A roll-up walks the page tables and takes about 20 ms.
+# Reading /proc/PID/smaps_rollup walks the page tables, and takes about 20 ms.
 _ROLLUP_SECONDS = 1.0
 
 
 class Reading(NamedTuple):
-    """One process's memory, in bytes. `high_water` is the most that all three ever added up to."""
+    """One process's memory, in bytes. `high_water` is the highest sum of the other three."""
 
     anonymous: int
     shared: int = 0
@@ -52,28 +52,28 @@ def _read_portably(pid: int) -> Reading | None:
         info = process.memory_info()
     except psutil.Error:
         return None
-    # Windows tells private memory apart. Elsewhere the resident size is all that there is.
+    # Windows reports private memory. Other systems report only the resident size.
     held: int = getattr(info, "private", info.rss)
     return Reading(held) if held else None
 
 
 class Witness(Protocol):
-    """Whoever relies on this process's high-water mark."""
+    """A meter that must read this process's high-water mark before anything resets it."""
 
     def sample(self) -> object:
-        """Takes note of it."""
+        """Reads the process's memory."""
 
 
 witnesses: "weakref.WeakSet[Witness]" = weakref.WeakSet()
 
 
 class HostMeter:
-    """Follows a process and the children that it starts from now on.
+    """Measures a process and the children that it starts from now on.
 
     Args:
-        pid: The process. What it holds now is the zero of every figure.
+        pid: The process. Every figure counts from what it holds now.
         borrowed_bytes: Shared memory that the process maps but does not own, such as its inputs.
-        older_children: Whether those that it has already count too, by what they gain.
+        older_children: Whether the growth of children that it already has counts too.
 
     Attributes:
         peak_bytes: The most that any sample found, or that the kernel saw between two samples.
@@ -89,7 +89,7 @@ class HostMeter:
         self._seen = set(psutil.pids())
         self._next_scan = 0.0
         self._held_before_discount: int | None = None
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         for child in psutil.Process(pid).children(recursive=True) if older_children else ():
             if reading := read_process(child.pid):
                 self._children[child.pid] = _Child(child.pid, reading, first_rollup=math.inf)
@@ -102,8 +102,8 @@ class HostMeter:
         return list(self._children)
 
     def sample(self) -> int | None:
-        """Returns the bytes held now and updates the peak; `None` once the process has ended."""
-        with self._turn:
+        """Updates the peak, and returns the bytes held now, or `None` if the process has ended."""
+        with self._lock:
             children = self._sample_children()
             reading = read_process(self.pid)
             if reading is None:
@@ -118,8 +118,8 @@ class HostMeter:
             return held
 
     def discount(self, holds: bool) -> None:
-        """While it holds, whatever the process itself takes raises the zero, and no figure."""
-        with self._turn:
+        """While `holds` is true, memory that the process itself takes is not counted."""
+        with self._lock:
             self.sample()
             self._held_before_discount = self._owned(self._last) - self._baseline if holds else None
 
@@ -168,7 +168,7 @@ class HostMeter:
 
 
 class _Child:
-    """A descendant, less the pages that it still shares with the process that forked it."""
+    """Measures a descendant, without the pages that it shares with the process that forked it."""
 
     def __init__(self, pid: int, first: Reading, first_rollup: float) -> None:
         self._pid = pid
@@ -187,17 +187,17 @@ class _Child:
     def _read_inherited(self, reading: Reading) -> int:
         rollup = read_fields(f"/proc/{self._pid}/smaps_rollup")
         if "Pss_Anon" not in rollup:
-            # Off Linux children are started afresh, and inherit nothing.
+            # On other systems than Linux, children are not forked and inherit no pages.
             return self._inherited if psutil.LINUX else 0
-        # Private_Dirty includes shared-memory pages that no one else maps. Those that someone does
-        # count at most half in Pss_Shmem, which bounds the former from below.
+        # Private_Dirty includes shared-memory pages that no other process maps. A page that another
+        # does map counts at most half in Pss_Shmem, which gives a lower bound for the former.
         private_shmem = max(0, 2 * rollup["Pss_Shmem"] - reading.shared)
         private = min(rollup["Pss_Anon"], rollup["Private_Dirty"] - private_shmem)
         return rollup["Anonymous"] - max(0, private)
 
 
 def _is_fork_server(pid: int) -> bool:
-    """A fork server is a loaded backend, which no figure includes. Its forks are ordinary."""
+    """Tells a fork server, which only holds imports and is not counted, from its forks."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         family = (process, psutil.Process(process.ppid()))
@@ -209,22 +209,23 @@ def _is_fork_server(pid: int) -> bool:
 def reset_high_water() -> bool:
     """Lowers this process's high-water mark to its present size. Tells whether the kernel let it.
 
-    The witnesses see the mark before and after, so that blocks nest without hiding a spike.
+    Each meter in `witnesses` samples before and after, so that a nested block hides no spike.
     """
-    _call_witnesses()
+    _sample_all()
     try:
         with open("/proc/self/clear_refs", "w") as file:
             file.write("5")
     except OSError:
         return False
-    _call_witnesses()
+    _sample_all()
     return True
 
 
-def _call_witnesses() -> None:
+def _sample_all() -> None:
     for witness in list(witnesses):
         witness.sample()
 
 
-if hasattr(os, "register_at_fork"):  # They follow the parent, and may have held their locks.
+# After a fork, the meters would still measure the parent, and their locks may be held.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=witnesses.clear)

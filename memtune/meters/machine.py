@@ -1,4 +1,4 @@
-"""How much host memory the machine, or the container that this process is in, has left."""
+"""Reads how much RAM is left on the machine, or in the container that this process is in."""
 
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -56,9 +56,9 @@ class Machine:
     def __init__(self, proc: str = "/proc/self") -> None:
         physical: int = psutil.virtual_memory().total
         self._cgroups = _find_cgroups(proc)
-        budget = ((group, group.number(group.layout.limit)) for group in self._cgroups)
-        self._budget = [(group, limit) for group, limit in budget if limit and limit < physical]
-        self.total_bytes = min([physical, *(limit for _, limit in self._budget)])
+        limits = ((group, group.number(group.layout.limit)) for group in self._cgroups)
+        self._limits = [(group, limit) for group, limit in limits if limit and limit < physical]
+        self.total_bytes = min([physical, *(limit for _, limit in self._limits)])
 
     @property
     def spare_bytes(self) -> int:
@@ -68,11 +68,11 @@ class Machine:
     def free_bytes(self) -> int:
         """Returns what can still be taken without swapping or a kill by the kernel."""
         available: int = psutil.virtual_memory().available
-        rooms = (limit - group.used_bytes() for group, limit in self._budget)
-        return max(0, min([available, *rooms]))
+        unused = (limit - group.used_bytes() for group, limit in self._limits)
+        return max(0, min([available, *unused]))
 
     def kernel_kills(self) -> int:
-        """Counts the processes that the kernel has killed here for want of memory."""
+        """Counts the processes that the kernel has killed here because memory ran out."""
         paths = [str(group.path / group.layout.events) for group in self._cgroups]
         for path in [*paths, "/proc/vmstat"]:
             if (kills := read_fields(path).get("oom_kill")) is not None:

@@ -1,6 +1,6 @@
-"""An allocator has one peak, and blocks that nest each want their own.
+"""Gives each of several nested blocks its own GPU peak.
 
-So before the peak is reset for a new block, every block that is open takes note of it.
+An allocator records only one peak. So before a new block resets it, every open block reads it.
 """
 
 import itertools
@@ -17,29 +17,29 @@ class GpuUse(NamedTuple):
 
 
 class Allocator(Protocol):
-    """A backend, as far as peaks go."""
+    """The part of a backend that reads and resets peaks."""
 
     can_reset_peaks: bool
 
     def gpu_use(self) -> list[GpuUse]:
-        """Reads each GPU."""
+        """Returns the memory in use on each GPU."""
 
     def reset_gpu_peaks(self) -> None:
         """Lowers each peak to what is in use now, if it can."""
 
 
-_turn = threading.RLock()
+_lock = threading.RLock()
 _open: "weakref.WeakSet[GpuPeaks]" = weakref.WeakSet()
 
 
 class GpuPeaks:
-    """The peak on each GPU from now on, for as long as this object lives."""
+    """Records the peak on each GPU from now on, for as long as this object exists."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
         self._peaks: list[int] = []
         self._earlier: list[int] = []
-        with _turn:
+        with _lock:
             for other in list(_open):
                 other.at_least()
             allocator.reset_gpu_peaks()
@@ -49,18 +49,18 @@ class GpuPeaks:
             self.at_least()
 
     def at_least(self) -> tuple[int, ...]:
-        """Returns the peaks; where one from before still hides them, the most that was seen."""
-        with _turn:
+        """Returns the peaks. If an older, higher peak hides one, it gives the highest reading."""
+        with _lock:
             uses = self._allocator.gpu_use()
             self._peaks += [0] * (len(uses) - len(self._peaks))
             earlier = itertools.chain(self._earlier, itertools.repeat(0))
-            for gpu, (use, hiding) in enumerate(zip(uses, earlier, strict=False)):
-                seen = use.peak if use.peak > hiding else use.current
+            for gpu, (use, old_peak) in enumerate(zip(uses, earlier, strict=False)):
+                seen = use.peak if use.peak > old_peak else use.current
                 self._peaks[gpu] = max(self._peaks[gpu], seen)
             return tuple(self._peaks)
 
     def exactly(self) -> tuple[int, ...]:
-        """Returns the peaks, or none if one from before still hides any of them."""
+        """Returns the peaks, or an empty tuple if an older, higher peak hides any of them."""
         peaks = self.at_least()
-        is_hidden = any(peak < hiding for peak, hiding in zip(peaks, self._earlier, strict=False))
+        is_hidden = any(peak < old for peak, old in zip(peaks, self._earlier, strict=False))
         return () if is_hidden else peaks

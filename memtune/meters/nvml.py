@@ -1,4 +1,7 @@
-"""The one gateway to NVML. Whatever the driver cannot tell is `None` or empty, never an error."""
+"""Makes all calls to NVML, NVIDIA's management library.
+
+If the driver cannot answer, the result is `None` or empty, and no error is raised.
+"""
 
 import contextlib
 import os
@@ -8,7 +11,7 @@ import pynvml
 
 from memtune.core.budget import Gpu
 
-# The binding raises the second on old drivers, and it does not derive from the first.
+# pynvml raises the second error on old drivers, and it does not derive from the first.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 
 _started_in_pid: int | None = None

@@ -1,4 +1,4 @@
-"""Reading the kernel's "name value" files, quickly enough to do it every few milliseconds."""
+"""Reads the kernel's "name value" files, quickly enough to do it every few milliseconds."""
 
 import os
 import re
@@ -7,7 +7,7 @@ _FIELD = re.compile(rb"^(\w+):?[ \t]+(\d+)( kB)?$", re.MULTILINE)
 
 
 def read_text(path: str) -> bytes:
-    """Returns a small file's contents, or nothing if it is gone or forbidden."""
+    """Returns a small file's contents, or no bytes if it is missing or may not be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

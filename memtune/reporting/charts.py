@@ -1,6 +1,6 @@
-"""The charts. Each is a Matplotlib figure that belongs to no window.
+"""The charts. Each is a Matplotlib figure that is made without pyplot, so no window opens.
 
-Users' text is drawn with `parse_math=False`, or a pair of dollar signs in it would be a formula.
+Users' text is drawn with `parse_math=False`, so that dollar signs in it do not start a formula.
 """
 
 import io
@@ -20,28 +20,28 @@ from memtune.reporting import influence
 from memtune.reporting.view import View, likely_mb, size_mb
 from memtune.storage.records import SavedTrial
 
-# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+# These are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 _BLUE, _ORANGE, _RED, _PALE, _INK = "#0072b2", "#e69f00", "#d55e00", "#9db8cc", "#333333"
 _COLOURS = {Status.COMPLETED: _BLUE, Status.PRUNED: _ORANGE, Status.FAILED: _RED}
 _WIDE, _HALF = (9.6, 4.4), (6.0, 3.8)
-_MOST_LABELS, _MOST_CURVES, _MOST_DRIVERS = 12, 60, 8
+_MOST_LABELS, _MOST_CURVES, _MOST_EFFECTS = 12, 60, 8
 _LABEL_PIXELS = 22
 _LOG_FROM_RATIO = 6
 
 
 class _Chart(Figure):
     def _repr_png_(self) -> bytes:
-        """A notebook shows a plain figure only once pyplot has been used."""
+        """Lets a notebook show the figure even if pyplot has never been used."""
         picture = io.BytesIO()
         self.savefig(picture, format="png")
         return picture.getvalue()
 
 
 def score_against_memory(view: View, front: Sequence[str]) -> Figure:
-    """Draws each completed trial, the front through `front`, the budget and what was pruned."""
-    figure, axes = _begin(_WIDE)
+    """Draws the completed and pruned trials, the budget, and a line through the ids in `front`."""
+    figure, axes = _new_chart(_WIDE)
     if not view.scored:
-        return _say(figure, "No completed trial has a measured peak.")
+        return _only_text(figure, "No completed trial has a measured peak.")
     points = {trial.trial_id: (size_mb(trial), trial.score or 0) for trial in view.scored}
     axes.scatter(*zip(*points.values(), strict=True), color=_PALE, label="completed")
     if best := sorted((points[one], one) for one in front if one in points):
@@ -49,9 +49,9 @@ def score_against_memory(view: View, front: Sequence[str]) -> Figure:
         axes.step(sizes, scores, "o-", where="post", color=_BLUE, label="best for its size")
     above = view.objective.direction == "max"
     if pruned := [size_mb(trial) for trial in view.having(Status.PRUNED)]:
-        heights, along_the_edge = [0.03] * len(pruned), axes.get_xaxis_transform()
+        heights, near_the_axis = [0.03] * len(pruned), axes.get_xaxis_transform()
         axes.plot(
-            pruned, heights, ">", color=_ORANGE, transform=along_the_edge, label="pruned: at least"
+            pruned, heights, ">", color=_ORANGE, transform=near_the_axis, label="pruned: at least"
         )
     _mark_budget(axes.axvline, view)
     _scale(axes, "x", [*pruned, *(size for size, _ in points.values())], view)
@@ -59,12 +59,14 @@ def score_against_memory(view: View, front: Sequence[str]) -> Figure:
     axes.set_xlabel(f"Peak {view.memory_name} (MiB)")
     better = "higher" if above else "lower"
     axes.set_ylabel(f"{_short(view.objective.name)} ({better} is better)", parse_math=False)
-    _name_points(axes, best, above)
+    _label_points(axes, best, above)
     return _with_legend(figure)
 
 
-def _name_points(axes: Axes, named: Sequence[tuple[tuple[float, float], str]], above: bool) -> None:
-    """Labels the points from the last one back, but for those too near to one that has a label."""
+def _label_points(
+    axes: Axes, named: Sequence[tuple[tuple[float, float], str]], above: bool
+) -> None:
+    """Labels the points, starting from the last, and skips any whose label would overlap."""
     axes.autoscale_view()
     style: dict[str, Any] = {"ha": "right", "size": 8, "textcoords": "offset points"}
     last = (math.inf, math.inf)
@@ -79,15 +81,15 @@ def _name_points(axes: Axes, named: Sequence[tuple[tuple[float, float], str]], a
 
 def peaks(view: View) -> Figure:
     """Draws each trial's peak, in the order of the search."""
-    figure, axes = _begin(_HALF)
+    figure, axes = _new_chart(_HALF)
     places = {trial.trial_id: place for place, trial in enumerate(view.trials)}
     pruned = view.having(Status.PRUNED)
     groups = [
         ("completed", view.having(Status.COMPLETED), _BLUE, ""),
-        ("stopped: at least", [t for t in pruned if not _is_turned_away(t)], _ORANGE, ""),
+        ("stopped: at least", [t for t in pruned if not _is_predicted(t)], _ORANGE, ""),
         (
             "pruned before training: at least",
-            list(filter(_is_turned_away, pruned)),
+            list(filter(_is_predicted, pruned)),
             _ORANGE,
             "////",
         ),
@@ -95,7 +97,7 @@ def peaks(view: View) -> Figure:
     ]
     sizes = [size_mb(trial) for _, trials, _, _ in groups for trial in trials]
     if not sizes:
-        return _say(figure, "No trial has a measured peak.")
+        return _only_text(figure, "No trial has a measured peak.")
     for label, trials, colour, hatch in groups:
         if trials:
             spots, heights = [places[t.trial_id] for t in trials], list(map(size_mb, trials))
@@ -111,11 +113,11 @@ def peaks(view: View) -> Figure:
 
 
 def predicted_against_measured(view: View) -> Figure:
-    """Draws what each completed trial was expected to need against what it did."""
-    figure, axes = _begin(_HALF)
+    """Draws each completed trial's predicted peak against its measured peak."""
+    figure, axes = _new_chart(_HALF)
     trials = [one for one in view.having(Status.COMPLETED) if one.record.model_predicted_bytes]
     if not trials:
-        return _say(figure, "No completed trial has a prediction.")
+        return _only_text(figure, "No completed trial has a prediction.")
     measured = list(map(size_mb, trials))
     predicted = [(one.record.model_predicted_bytes or 0) / MIB for one in trials]
     ends = [0.8 * min(measured + predicted), 1.2 * max(measured + predicted)]
@@ -130,11 +132,11 @@ def predicted_against_measured(view: View) -> Figure:
 
 
 def over_time(view: View) -> Figure:
-    """Draws how memory rose in each trial; of many, in an even sample."""
-    figure, axes = _begin(_HALF)
+    """Draws each trial's memory over time. If there are many trials, it draws an even sample."""
+    figure, axes = _new_chart(_HALF)
     trials = [one for one in view.trials if one.record.timeline and one.status in _COLOURS]
     if not trials:
-        return _say(figure, "No trial has a timeline.")
+        return _only_text(figure, "No trial has a timeline.")
     on_gpu = any(point.gpu_bytes for trial in trials for point in trial.record.timeline)
     labelled = set()
     for trial in trials[:: -(-len(trials) // _MOST_CURVES)]:
@@ -146,7 +148,7 @@ def over_time(view: View) -> Figure:
         axes.plot(seconds, sizes, color=_COLOURS[trial.status], alpha=0.6, lw=1, label=label)
     if view.memory_name == "host memory":  # On a GPU, the budget does not include the context.
         _mark_budget(axes.axhline, view)
-    what = "Held of the GPU, context included" if on_gpu else "Host memory"
+    what = "GPU memory with the CUDA context" if on_gpu else "Host memory"
     axes.set(
         xlabel="Seconds into the trial", ylabel=f"{what} (MiB)", xlim=(0, None), ylim=(0, None)
     )
@@ -154,23 +156,25 @@ def over_time(view: View) -> Figure:
 
 
 def what_drives_memory(view: View) -> Figure:
-    """Draws how far each hyperparameter moves memory."""
-    figure, axes = _begin(_HALF)
+    """Draws how much each hyperparameter changes the peak."""
+    figure, axes = _new_chart(_HALF)
     trials = view.having(Status.COMPLETED) + view.having(Status.PRUNED)
     found = influence.find([one.values for one in trials], list(map(likely_mb, trials)))
-    if not (found := found[:_MOST_DRIVERS]):
-        return _say(figure, "To tell, it takes two more trials than hyperparameters that vary.")
+    if not (found := found[:_MOST_EFFECTS]):
+        return _only_text(
+            figure, "This needs two more trials than there are varying hyperparameters."
+        )
     places = range(len(found))
     bars = axes.barh(places, [one.factor - 1 for one in found], 0.6, left=1, color=_BLUE)
     axes.bar_label(bars, [f"\N{MULTIPLICATION SIGN}{one.factor:.1f}" for one in found], padding=3)
     labels = [f"{_short(one.name)}\n{_short(one.low)} to {_short(one.high)}" for one in found]
     axes.set_yticks(places, labels, parse_math=False, size=9)
     axes.invert_yaxis()
-    axes.set(xlabel="Factor on memory, the others held still", xlim=(1, 1.15 * found[0].factor))
+    axes.set(xlabel="Factor on memory, with the others fixed", xlim=(1, 1.15 * found[0].factor))
     return figure
 
 
-def _is_turned_away(trial: SavedTrial) -> bool:
+def _is_predicted(trial: SavedTrial) -> bool:
     return trial.record.reason is Reason.PREDICTED
 
 
@@ -179,14 +183,14 @@ def _short(value: object) -> str:
     return text if len(text) <= 24 else f"{text[:23]}\N{HORIZONTAL ELLIPSIS}"
 
 
-def _begin(size: tuple[float, float]) -> tuple[Figure, Axes]:
+def _new_chart(size: tuple[float, float]) -> tuple[Figure, Axes]:
     figure = _Chart(size, layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
-def _say(figure: Figure, text: str) -> Figure:
+def _only_text(figure: Figure, text: str) -> Figure:
     figure.axes[0].set_axis_off()
     figure.set_figheight(1)
     figure.text(0.5, 0.5, textwrap.fill(text), ha="center", va="center", color="0.4")
@@ -207,7 +211,7 @@ def _mark_budget(draw_line: Any, view: View) -> None:
 
 
 def _scale(axes: Axes, name: str, sizes: Sequence[float], view: View | None = None) -> None:
-    """Makes an axis logarithmic if its sizes are far apart, with plain numbers on it."""
+    """Makes an axis logarithmic if its sizes are far apart, and labels it with plain numbers."""
     sizes = [*sizes, *([view.budget_mb] if view and view.budget_mb else [])]
     if (ratio := max(sizes) / min(sizes)) > _LOG_FROM_RATIO:
         axes.set(**{f"{name}scale": "log"})

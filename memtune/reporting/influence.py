@@ -1,4 +1,4 @@
-"""Which hyperparameters drive memory."""
+"""Finds how much each hyperparameter affects a trial's memory."""
 
 import math
 import numbers
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Without it, two hyperparameters that happen to move together could cancel at any size.
+# Without this penalty, two correlated hyperparameters could get huge effects that cancel out.
 _RIDGE = 0.01
 _FEWEST_TRIALS = 4
 
 
-class Driver(NamedTuple):
-    """With the others held still, going from `low` to `high` multiplies memory by `factor`."""
+class Effect(NamedTuple):
+    """With the other values fixed, going from `low` to `high` multiplies memory by `factor`."""
 
     name: str
     factor: float
@@ -22,15 +22,15 @@ class Driver(NamedTuple):
     high: Any
 
 
-def find(values: Sequence[Mapping[str, Any]], sizes: Sequence[float]) -> list[Driver]:
+def find(values: Sequence[Mapping[str, Any]], sizes: Sequence[float]) -> list[Effect]:
     """Fits the logarithm of the sizes by a sum of one effect for each hyperparameter.
 
     Returns:
-        The strongest first; none if there are too few trials to tell them apart.
+        The effects, strongest first. There are none if too few trials have run to separate them.
     """
     names = dict.fromkeys(name for trial in values for name in trial)
     columns = {name: [trial.get(name) for trial in values] for name in names}
-    # Hyperband's own, such as "tuner/epochs", are no choices of the user's.
+    # Hyperband adds values such as "tuner/epochs", which the user did not choose.
     varied = {n: c for n, c in columns.items() if len(set(c)) > 1 and not n.startswith("tuner/")}
     if not varied or len(sizes) < max(_FEWEST_TRIALS, len(varied) + 2):
         return []
@@ -39,12 +39,12 @@ def find(values: Sequence[Mapping[str, Any]], sizes: Sequence[float]) -> list[Dr
     gram = design.T @ design + _RIDGE * np.eye(design.shape[1])
     weights = np.linalg.solve(gram, design.T @ (logs - logs.mean()))
     ends = np.cumsum([block.shape[1] for block in terms.values()])
-    drivers = []
+    effects = []
     for (name, block), own in zip(terms.items(), np.split(weights, ends[:-1]), strict=True):
         effect, column = block @ own, varied[name]
         factor = float(np.exp(np.ptp(effect)))
-        drivers.append(Driver(name, factor, column[effect.argmin()], column[effect.argmax()]))
-    return sorted(drivers, key=lambda driver: -driver.factor)
+        effects.append(Effect(name, factor, column[effect.argmin()], column[effect.argmax()]))
+    return sorted(effects, key=lambda one: -one.factor)
 
 
 def _is_number(value: Any) -> bool:
@@ -52,7 +52,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _terms(column: Sequence[Any]) -> NDArray[Any]:
-    """One term for a number, and one for each other value, of which "inactive" is one."""
+    """Returns one term for all numeric values, and one for each other value, "inactive" too."""
     is_number = np.array([_is_number(value) for value in column])
     others = dict.fromkeys(v for v, is_one in zip(column, is_number, strict=True) if not is_one)
     terms = [np.array([value == other for value in column], float) for other in others]

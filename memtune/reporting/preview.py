@@ -1,4 +1,4 @@
-"""The predicted peaks of a sample of a search space, as a table and for reading."""
+"""Presents the predicted peaks of some random candidates, as a DataFrame and as printed text."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _ANSWERS = {True: "yes", False: "no", None: "?"}
 
 
 class Candidate(NamedTuple):
-    """Some values, what was predicted for them, and whether that fits the budget if it is known."""
+    """Hyperparameter values, their prediction, and whether it fits (`None` if that is unknown)."""
 
     values: Mapping[str, Any]
     record: TrialResult
@@ -28,12 +28,12 @@ class Candidate(NamedTuple):
 
     @property
     def peak_bytes(self) -> int | None:
-        """The predicted peak of the memory that the model lives in."""
+        """The predicted peak on the model's device, which is the GPU or else RAM."""
         return self.record.model_predicted_bytes
 
     @property
     def message(self) -> str | None:
-        """Why there is no prediction, or why it does not fit even this whole machine."""
+        """Why there is no prediction, or why the model is too large for this whole machine."""
         return self.record.message or self.record.no_prediction
 
 

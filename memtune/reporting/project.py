@@ -1,4 +1,4 @@
-"""Finding a project on disk, and reading it without keras-tuner."""
+"""Finds a project on disk, and reads it without importing keras-tuner."""
 
 import collections
 import os
@@ -16,7 +16,7 @@ from memtune.storage.records import SavedTrial
 if TYPE_CHECKING:
     import pandas as pd
 
-_DEEPEST = 2  # As in "runs/", which holds the `directory`, which holds the project.
+_DEEPEST = 2  # A project may be this far down, as in runs/directory/project_name.
 
 
 class Objective(NamedTuple):
@@ -57,14 +57,14 @@ class Project:
 
     @property
     def objective(self) -> Objective:
-        """keras-tuner does not save it, so this is the metric that the scores agree with."""
+        """The metric whose values match the scores, since keras-tuner does not save the name."""
         votes = collections.Counter(one for trial in self.trials for one in trial.scored_by)
         best = max(votes, key=lambda one: (votes[one], one[0].startswith("val_")), default=None)
         return Objective(*best or ("score", "min"))
 
     @property
     def best_id(self) -> str | None:
-        """The trial with the best score."""
+        """The id of the trial with the best score."""
         scores = {one.trial_id: one.score for one in self.trials if one.score is not None}
         choose = max if self.objective.direction == "max" else min
         return choose(scores, key=scores.__getitem__) if scores else None

@@ -1,4 +1,4 @@
-"""A project's report: one HTML file that needs nothing else."""
+"""Writes a project's report as one self-contained HTML page."""
 
 import base64
 import importlib.resources
@@ -21,9 +21,10 @@ from memtune.reporting.table import memory_table
 from memtune.reporting.view import View, size_mb
 
 _PEAKS = ("peak_gpu_mb", "peak_ram_mb")
-# The status's own cell says these, or the lines at the top do.
-_SAID_ELSEWHERE = ["reason", "message", "peak_is_lower_bound"]
-_SAID_IF_SAME = ("device", "budget_mb")
+# These columns are shown inside the cells of the status and the peaks.
+_MERGED_COLUMNS = ["reason", "message", "peak_is_lower_bound"]
+# These are shown at the top of the page, and need a column only if they differ between trials.
+_SETTING_COLUMNS = ("device", "budget_mb")
 
 
 class _Cell(NamedTuple):
@@ -33,12 +34,12 @@ class _Cell(NamedTuple):
 
 
 def render(project: Project) -> str:
-    """Returns the page. The template escapes all that is put into it."""
+    """Returns the page. The HTML template escapes every value that is put into it."""
     view = View.of(project.trials, project.objective)
     front = view.front()
     table = memory_table(project.trials)
-    same = [name for name in _SAID_IF_SAME if table[name].nunique(dropna=False) < 2]
-    shown = table.drop(columns=[*_SAID_ELSEWHERE, *same]).dropna(axis="columns", how="all")
+    same = [name for name in _SETTING_COLUMNS if table[name].nunique(dropna=False) < 2]
+    shown = table.drop(columns=[*_MERGED_COLUMNS, *same]).dropna(axis="columns", how="all")
     source = importlib.resources.files("memtune.reporting").joinpath("report.html")
     template = jinja2.Environment(autoescape=True).from_string(source.read_text("utf-8"))
     return template.render(
@@ -78,13 +79,13 @@ def _charts(view: View, front: Sequence[str]) -> Iterator[dict[str, str]]:
     drawn = [
         (
             "Score against memory",
-            "The line is the best score that each amount of memory has bought.",
+            "The line shows the best score that was reached with each amount of memory.",
             charts.score_against_memory(view, front),
         ),
         ("Each trial's peak", "A pruned trial needs more than its bar.", charts.peaks(view)),
         (
             "What drives memory",
-            "From a fit to the peaks, and to the predictions for pruned trials.",
+            "This is fitted to the measured peaks, and to the predicted peaks of pruned trials.",
             charts.what_drives_memory(view),
         ),
         (
@@ -92,7 +93,7 @@ def _charts(view: View, front: Sequence[str]) -> Iterator[dict[str, str]]:
             wording.prediction_error(view.trials),
             charts.predicted_against_measured(view),
         ),
-        ("Memory over time", "One line for each trial.", charts.over_time(view)),
+        ("Memory over time", "Each line is one trial.", charts.over_time(view)),
     ]
     for title, note, figure in drawn:
         yield {"title": title, "note": note, "picture": _as_svg(figure)}
@@ -113,7 +114,7 @@ def _rows(project: Project, shown: pd.DataFrame, front: Sequence[str]) -> Iterat
         cells = {name: _cell(str(name), value) for name, value in values.items()}
         cells["status"] = _Cell(wording.ending(trial.status, record.reason), None, record.message)
         for name in cells.keys() & _PEAKS:
-            if record.reason is Reason.PREDICTED:  # It never got to have a peak.
+            if record.reason is Reason.PREDICTED:  # It never trained, so it has no peak.
                 cells[name] = _Cell("")
             elif record.peak_is_lower_bound and cells[name].text:
                 cells[name] = cells[name]._replace(

@@ -1,4 +1,4 @@
-"""Filtering, sorting and exporting the memory table, as the command line asks."""
+"""Filters, sorts and exports the memory table for ``memtune table``."""
 
 import contextlib
 import difflib
@@ -64,7 +64,7 @@ def select(
 
 
 def _sort_key(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    if column.name == "trial_id":  # Pruned trials can take the ids past their padding.
+    if column.name == "trial_id":  # With pruned trials, ids can outgrow their leading zeros.
         width = max(map(len, column), default=0)
         return column.map(lambda one: one.zfill(width))
     return column if _is_numeric(column) else column.map(str, na_action="ignore")
@@ -132,7 +132,7 @@ def _compare(table: pd.DataFrame, name: str, compare: Compare, text: str) -> "pd
 
 
 def _with_unit(name: str, text: str) -> float:
-    """Reads a time as the table prints it, or a size as a budget is written."""
+    """Reads a time such as "5m" as seconds, or a size such as "1.5GB" as MiB."""
     unit = _SECONDS.get(text[-1:].lower())
     if name == "seconds" and unit and (number := _as_number(text[:-1])) is not None:
         return number * unit
@@ -158,9 +158,9 @@ def _hyperparameters(table: pd.DataFrame) -> list[str]:
 
 
 def _resolve(table: pd.DataFrame, name: str) -> str:
-    """Returns the column that a name means: as it is written, or else in any letter case.
+    """Returns the column that a name means. An exact match wins over one in another letter case.
 
-    Either way a hyperparameter goes before a heading.
+    In both cases, a hyperparameter wins over a heading.
     """
     columns = {one: one for one in table.columns}
     bare = {one.removeprefix("hp_"): one for one in _hyperparameters(table)}
@@ -174,7 +174,7 @@ def _resolve(table: pd.DataFrame, name: str) -> str:
             if known is bare and name in _HEADINGS:
                 warnings.warn(
                     f"{name!r} is taken to mean your hyperparameter. For the table's heading, "
-                    f"write {_unshadowed(name)}.",
+                    f"write {_other_name_for(name)}.",
                     stacklevel=2,
                 )
             return found[0]
@@ -183,7 +183,7 @@ def _resolve(table: pd.DataFrame, name: str) -> str:
     raise ArgumentError(f"The table has no column {name!r}. {hint}")
 
 
-def _unshadowed(heading: str) -> str:
+def _other_name_for(heading: str) -> str:
     others = {
         "predicted_mb": "predicted_gpu_mb or predicted_ram_mb",
         "hyperparameters": "each hyperparameter's own name",
@@ -192,14 +192,14 @@ def _unshadowed(heading: str) -> str:
 
 
 def _column(table: pd.DataFrame, name: str) -> "pd.Series[Any]":
-    if name == "predicted_mb":  # Of the memory that the model lives in.
+    if name == "predicted_mb":  # This is the prediction for the model's own device.
         on_gpu = table.device.notna() & (table.device != CPU)
         return table.predicted_gpu_mb.where(on_gpu, table.predicted_ram_mb)
     return table[name]
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    """Writes the table so that a spreadsheet or terminal shows users' text, and runs none."""
+    """Returns the table as CSV, with users' text escaped so that no program runs it."""
 
     def as_cell(value: Any) -> Any:
         if not isinstance(value, str):
@@ -207,7 +207,7 @@ def to_csv(table: pd.DataFrame) -> str:
         return "'" * bool(_FORMULA.match(value)) + without_controls(value)
 
     cells = table.map(as_cell)
-    for name, column in table.items():  # Gaps turn a column of whole numbers into floats.
+    for name, column in table.items():  # Missing values turn a column of integers into floats.
         if column.dtype.kind == "f" and column.hasnans and (column.dropna() % 1 == 0).all():
             cells[name] = column.map("{:.0f}".format, na_action="ignore")
     headings = list(map(as_cell, table.columns))

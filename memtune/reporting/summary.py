@@ -1,4 +1,4 @@
-"""The memory table for reading: within 80 columns in a terminal, and as HTML in a notebook."""
+"""Prints the memory table, within 80 columns in a terminal and as HTML in a notebook."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,12 +13,12 @@ from memtune.core.units import MIB
 from memtune.reporting import wording
 from memtune.storage.records import SavedTrial
 
-_BOOKKEEPING = ("tuner/initial_epoch", "tuner/bracket", "tuner/round", "tuner/trial_id")
+_HYPERBAND_KEYS = ("tuner/initial_epoch", "tuner/bracket", "tuner/round", "tuner/trial_id")
 _STYLES = {Status.PRUNED: "yellow", Status.FAILED: "red"}
 
 
 def print_summary(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -> None:
-    """Prints one row per trial, between the budget and the totals."""
+    """Prints the budget, one row for each trial, and the totals."""
     console = Console(highlight=False)
     if not trials:
         console.print(Text("No trials yet."))
@@ -56,7 +56,7 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
             f"{trial.status}: {reason.replace('_', ' ')}" if reason else trial.status,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(read(trial.record) for read in figures.values()),
-            wording.values({n: v for n, v in trial.values.items() if n not in _BOOKKEEPING}),
+            wording.values({n: v for n, v in trial.values.items() if n not in _HYPERBAND_KEYS}),
         )
         table.add_row(*map(Text, cells), style="bold" if is_best else _STYLES.get(trial.status))
     return table

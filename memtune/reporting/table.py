@@ -28,7 +28,7 @@ _COLUMNS: dict[str, tuple[type, Callable[[SavedTrial], object]]] = {
 
 
 def memory_table(trials: Sequence[SavedTrial]) -> pd.DataFrame:
-    """Returns the table. Whatever is unknown, or inactive in a trial, is missing."""
+    """Returns the table. An unknown figure or an inactive hyperparameter is a missing value."""
     columns: dict[str, pd.Series] = {
         name: pd.Series([read(trial) for trial in trials], dtype=kind)
         for name, (kind, read) in _COLUMNS.items()
@@ -39,7 +39,7 @@ def memory_table(trials: Sequence[SavedTrial]) -> pd.DataFrame:
 
 
 def undominated(costs: Mapping[str, Sequence[float]]) -> list[str]:
-    """Returns the keys whose costs no other's beat: nowhere higher, and somewhere lower."""
+    """Returns the keys on the Pareto front, where lower is better for every cost."""
     points = np.array(list(costs.values()))
     return [
         key

@@ -1,4 +1,4 @@
-"""A search's figures as the charts need them: of one device, in MiB."""
+"""Prepares a search's figures for the charts, which show one device and use MiB."""
 
 import statistics
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ class View:
     """The trials whose memory can be compared.
 
     Attributes:
-        device: Theirs; `None` if no trial has memtune's figures.
-        left_out: How many trials ran elsewhere, or without memtune.
+        device: The device that they ran on, or `None` if no trial has memory figures.
+        left_out: How many trials ran on another device, or without memtune.
     """
 
     trials: Sequence[SavedTrial]
@@ -30,7 +30,7 @@ class View:
     def of(
         cls, trials: Sequence[SavedTrial], objective: Objective, device: str | None = None
     ) -> Self:
-        """Keeps the trials of a device: by default, that with the most."""
+        """Keeps the trials of one device. The default is the device with the most trials."""
         devices = [trial.record.device for trial in trials if trial.record.device]
         device = device or statistics.mode(devices or [None])
         kept = [trial for trial in trials if device and trial.record.device == device]
@@ -38,17 +38,17 @@ class View:
 
     @property
     def memory_name(self) -> str:
-        """The memory that the models live in."""
+        """The name of the memory that holds the models."""
         return "host memory" if self.device in (None, CPU) else "GPU memory"
 
     @property
     def budget_mb(self) -> float | None:
-        """The last trial's budget of that memory."""
+        """The last trial's budget for the memory that holds the models."""
         record = self.trials[-1].record if self.trials else TrialResult()
         return to_mib(record.gpu_budget_bytes if record.on_gpu else record.ram_budget_bytes)
 
     def having(self, status: Status) -> list[SavedTrial]:
-        """Returns the trials with a status, and with a figure for `size_mb`."""
+        """Returns the trials that have this status and a known `size_mb`."""
         return [trial for trial in self.trials if trial.status is status and size_mb(trial)]
 
     @property
@@ -64,14 +64,14 @@ class View:
 
 
 def size_mb(trial: SavedTrial) -> float:
-    """Returns a trial's peak, or its lower bound if it never trained; 0 if unknown."""
+    """Returns a trial's peak, or its lower bound if it never trained, or 0 if neither is known."""
     record = trial.record
     size = record.least_bytes if record.reason is Reason.PREDICTED else record.model_peak_bytes
     return (size or 0) / MIB
 
 
 def likely_mb(trial: SavedTrial) -> float:
-    """Returns the best that is known of what a trial needs, finished or not; 0 if unknown."""
+    """Returns `size_mb`, or the predicted peak if that is higher and the trial stopped early."""
     record = trial.record
     predicted = (record.model_predicted_bytes or 0) / MIB if record.peak_is_lower_bound else 0
     return max(size_mb(trial), predicted)

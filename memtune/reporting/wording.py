@@ -1,4 +1,4 @@
-"""Trials in words: how one ended, what a search adds up to, and why it found nothing that fits."""
+"""Writes the sentences that describe a trial or a whole search."""
 
 import collections
 import statistics
@@ -23,13 +23,13 @@ def ending(status: Status, reason: Reason | None) -> str:
 
 
 def trial_line(trial_id: str, status: Status, score: float | None, record: TrialResult) -> str:
-    """Writes one trial's ending, and its peaks against their budgets."""
+    """Writes how one trial ended, with its peaks and their budgets."""
     parts = [] if score is None else [f"score {score:.4g}"]
     if record.on_gpu:
         parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
     if not record.on_gpu or record.ram_budget_bytes:
         parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
-    if record.reason is Reason.PREDICTED:  # It never got to have a peak.
+    if record.reason is Reason.PREDICTED:  # It never trained, so it has no peak.
         parts = [record.message or ""]
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
 
@@ -60,7 +60,7 @@ def settings(trials: Sequence[SavedTrial]) -> list[str]:
 
 
 def prediction_error(trials: Sequence[SavedTrial], subject: str = "Predictions") -> str:
-    """Says how far off the predicted peaks were; nothing if no trial can tell."""
+    """Says how far off the predicted peaks were, if any trial has both kinds of peak."""
     errors = [
         abs(one.model_predicted_bytes / one.model_peak_bytes - 1)
         for one in (trial.record for trial in trials)
@@ -83,7 +83,7 @@ def missing_predictions(records: Iterable[TrialResult]) -> list[str]:
 
 
 def smallest_need(pruned: Mapping[str, TrialResult]) -> str:
-    """Says what the least demanding of some trials that did not fit needed."""
+    """Says how much memory the smallest of some pruned trials needed."""
     trial_id = min(pruned, key=lambda one: pruned[one].need_bytes or float("inf"))
     record = pruned[trial_id]
     if record.need_bytes is None:

@@ -75,8 +75,8 @@ def test_several_projects_are_listed_and_none_is_said_so(capsys):
 
 
 def test_a_keras_tuner_project_that_is_being_written_has_a_table_and_a_report(capsys):
-    stock = scoring(lambda hp: {"val_acc": hp.Int("n", 1, 9)}, keras_tuner.RandomSearch)
-    stock(objective=keras_tuner.Objective("val_acc", "max"), max_trials=3).search(verbose=0)
+    plain = scoring(lambda hp: {"val_acc": hp.Int("n", 1, 9)}, keras_tuner.RandomSearch)
+    plain(objective=keras_tuner.Objective("val_acc", "max"), max_trials=3).search(verbose=0)
     Path("untitled_project/trial_1/trial.json").write_text("")
     assert "2 completed. * is the best by val_acc" in table(capsys, ".")
     assert main(["report", "."]) == 0
@@ -216,5 +216,5 @@ def test_what_drives_memory_is_told_from_what_does_not():
 
 def test_an_infinite_value_is_a_category_among_what_drives_memory():
     values = [{"clip": clip} for clip in (1.0, 2.0, float("inf"))] * 2
-    [driver] = influence.find(values, [10, 10, 30] * 2)
-    assert (driver.high, driver.factor) == (float("inf"), pytest.approx(3, 0.05))
+    [effect] = influence.find(values, [10, 10, 30] * 2)
+    assert (effect.high, effect.factor) == (float("inf"), pytest.approx(3, 0.05))
