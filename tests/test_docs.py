@@ -11,7 +11,7 @@ PAGES = [
     if "```python" in page.read_text() and page.stem != "cluster"
 ]
 # These only run a trial or two, so starting a new interpreter would take most of their time.
-SHORT_PAGES = [page for page in PAGES if page.stem in ("figures", "project-directory")]
+SHORT_PAGES = [page for page in PAGES if page.stem in ("figures", "moving", "project-directory")]
 
 
 @pytest.mark.parametrize(
