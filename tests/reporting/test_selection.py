@@ -7,10 +7,10 @@ import re
 import pytest
 
 from memtune.core.result import Reason, Status, TrialResult
+from memtune.core.units import MIB
 from memtune.reporting import selection, summary
 from memtune.reporting.table import memory_table
 from memtune.storage.records import SavedTrial
-from tests.support import MIB
 
 
 def on_gpu(gpu, ram, predicted, seconds, **more):
