@@ -13,9 +13,9 @@ import filelock
 from memtune.errors import ProjectError
 from memtune.storage.files import StrPath, cannot_write
 
-_NAME = "memtune.storage.lock"
+_NAME = "memtune.lock"
 
-# `is_searching` holds the lock for an instant, which must not turn a search away.
+# `is_searching` holds the lock for an instant, and a search must not be refused for that.
 _PATIENCE_SECONDS = 0.5
 
 
