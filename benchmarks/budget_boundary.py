@@ -1,10 +1,10 @@
-"""How samplers fare when the best model sits at the edge of the budget, over 10 seeds.
+"""How samplers fare when the best model only just fits the budget, over 10 seeds.
 
 Every sampler gets as many started trials, and is told the same of each: its score and peak if it
 fits, and otherwise only that it was stopped at the budget. Three problems are formulas. The fourth
 trains real models in real trials, each configuration once for all samplers; that takes a quarter
-of an hour, so the results are kept in build/edge.json. There, a model that memtune turns away
-counts as started and over budget too.
+of an hour, so the results are kept in build/budget_boundary.json. There, a model that is pruned
+before training counts as started and over budget too.
 
 Usage: python benchmarks/budget_boundary.py [SEEDS]
 """
@@ -30,6 +30,7 @@ from sklearn.datasets import load_digits
 import memtune
 from memtune.core.result import Reason, TrialResult
 from memtune.process.launcher import shared_launcher
+from memtune.storage import records
 from memtune.tuning.oracles import optuna_space
 from memtune.tuning.oracles.base import send_record
 
@@ -151,10 +152,10 @@ def train(filters, layers, zoom):
                 data = x.reshape(-1, 8, 8, 1) / 16, y
                 tuner.search(*data, batch_size=128, validation_split=0.2, verbose=0)
         [trial], [record] = tuner.oracle.trials.values(), tuner.oracle.memory_records.values()
-        kept[key] = trial.score and -trial.score, record.to_json()
+        kept[key] = trial.score and -trial.score, records.to_json(record)
         KEPT.parent.mkdir(exist_ok=True)
         KEPT.write_text(json.dumps(kept))
-    return kept[key][0], TrialResult.from_json(kept[key][1])
+    return kept[key][0], records.from_json(kept[key][1])
 
 
 DIGITS_BUDGET = 110
@@ -204,8 +205,10 @@ def with_constrained_tpe(problem, seed):
 SAMPLERS = {
     "memtune.OptunaSearch": functools.partial(with_oracle, memtune.OptunaSearch),
     "Optuna's constrained TPE": with_constrained_tpe,
-    "stock BayesianOptimization": functools.partial(with_oracle, keras_tuner.BayesianOptimization),
-    "stock RandomSearch": functools.partial(with_oracle, keras_tuner.RandomSearch),
+    "keras_tuner.BayesianOptimization": functools.partial(
+        with_oracle, keras_tuner.BayesianOptimization
+    ),
+    "keras_tuner.RandomSearch": functools.partial(with_oracle, keras_tuner.RandomSearch),
 }
 
 

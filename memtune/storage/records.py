@@ -23,14 +23,18 @@ from memtune.storage.files import StrPath, reading_json, write_json
 
 FORMAT_VERSION = 1
 
+CHECKPOINT_FILE = "checkpoint.weights.h5"
+TRIAL_FILE = "trial.json"
 ORACLE_FILE = "oracle.json"
 ORACLE_REMEDY = (
     "Restore it, or delete it to have the search resume from the trials' own files, which are "
     "unharmed."
 )
 
+# The statuses with which keras-tuner saves a trial that is over.
+FINISHED = ("COMPLETED", "STOPPED", "FAILED")
+
 _RECORD_NAME = "memtune.json"
-_TRIAL_NAME = "trial.json"
 _NUMBER = int | float
 
 
@@ -119,7 +123,7 @@ def read_record(trial_dir: StrPath, warn: Warn = warn) -> TrialResult:
 
 def trial_files(project_dir: StrPath) -> list[Path]:
     """Returns each trial's ``trial.json``, in the order in which the trials were created."""
-    paths = Path(project_dir).glob(f"trial_*/{_TRIAL_NAME}")
+    paths = Path(project_dir).glob(f"trial_*/{TRIAL_FILE}")
     return sorted(paths, key=lambda path: (len(path.parent.name), path.parent.name))
 
 
@@ -134,7 +138,7 @@ def reading_trial(path: Path) -> Iterator[dict[str, Any]]:
     with reading_json(path, remedy) as state:
         _check("trial_id", state["trial_id"], str)
         _check("message", state.get("message"), str | None)
-        if state["status"] not in (*_FINISHED, "RUNNING", "IDLE", "INVALID", None):
+        if state["status"] not in (*FINISHED, "RUNNING", "IDLE", "INVALID", None):
             raise ValueError(f"status cannot be {state['status']!r}")
         is_scored = state["status"] == "COMPLETED"
         _check("score", state["score"], _NUMBER if is_scored else _NUMBER | None)
@@ -151,7 +155,7 @@ def lost_trials(project_dir: StrPath, started: Collection[str], warn: Warn = war
     recorded = Path(project_dir).glob(f"trial_*/{_RECORD_NAME}")
     lost = []
     for trial_id in sorted({*started, *(one.parent.name[len("trial_") :] for one in recorded)}):
-        path = Path(project_dir, f"trial_{trial_id}", _TRIAL_NAME)
+        path = Path(project_dir, f"trial_{trial_id}", TRIAL_FILE)
         if not os.path.exists(path):
             lost.append(trial_id)
             otherwise = ", or else delete its folder" if os.path.exists(path.parent) else ""
@@ -205,20 +209,34 @@ def fault_of_score(score: float | None) -> str | None:
     return f"Its objective was {'NaN' if math.isnan(score) else float(score)}."
 
 
-_FINISHED = {"COMPLETED": Status.COMPLETED, "STOPPED": Status.PRUNED, "FAILED": Status.FAILED}
+def reconcile(record: TrialResult, keras_tuner_status: str | None) -> TrialResult:
+    """Returns a trial's record, corrected where it cannot describe how the trial ended.
+
+    The record of a stopped trial says why it stopped. If it is missing, is damaged or gives no
+    cause, the trial reads as pruned. A pruned record is out of date if keras-tuner has run the
+    trial again since.
+    """
+    if keras_tuner_status == "STOPPED":
+        if record.status is Status.COMPLETED:
+            return dataclasses.replace(record, status=Status.PRUNED, counts=False)
+    elif record.is_pruned and keras_tuner_status in FINISHED:
+        return dataclasses.replace(record, status=Status[keras_tuner_status], counts=True)
+    return record
 
 
 def _read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
     with reading_trial(path) as state:
-        status = _FINISHED.get(state["status"], unfinished)
-        fault = fault_of_score(state["score"])
-        if status is Status.COMPLETED and fault:  # keras-tuner completes an infinite score.
-            status = Status.FAILED
         try:
             record = read_record(path.parent, warn)
         except ProjectError as error:
             warn(error)
             record = TrialResult()
+        record = reconcile(record, state["status"])
+        ended = {"COMPLETED": Status.COMPLETED, "FAILED": Status.FAILED, "STOPPED": record.status}
+        status = ended.get(state["status"], unfinished)
+        fault = fault_of_score(state["score"])
+        if status is Status.COMPLETED and fault:  # keras-tuner completes an infinite score.
+            status = Status.FAILED
         if status is unfinished:
             record = dataclasses.replace(record, status=status, reason=None, counts=True)
         elif status is Status.FAILED and record.reason is None:

@@ -11,10 +11,10 @@ from typing import Any
 
 import keras
 import keras_tuner
+from keras_tuner.engine.trial import Trial
 
 from memtune import backends
 from memtune.compat import keras_2, keras_fit, trial_hooks, tuner_hooks
-from memtune.compat.tuner_hooks import Trial
 from memtune.core.budget import Budget
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
 from memtune.estimation.result import Estimate

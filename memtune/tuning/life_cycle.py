@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import keras_tuner
+from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FailedTrialError, FatalError
 
-from memtune.compat.tuner_hooks import Trial, TrialStatus
 from memtune.core.budget import Budget
 from memtune.core.result import Status, TrialResult
 from memtune.errors import DeviceError, ProjectError

@@ -4,10 +4,9 @@ import sys
 import warnings
 
 import keras_tuner
+from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.compat.tuner_hooks import Trial, TrialStatus
 from memtune.core.budget import Budget
-from memtune.core.result import TrialResult
 from memtune.core.units import format_size
 from memtune.errors import BudgetError
 from memtune.executors.base import Executor
@@ -58,11 +57,9 @@ def after_search(oracle: Oracle) -> None:
         _say(f"{line} The budget is enforced all the same.")
     trials = [trial for key, trial in oracle.trials.items() if key not in oracle.lost_trials]
     failures = sum(trial.status == TrialStatus.FAILED for trial in trials)
-    too_large = {
-        trial_id: oracle.memory_records.get(trial_id, TrialResult())
-        for trial_id, trial in oracle.trials.items()
-        if trial.status in (TrialStatus.STOPPED, TrialStatus.COMPLETED)
-    }
+    # If there is no best trial, those that completed are over a budget that has been lowered since.
+    completed = (trial.trial_id for trial in trials if trial.status == TrialStatus.COMPLETED)
+    too_large = oracle.pruned_records() | {key: oracle.result_of(key) for key in completed}
     # Where candidates fitted and then failed, their tracebacks have said what is wrong.
     if too_large and oracle.best_trial_id is None and (oracle.has_given_up or not failures):
         others = f", and {failures} failed for another reason" if failures else ""
@@ -89,7 +86,7 @@ def after_search(oracle: Oracle) -> None:
 
 
 def _ran_out(oracle: Oracle, counted: int, trials: list[Trial]) -> str:
-    pruned = len(trials) - counted
+    pruned = len(oracle.pruned_records())
     text = (
         f"The search ended after {counted} of max_trials={oracle.max_trials} trials"
         + (f", and {pruned} more that did not fit" if pruned else "")

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras_tuner
+from keras_tuner.engine.trial import TrialStatus
 
 from memtune import backends
-from memtune.compat.tuner_hooks import TrialStatus
+from memtune.compat import tuner_hooks
 from memtune.core.budget import Budget
-from memtune.core.patching import patched
 from memtune.core.result import TrialResult
 from memtune.errors import MemtuneError
 from memtune.estimation.calibration import Calibration
 from memtune.reporting.preview import Candidate
 from memtune.tuning import jobs, life_cycle, setup
 from memtune.tuning.options import Options
-from memtune.tuning.oracles.adoption import adopt
+from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.trial_server import TrialServer
 
 
@@ -29,7 +29,7 @@ def sample(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[list[Candidate], Budget]:
-    """Returns some candidates that are drawn at random, and what one can have on this machine.
+    """Returns some candidates that are drawn at random, and a trial's budget on this machine.
 
     Raises:
         Exception: What the first one raised, if all of them raised.
@@ -41,10 +41,10 @@ def sample(
             "are installed. Run memtune doctor for the cause."
         )
     budget = request.resolve(backend)
-    # The figures are for choosing a budget, so none cuts them short.
+    # The figures are for choosing a budget, so the candidates run without one.
     whole = dataclasses.replace(request, max_gpu=None, max_ram=None, reserve=False).resolve(backend)
     calibration = Calibration(getattr(tuner.oracle, "memory_records", {}).values())
-    if kwargs.get("callbacks"):  # keras-tuner has TensorBoard's write before `fit` begins.
+    if kwargs.get("callbacks"):  # keras-tuner would write TensorBoard's logs even before `fit`.
         kwargs = {**kwargs, "callbacks": []}
     candidates, errors = [], []
     with setup.serial_executor(options, whole) as executor, _in_scratch_project(tuner, count):
@@ -73,18 +73,19 @@ def _in_scratch_project(tuner: keras_tuner.Tuner, count: int) -> Iterator[None]:
     names = ("seed", "allow_new_entries", "tune_new_entries")
     settings = {name: getattr(tuner.oracle, name) for name in names if hasattr(tuner.oracle, name)}
     space = tuner.oracle.get_space()
-    oracle = keras_tuner.oracles.RandomSearchOracle(
+    oracle = RandomSearchOracle(
         tuner.oracle.objective,
         count,
         hyperparameters=space,
         max_consecutive_failed_trials=0,
         **settings,
     )
-    with tempfile.TemporaryDirectory(prefix="memtune-") as directory:
-        adopt(oracle).move_to(directory, tuner.project_name)
-        oracle.verbose = 0
-        with patched(tuner, "oracle", oracle), patched(tuner, "directory", directory):
-            yield
+    oracle.verbose = 0
+    with (
+        tempfile.TemporaryDirectory(prefix="memtune-") as directory,
+        tuner_hooks.using_project(tuner, oracle, directory),
+    ):
+        yield
 
 
 def _fits(record: TrialResult, budget: Budget) -> bool | None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras_tuner
+from keras_tuner.engine.trial import TrialStatus
 
-from memtune.compat.tuner_hooks import TrialStatus
 from memtune.estimation.calibration import Calibration
 from memtune.executors.base import Executor
 from memtune.tuning.life_cycle import ActiveTrial, State

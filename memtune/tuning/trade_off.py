@@ -2,8 +2,9 @@
 
 import statistics
 
+from keras_tuner.engine.trial import Trial, TrialStatus
+
 from memtune import backends
-from memtune.compat.tuner_hooks import Trial, TrialStatus
 from memtune.core.budget import Budget
 from memtune.core.result import TrialResult
 from memtune.core.units import format_size
@@ -20,7 +21,7 @@ def _measured(oracle: Oracle) -> list[tuple[Trial, TrialResult]]:
     Those are the trials of one device: this machine's, or failing that any, with the most trials.
     """
     ranked = oracle.get_best_trials(len(oracle.trials))
-    pairs = [(trial, oracle.memory_records.get(trial.trial_id, TrialResult())) for trial in ranked]
+    pairs = [(trial, oracle.result_of(trial.trial_id)) for trial in ranked]
     pairs = [pair for pair in pairs if pair[0].status == TrialStatus.COMPLETED and pair[1].device]
     budget = oracle.memory_budget
     devices = [record.device for _, record in pairs]
@@ -71,5 +72,5 @@ def best_within(oracle: Oracle, count: int, max_gpu_mb: object, max_ram_mb: obje
 
 
 def _fits(budget: Budget, peak: int | None) -> bool:
-    """The budget has one limit, of the GPU or of host memory."""
+    """Tells whether a peak is within a budget that has one limit, on the GPU or on RAM."""
     return peak is not None and budget.fits(gpus=[peak], ram=peak)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras_tuner
+from keras_tuner.engine.trial import Trial
 
 from memtune.compat import tuner_hooks
-from memtune.compat.tuner_hooks import Trial
 from memtune.core.budget import Budget
 from memtune.core.result import TrialResult
 from memtune.estimation.calibration import Calibration

@@ -3,17 +3,15 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import keras_tuner
 import pandas as pd
+from keras_tuner.engine.trial import Trial
 
-from memtune.compat import keras_state, tuner_hooks
-from memtune.compat.tuner_hooks import Trial, TunerHooks
+from memtune.compat import keras_state, trial_hooks, tuner_files, tuner_hooks
 from memtune.core.arguments import parse_count
-from memtune.core.patching import patched
 from memtune.errors import MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
 from memtune.reporting import epochs, summary, table
@@ -24,15 +22,17 @@ from memtune.serialize import independent
 from memtune.storage import files, lock, records
 from memtune.tuning import notices, preview, search_space, setup, trade_off
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
-from memtune.tuning.oracles import objectives, storage
 from memtune.tuning.oracles.adoption import adopt
+from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.search import Search
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Keywords = dict[str, Any]
 
-class Tuner(TunerHooks):
+
+class Tuner(tuner_hooks.TunerHooks):
     """A keras-tuner tuner whose trials each get a fresh process, a budget and a measured peak.
 
     It takes every argument of `keras_tuner.RandomSearch`, in the same positions. Given an oracle,
@@ -81,8 +81,9 @@ class Tuner(TunerHooks):
         keep_checkpoints: int | None = None,
         **kwargs: Any,
     ) -> None:
-        stock = self._as_stock_arguments(args, kwargs)
-        refuse_unknown(stock, keras_tuner.RandomSearch, keras_tuner.Tuner, Tuner)
+        tuner_hooks.check()
+        given = self._name_arguments(args, kwargs)
+        refuse_unknown(given, keras_tuner.RandomSearch, keras_tuner.Tuner, Tuner)
         options = Options.parse(
             max_gpu_mb=max_gpu_mb,
             max_ram_mb=max_ram_mb,
@@ -95,62 +96,55 @@ class Tuner(TunerHooks):
             parallel=parallel,
             cluster=cluster,
             keep_checkpoints=keep_checkpoints,
-            is_grid=isinstance(stock["oracle"], keras_tuner.oracles.GridSearchOracle),
+            is_grid=isinstance(given["oracle"], keras_tuner.oracles.GridSearchOracle),
         )
-        path = project_path(stock.get("directory"), stock.get("project_name"))
+        path = project_path(given.get("directory"), given.get("project_name"))
         # These names are mangled, so that a subclass's own attributes cannot clash with them.
         self.__options, self.__budget = options, options.resolve()
-        if isinstance(stock["oracle"], keras_tuner.Oracle):
-            adopt(stock["oracle"])
-            self._tell_budget(stock["oracle"])
+        if isinstance(given["oracle"], keras_tuner.Oracle):
+            adopt(given["oracle"])
+            self._share_budget(given["oracle"])
         # A worker's directory is its chief's.
-        self._starts_afresh = bool(stock.get("overwrite")) and not tuner_hooks.is_worker()
+        self._starts_afresh = bool(given.get("overwrite")) and not tuner_hooks.is_worker()
         if self._starts_afresh and lock.is_searching(path):
             raise lock.in_use(path)
         self.__fork_server = ForkServerLease()  # The first search finds it still running.
         try:
-            with tuner_hooks.deleting_nothing():  # Until the new search is known to be sound.
-                super().__init__(**stock)
+            # The old project stays until the new tuner has found its search space.
+            with tuner_files.deleting_nothing(bool(given.get("overwrite"))):
+                super().__init__(**given)
             if self._starts_afresh:
                 lock.empty_project(path)
         except BaseException:
             self.__fork_server.close()
             raise
-        self._last_seen = self._look_at_project()
+        self._known_version = self._oracle_version()
 
-    def _as_stock_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Returns the keywords for `keras_tuner.Tuner`, from either form of the constructor."""
         if "oracle" in kwargs or (args and isinstance(args[0], keras_tuner.Oracle)):
-            return by_keyword(keras_tuner.Tuner, args, kwargs)
-        for_oracle, rest = self._split_arguments(args, kwargs)
-        return {"oracle": keras_tuner.oracles.RandomSearchOracle(**for_oracle), **rest}
-
-    def _split_arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Sorts the arguments of `keras_tuner.RandomSearch` into the oracle's and the others."""
-        given = by_keyword(keras_tuner.RandomSearch, args, kwargs)
-        names = inspect.signature(keras_tuner.oracles.RandomSearchOracle).parameters
-        for_oracle = {name: given.pop(name) for name in names if name in given}
+            named, others = _bind(keras_tuner.Tuner, args, kwargs)
+            return named | others
+        for_oracle, for_tuner = split_arguments(keras_tuner.RandomSearch, args, kwargs)
         self.seed = for_oracle.get("seed")
-        return for_oracle, given
+        return {"oracle": RandomSearchOracle(**for_oracle), **for_tuner}
 
-    def _tell_budget(self, oracle: Any) -> None:
+    def _share_budget(self, oracle: Any) -> None:
         oracle.memory_budget = self.__budget if self.__options.trains_here else None
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
-        exists = self._look_at_project() or records.has_lost_oracle(self.project_dir)
+        exists = self._oracle_version() or records.has_lost_oracle(self.project_dir)
         if exists and not self._starts_afresh and not tuner_hooks.is_worker():
             self.oracle.reload()
         elif self.hypermodel is not None:
             with setup.serial_executor(self.__options, self.__budget) as executor:
                 search_space.explore(self, executor, weightless=self.__options.predict)
 
-    def _look_at_project(self) -> tuple[int, int] | None:
+    def _oracle_version(self) -> tuple[int, int] | None:
         """Returns something that changes whenever anyone saves the oracle."""
         with contextlib.suppress(FileNotFoundError):
-            status = Path(self.project_dir, storage.ORACLE_FILE).stat()
+            status = Path(self.project_dir, records.ORACLE_FILE).stat()
             return status.st_mtime_ns, status.st_size
         return None
 
@@ -178,16 +172,16 @@ class Tuner(TunerHooks):
             return
         with lock.searching(self.project_dir):
             # Another tuner has searched here since, or this one was interrupted.
-            if self._look_at_project() not in (self._last_seen, None):
+            if self._oracle_version() not in (self._known_version, None):
                 self.oracle.reload()
-            self._tell_budget(self.oracle)
+            self._share_budget(self.oracle)
             self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
             self.save()
-            self._last_seen = self._look_at_project()
+            self._known_version = self._oracle_version()
             yield
             self.oracle.drop_checkpoints()
             self.save()
-            self._last_seen = self._look_at_project()
+            self._known_version = self._oracle_version()
 
     def _run_trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         options, is_worker = self.__options, tuner_hooks.is_worker()
@@ -299,14 +293,14 @@ class Tuner(TunerHooks):
         try:
             with (
                 keras_state.preserved(),
-                tuner_hooks.naming_damaged_checkpoints(),
+                tuner_files.naming_damaged_files(),
                 self._building_independently(),
             ):
                 return super().load_model(trial)
         except MissingFileError as error:
             if (
                 not kept
-                or Path(self.get_trial_dir(trial.trial_id), tuner_hooks.CHECKPOINT_FILE).exists()
+                or Path(self.get_trial_dir(trial.trial_id), records.CHECKPOINT_FILE).exists()
             ):
                 raise
             raise ProjectError(
@@ -317,37 +311,43 @@ class Tuner(TunerHooks):
 
     def _building_independently(self) -> contextlib.AbstractContextManager[None]:
         """Keeps a trial's weights out of the layers that `build` takes from the user's script."""
-        if self.hypermodel is None or isinstance(self.hypermodel.build, _IndependentBuild):
+        if self.hypermodel and getattr(self.hypermodel.build, "func", None) is _build_independently:
             return contextlib.nullcontext()
-        return patched(self.hypermodel, "build", _IndependentBuild(self.hypermodel.build))
+        return trial_hooks.around_build(self, _build_independently)
+
+    def __state_path(self) -> Path:
+        return Path(self.project_dir, f"{self.tuner_id}.json")
 
     def save(self) -> None:
         """Saves the tuner and its oracle to the project's directory."""
         if not tuner_hooks.is_worker():
             self.oracle.save()
-        files.write_json(tuner_hooks.tuner_file(self), self.get_state())
+        files.write_json(self.__state_path(), self.get_state())
 
     def reload(self) -> None:
         """Reloads the tuner and its oracle from the project's directory."""
         if not tuner_hooks.is_worker():
             self.oracle.reload()
         remedy = "Delete it: the trials and the oracle's state are in other files."
-        with files.reading_json(tuner_hooks.tuner_file(self), remedy) as state:
+        with files.reading_json(self.__state_path(), remedy) as state:
             self.set_state(state)
 
 
-@dataclass(frozen=True)
-class _IndependentBuild:
-    build: Callable[..., Any]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return independent.build(lambda: self.build(*args, **kwargs))
+def _build_independently(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return independent.build(lambda: build(*args, **kwargs))
 
 
-def by_keyword(stock: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Names the arguments of a keras-tuner class, and gives its objective its directions."""
-    given = dict(inspect.signature(stock).bind(*args, **kwargs).arguments)
-    given.update(given.pop("kwargs", {}))
-    if "objective" in given:
-        given["objective"] = objectives.with_directions(given["objective"])
-    return given
+def _bind(kind: type, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Keywords, Keywords]:
+    """Returns the arguments that a constructor names, and those that go to its `**kwargs`."""
+    named = dict(inspect.signature(kind).bind(*args, **kwargs).arguments)
+    others = named.pop("kwargs", {})
+    return named, others
+
+
+def split_arguments(
+    kind: type, args: tuple[Any, ...], kwargs: Keywords
+) -> tuple[Keywords, Keywords]:
+    """Sorts the arguments of one of keras-tuner's algorithms into its oracle's and its tuner's."""
+    for_oracle, for_tuner = _bind(kind, args, kwargs)
+    for_tuner["hypermodel"] = for_oracle.pop("hypermodel", None)
+    return for_oracle, for_tuner

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import memtune
-from memtune.compat import tuner_hooks
+from memtune.tuning.oracles import objectives
 from tests.support import build_small, classifier, digits, run_script, scoring
 
 
@@ -87,23 +87,14 @@ def test_a_resumed_search_goes_on_where_it_stopped():
     assert list(second.memory_table().seconds[:3]) == seconds
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "val_accuracy",
-        "acc",
-        "loss",
-        "val_auc",
-        "mse",
-        "val_weighted_recall",
-        "AUC",
-        "huber",
-        "mine",
-    ],
-)
-def test_directions_are_inferred_as_in_keras_tuner(name):
-    stock = keras_tuner.engine.metrics_tracking.infer_metric_direction
-    assert tuner_hooks.direction_of(name) == stock(name)
+def test_directions_are_inferred_as_in_keras_tuner():
+    names = ["val_accuracy", "acc", "loss", "val_auc", "val_weighted_recall", "huber", "mine"]
+    for name in [*names, *keras.src.metrics.ALL_OBJECTS_DICT]:
+        try:
+            expected = keras_tuner.engine.metrics_tracking.infer_metric_direction(name)
+        except TypeError:  # It cannot create a metric that needs arguments.
+            continue
+        assert (name, objectives.direction_of(name)) == (name, expected)
 
 
 def test_a_script_without_a_guard_searches_and_never_starts_the_backend(start_method):

@@ -1,35 +1,49 @@
-"""Teaching pruning to an oracle that was made without it."""
+"""Adding memtune's rules to an oracle that the user made from keras-tuner's classes.
+
+memtune's own tuners create their oracles from ordinary subclasses, and do not come through here.
+
+The user's oracle cannot be wrapped or copied instead. `tuner.oracle` must be that very object, and
+its methods must follow the rules whoever calls them, as when its own `populate_space` calls
+`self.get_best_trials()`. So it becomes an instance of a subclass of its class.
+"""
 
 import functools
 
 import keras_tuner
 
-from memtune.tuning.oracles.algorithms import ADAPTED
+from memtune.compat import oracle_hooks
+from memtune.tuning.oracles import algorithms
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.oracles.grid import GridWalk
-from memtune.tuning.oracles.storage import StoredOracle
+from memtune.tuning.oracles.bookkeeping import Bookkeeping
+from memtune.tuning.oracles.grid import GridOrder
+
+_COUNTERPARTS: dict[type, type[Oracle]] = {
+    keras_tuner.oracles.HyperbandOracle: algorithms.HyperbandOracle,
+    keras_tuner.oracles.GridSearchOracle: algorithms.GridSearchOracle,
+    keras_tuner.oracles.BayesianOptimizationOracle: algorithms.BayesianOptimizationOracle,
+}
 
 
-def adopt(oracle: keras_tuner.Oracle) -> Oracle:
-    """Changes an oracle's class, in place, since its owner may hold on to the object."""
-    knew_pruning = isinstance(oracle, Oracle)
-    kind: type = getattr(oracle, "adopted_from", type(oracle))
-    oracle.__class__ = _pruning_class(kind)
-    adopted: Oracle = oracle
-    if not knew_pruning:
-        adopted.learn_pruning()
-    return adopted
+def adopt(oracle: keras_tuner.Oracle) -> None:
+    """Makes an oracle a `memtune.Oracle` for its algorithm, unless it is one already."""
+    matches = (ours for theirs, ours in _COUNTERPARTS.items() if isinstance(oracle, theirs))
+    rules: type = next(matches, Oracle)
+    if isinstance(oracle, rules):
+        return
+    is_set_up = isinstance(oracle, Oracle)
+    kind: type = type(oracle)
+    oracle_hooks.change_class(oracle, _subclass(kind, rules))
+    if not is_set_up:
+        oracle.set_up_pruning()
 
 
 @functools.cache
-def _pruning_class(kind: type) -> type:
-    """Puts `Oracle` above a class's own overrides, and storage and the grid beneath them."""
-    teacher = next((ours for stock, ours in ADAPTED.items() if issubclass(kind, stock)), Oracle)
-    if issubclass(kind, teacher):
-        return kind
-    if kind in ADAPTED:
-        return teacher
+def _subclass(kind: type, rules: type) -> type:
+    """Returns a class in which `rules` wraps the methods of `kind`."""
+    if issubclass(rules, kind):
+        return rules
     if issubclass(kind, Oracle):
-        return type(kind.__name__, (kind, teacher), {"adopted_from": kind})
-    beneath = [one for one in (GridWalk, StoredOracle) if issubclass(teacher, one)]
-    return type(kind.__name__, (teacher, kind, *beneath), {"adopted_from": kind})
+        return type(kind.__name__, (kind, rules), {})
+    # The overrides in `kind` reach these through `super()`.
+    replacements = [one for one in (GridOrder, Bookkeeping) if issubclass(rules, one)]
+    return type(kind.__name__, (rules, kind, *replacements), {})

@@ -1,4 +1,4 @@
-"""What keras-tuner's own algorithms must do differently once trials can be pruned or cut short."""
+"""keras-tuner's algorithms, with what each must do differently once trials can be pruned."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,28 +6,31 @@ from typing import Any
 
 import keras_tuner
 import numpy as np
+from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.compat.tuner_hooks import HyperbandHooks, Trial, TrialStatus
-from memtune.core.patching import patched
+from memtune.compat import oracle_hooks
+from memtune.compat.oracle_hooks import Bracket, HyperbandHooks
 from memtune.tuning.oracles import memory_model
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.oracles.grid import GridWalk
+from memtune.tuning.oracles.bookkeeping import Bookkeeping
+from memtune.tuning.oracles.grid import GridOrder
 from memtune.tuning.oracles.memory_model import MemoryModel
-from memtune.tuning.oracles.storage import StoredOracle
 
 Proposal = dict[str, Any]
 
 _CANDIDATES = 512
 
 
-class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
+class RandomSearchOracle(Oracle, keras_tuner.oracles.RandomSearchOracle, Bookkeeping):
+    """Draws again for each pruned candidate."""
+
+
+class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
     """Replaces pruned candidates.
 
     keras-tuner promotes a trial only once the completed ones outnumber those that the round plans
     to discard, so a round with pruned trials in it would promote few or none.
     """
-
-    _cut_to: dict[int, int] | None = None
 
     def reload(self) -> None:
         super().reload()
@@ -39,9 +42,8 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
             self._take_out_pruned(bracket["rounds"])
         proposal: Proposal = super().populate_space(trial_id)
         if proposal["status"] == TrialStatus.STOPPED and self.uncounted_trials():
-            # The space has run out of replacements, so the brackets make do with what they have.
-            sizes = {one["bracket_num"]: len(one["rounds"][0]) for one in self.brackets}
-            with patched(self, "_cut_to", sizes):
+            # The space has run out of replacements, so the brackets go on with fewer trials.
+            with self.shrinking_brackets():
                 proposal = super().populate_space(trial_id)
         return proposal
 
@@ -52,17 +54,15 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
             unwanted |= {entry["past_id"] for entry in entries if entry["id"] in unwanted}
             entries[:] = [entry for entry in entries if entry["id"] not in unwanted]
 
-    def round_size(self, bracket_number: int, planned: int) -> int:
-        return min(planned, (self._cut_to or {}).get(bracket_number, planned))
+    def may_close(self, bracket: Bracket) -> bool:
+        """Tells whether a full bracket may be closed: its last round needs no replacement."""
+        return all(self._is_final(entry["id"]) for entry in bracket["rounds"][-1])
 
-    def is_settled(self, bracket: HyperbandHooks.Bracket) -> bool:
-        return all(self._stands(entry["id"]) for entry in bracket["rounds"][-1])
-
-    def _stands(self, trial_id: str) -> bool:
+    def _is_final(self, trial_id: str) -> bool:
         """Tells whether a trial is over, and will not be replaced."""
-        return self.trials[trial_id].status in (TrialStatus.COMPLETED, TrialStatus.FAILED)
+        return self.has_ended(trial_id) and self.result_of(trial_id).counts
 
-    def give_second_chance(self, trial: Trial) -> None:
+    def retry_pruned(self, trial: Trial) -> None:
         self.mark_untried(trial)  # It has lost its place in its bracket, but may be drawn anew.
 
     def weights_still_needed(self) -> set[str]:
@@ -71,7 +71,7 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
             rounds = bracket["rounds"]
             may_grow = len(rounds[0]) < self.planned_size(bracket, 0)
             for number, (earlier, later) in enumerate(itertools.pairwise(rounds), start=1):
-                promoted = {one["past_id"] for one in later if self._stands(one["id"])}
+                promoted = {one["past_id"] for one in later if self._is_final(one["id"])}
                 waiting = {one["id"] for one in earlier} - promoted
                 statuses = [self.trials[trial_id].status for trial_id in waiting]
                 planned = self.planned_size(bracket, number)
@@ -80,19 +80,19 @@ class HyperbandOracle(Oracle, HyperbandHooks, StoredOracle):
                     self.planned_size(bracket, number - 1) - planned
                 )
                 may_grow = len(promoted) < planned and (
-                    may_grow or has_candidates or not all(map(self._stands, waiting))
+                    may_grow or has_candidates or not all(map(self._is_final, waiting))
                 )
                 if may_grow:
                     needed |= waiting
         return needed
 
 
-class GridSearchOracle(Oracle, GridWalk, StoredOracle):
+class GridSearchOracle(Oracle, GridOrder, Bookkeeping):
     """Resumes, and serves several workers without missing or repeating a combination."""
 
 
 class BayesianOptimizationOracle(
-    Oracle, keras_tuner.oracles.BayesianOptimizationOracle, StoredOracle
+    Oracle, keras_tuner.oracles.BayesianOptimizationOracle, Bookkeeping
 ):
     """Keeps pruned trials out of its model of scores, and its proposals within the budget.
 
@@ -100,12 +100,12 @@ class BayesianOptimizationOracle(
     """
 
     def populate_space(self, trial_id: str) -> Proposal:
-        pruned = self.pruned_records()
         if getattr(self.gpr, "n_features_in_", len(self._free)) != len(self._free):
             # The space has grown, and keras-tuner asks the old model about the running trials.
             self.gpr: Any = type(self.gpr)(**self.gpr.get_params(deep=False))
-        scored = {key: trial for key, trial in self.trials.items() if key not in pruned}
-        with patched(self, "trials", scored):
+        # keras-tuner gives a stopped trial the score of the one before it.
+        stopped = {key for key, one in self.trials.items() if one.status == TrialStatus.STOPPED}
+        with oracle_hooks.hiding_trials(self, stopped):
             proposal: Proposal = super().populate_space(trial_id)
         if proposal["values"] is None or (model := MemoryModel.learn(self)) is None:
             return proposal
@@ -132,7 +132,7 @@ class BayesianOptimizationOracle(
             (_CANDIDATES, len(space))
         )
         candidates = [
-            *model.retreat(first),
+            *model.nearest_that_fit(first),
             *(memory_model.values_at(space, one) for one in places),
         ]
         free = self._free
@@ -140,10 +140,3 @@ class BayesianOptimizationOracle(
         means, deviations = self.gpr.predict(points, return_std=True)
         order = np.lexsort((means - self.beta * deviations, ~model.may_fit(candidates)))
         yield from (candidates[index] for index in order)
-
-
-ADAPTED: dict[type, type[Oracle]] = {
-    keras_tuner.oracles.HyperbandOracle: HyperbandOracle,
-    keras_tuner.oracles.GridSearchOracle: GridSearchOracle,
-    keras_tuner.oracles.BayesianOptimizationOracle: BayesianOptimizationOracle,
-}

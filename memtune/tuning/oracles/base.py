@@ -1,36 +1,55 @@
-"""The oracle that knows about pruning."""
+"""`memtune.Oracle`: the rules for pruned trials, for any search algorithm."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, TypeVar, cast
 
 import keras_tuner
+from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.compat import tuner_hooks
-from memtune.compat.tuner_hooks import Trial, TrialStatus
 from memtune.core.budget import Budget
-from memtune.core.patching import patched
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.units import to_mib
 from memtune.reporting import wording
 from memtune.storage import records
-from memtune.tuning.oracles import objectives
-from memtune.tuning.oracles.objectives import MemoryObjective
-from memtune.tuning.oracles.storage import StoredOracle
+from memtune.tuning.oracles import objectives, recovery
+from memtune.tuning.oracles.bookkeeping import Bookkeeping
 
-# Between a worker and its chief only metrics are sent whole, so a record goes as a metric's name.
-_ENVELOPE = "memtune-record:"
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# A worker can send its chief no other text unchanged, so a record is sent as a metric's name.
+_RECORD_PREFIX = "memtune-record:"
 
 
 def send_record(oracle: keras_tuner.Oracle, trial_id: str, record: TrialResult) -> None:
     """Tells an oracle, in this process or the chief's, that a run has started or how it ended."""
-    oracle.update_trial(trial_id, {_ENVELOPE + json.dumps(records.to_json(record)): 0.0})
+    oracle.update_trial(trial_id, {_RECORD_PREFIX + json.dumps(records.to_json(record)): 0.0})
 
 
-class Oracle(StoredOracle):
+def _synchronized(method: _Method) -> _Method:
+    """Works as `keras_tuner.synchronized` does, but releases the lock after an exception too."""
+
+    def call(*args: Any, **kwargs: Any) -> tuple[Any, BaseException | None]:
+        try:
+            return method(*args, **kwargs), None
+        except BaseException as error:
+            return None, error
+
+    @functools.wraps(method)
+    def wrapper(oracle: keras_tuner.Oracle, *args: Any, **kwargs: Any) -> Any:
+        result, error = keras_tuner.synchronized(call)(oracle, *args, **kwargs)
+        if error is not None:
+            raise error
+        return result
+
+    return cast(_Method, wrapper)
+
+
+class Oracle(Bookkeeping):
     """A `keras_tuner.Oracle` for which a pruned trial is not a failed one.
 
     A pruned trial does not use up `max_trials`, is not retried, is never among the best, and
@@ -43,10 +62,11 @@ class Oracle(StoredOracle):
 
     def __init__(self, objective: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(objectives.with_directions(objective), *args, **kwargs)
-        self.learn_pruning()
+        self.set_up_pruning()
 
-    def learn_pruning(self) -> None:
+    def set_up_pruning(self) -> None:
         """Adds the state that this class needs to that of `keras_tuner.Oracle`."""
+        self.connect_hooks()
         self.memory_objectives = objectives.peaks_in(self.objective)
         self.objective: keras_tuner.Objective = objectives.ranking(self.objective)
         self.memory_records = {}
@@ -54,39 +74,26 @@ class Oracle(StoredOracle):
         self.memory_budget: Budget | None = None
         self.pruned_in_a_row = 0
         self._most_pruned_in_a_row: int | None = None
-        self._second_chances: list[str] = []
+        self._pruned_to_retry: list[str] = []
         self._keep_checkpoints: int | None = None
         self._without_weights: set[str] = set()
         self.is_brief = False
-        self.report_to(self._show_beginning, self._show_ending)
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
-        self.recover()
+        recovery.recover(self)
         self.pruned_in_a_row = 0
         self._most_pruned_in_a_row = most_pruned_in_a_row
         self._keep_checkpoints = keep_checkpoints
         self._without_weights = set()
-        self._second_chances = []
+        self._pruned_to_retry = []
         for trial_id, record in self.pruned_records().items():
             if self._might_fit_now(record):
-                self.give_second_chance(self.trials[trial_id])
+                self.retry_pruned(self.trials[trial_id])
 
-    def give_second_chance(self, trial: Trial) -> None:
+    def retry_pruned(self, trial: Trial) -> None:
         """Lets a candidate that was pruned under a smaller budget run again, if there is room."""
-        self._second_chances.append(trial.trial_id)
-
-    def pruned_records(self) -> dict[str, TrialResult]:
-        """Returns the records of the pruned trials, by trial id."""
-        return {
-            trial_id: self.memory_records.get(trial_id, TrialResult())
-            for trial_id, trial in self.trials.items()
-            if trial.status == TrialStatus.STOPPED
-        }
-
-    def uncounted_trials(self) -> set[str]:
-        """Returns the trials that do not use up `max_trials`: the pruned, and the lost."""
-        return self.lost_trials | self.pruned_records().keys()
+        self._pruned_to_retry.append(trial.trial_id)
 
     @property
     def has_given_up(self) -> bool:
@@ -99,87 +106,69 @@ class Oracle(StoredOracle):
         """Whether a search might still run a trial."""
         return bool(self.retry_queue) or self.remaining_trials() != 0
 
+    @_synchronized
     def create_trial(self, tuner_id: str) -> Trial:
         """See `keras_tuner.Oracle.create_trial`."""
-        with tuner_hooks.holding(self):
-            if tuner_id not in self.ongoing_trials and not self.retry_queue:
-                if self.has_given_up:
-                    self.tuner_ids.discard(tuner_id)
-                    return Trial(self.get_space(), status=TrialStatus.STOPPED)
-                if self._second_chances and self.remaining_trials() != 0:
-                    self.retry_queue.append(self._second_chances.pop(0))
-                    self.end_order.remove(self.retry_queue[-1])
-            max_trials = self.max_trials
-            if max_trials:
-                self.max_trials: int | None = _Allowance(max_trials, len(self.uncounted_trials()))
-            try:
-                return super().create_trial(tuner_id)
-            finally:
-                self.max_trials = max_trials
+        if tuner_id not in self.ongoing_trials and not self.retry_queue:
+            if self.has_given_up:
+                self.tuner_ids.discard(tuner_id)
+                return Trial(self.get_space(), status=TrialStatus.STOPPED)
+            if self._pruned_to_retry and self.remaining_trials() != 0:
+                self.retry_queue.append(self._pruned_to_retry.pop(0))
+                self.end_order.remove(self.retry_queue[-1])
+        return super().create_trial(tuner_id)
 
-    def remaining_trials(self) -> int | None:
-        """Returns how many more trials may be run, not counting those that get pruned."""
-        if not self.max_trials:
-            return None
-        return max(0, self.max_trials + len(self.uncounted_trials()) - len(self.trials))
-
+    @_synchronized
     def update_trial(self, trial_id: str, metrics: Mapping[str, Any], step: float = 0) -> Trial:
         """See `keras_tuner.Oracle.update_trial`."""
-        with tuner_hooks.holding(self):
-            trial = self.trials[trial_id]
-            metrics = dict(metrics or {})
-            if (first := next(iter(metrics), "")).startswith(_ENVELOPE):
-                self._take_record(trial, records.from_json(json.loads(first[len(_ENVELOPE) :])))
-                return trial
-            if not self.needs_objective():
-                metrics.pop(self.objective.name, None)  # A placeholder; the peak comes later.
-            for name in metrics:
-                self._register(trial, name)
-            if trial.status != TrialStatus.RUNNING:
-                return super().update_trial(trial_id, metrics, step)
-            # Its metrics are saved as it ends. If it never does, it starts over without them.
-            with patched(self, "save_trial", lambda trial: None):
-                return super().update_trial(trial_id, metrics, step)
+        trial = self.trials[trial_id]
+        metrics = dict(metrics or {})
+        if (first := next(iter(metrics), "")).startswith(_RECORD_PREFIX):
+            record = records.from_json(json.loads(first.removeprefix(_RECORD_PREFIX)))
+            self._take_record(trial, record)
+            return trial
+        if not self.needs_objective():
+            metrics.pop(self.objective.name, None)  # It is a placeholder. The peak comes later.
+        for name in metrics:
+            self._register(trial, name)
+        return super().update_trial(trial_id, metrics, step)
 
     def _register(self, trial: Trial, name: str) -> None:
         if not trial.metrics.exists(name):
             is_objective = name == self.objective.name
-            direction = self.objective.direction if is_objective else tuner_hooks.direction_of(name)
+            direction = self.objective.direction if is_objective else objectives.direction_of(name)
             trial.metrics.register(name, direction or "min")
 
     def _take_record(self, trial: Trial, record: TrialResult) -> None:
         if record.unfinished_runs:  # A run starts: nothing that an earlier one reported counts.
-            earlier = self.memory_records.get(trial.trial_id, TrialResult()).unfinished_runs
+            earlier = self.result_of(trial.trial_id).unfinished_runs
             record = dataclasses.replace(record, unfinished_runs=earlier + 1)
             trial.metrics, trial.score, trial.message = type(trial.metrics)(), None, None
             self.save_trial(trial)
         self.save_record(trial.trial_id, record)
 
+    @_synchronized
     def end_trial(self, trial: Any = None, *args: Any, **kwargs: Any) -> None:
         """See `keras_tuner.Oracle.end_trial`."""
-        with tuner_hooks.holding(self):
-            if not isinstance(trial, Trial):  # keras-tuner's older form: an id and a status.
-                trial = self.trials[kwargs.get("trial_id", trial)]
-                trial.status = kwargs.get("status", args[0] if args else TrialStatus.COMPLETED)
-            record = self.memory_records.get(trial.trial_id, TrialResult())
-            trial.message = trial.message or record.message
-            if record.is_pruned:
-                trial.status = TrialStatus.STOPPED
-                self.pruned_in_a_row += 1
-            elif trial.status == TrialStatus.COMPLETED:
-                self.pruned_in_a_row = 0
-            try:
-                # The tuner saves next, and until then the trial's own file says that it has ended.
-                with patched(self, "save", lambda: None):
-                    super().end_trial(trial)
-            except BaseException:
-                self.save()
-                raise
-            finally:
-                if self.trials[trial.trial_id].status != TrialStatus.INVALID:
-                    self.on_final(self.trials[trial.trial_id])
-            self._without_weights.discard(trial.trial_id)
-            self.drop_checkpoints()
+        if not isinstance(trial, Trial):  # keras-tuner's older form takes an id and a status.
+            trial = self.trials[kwargs.get("trial_id", trial)]
+            trial.status = kwargs.get("status", args[0] if args else TrialStatus.COMPLETED)
+        trial_id, record = trial.trial_id, self.result_of(trial.trial_id)
+        trial.message = trial.message or record.message
+        if record.is_pruned:
+            trial.status = TrialStatus.STOPPED
+            self.pruned_in_a_row += 1
+        elif trial.status == TrialStatus.COMPLETED:
+            self.pruned_in_a_row = 0
+        try:
+            super().end_trial(trial)
+        finally:
+            status = self.trials[trial_id].status  # The user's own code may have set it.
+            self.memory_records[trial_id] = records.reconcile(record, status)
+            if status != TrialStatus.INVALID:
+                self.on_final(self.trials[trial_id])
+        self._without_weights.discard(trial_id)
+        self.drop_checkpoints()
 
     def on_final(self, trial: Trial) -> None:
         """Is called once a trial has ended and will not be retried."""
@@ -201,12 +190,9 @@ class Oracle(StoredOracle):
         """Returns the trials that others may yet go on training from."""
         return set()
 
-    def needs_objective(self) -> bool:
-        return not isinstance(self.objective, MemoryObjective)
-
     def score_trial(self, trial: Trial) -> None:
         """Scores a completed trial, and adds its peaks to its metrics at its best step."""
-        record = self.memory_records.get(trial.trial_id, TrialResult())
+        record = self.result_of(trial.trial_id)
         if self.needs_objective():
             super().score_trial(trial)
         else:
@@ -221,14 +207,17 @@ class Oracle(StoredOracle):
                 trial.metrics.update(name, to_mib(size), step=trial.best_step or 0)
 
     def check_failures(self) -> None:
-        # In the order of starting: failures are quick, and end ahead of the trials between them.
+        """Raises if the trial that has just ended makes too many failures in a row."""
         last, most = self.trials[self.end_order[-1]], self.max_consecutive_failed_trials
-        started = (self.trials[trial_id] for trial_id in self.start_order)
-        unpruned = (trial for trial in started if trial.status != TrialStatus.STOPPED)
+        if not (most and _is_failure(last)):
+            return
+        # They are taken as they started, because failures end sooner than the trials between them.
+        pruned = self.pruned_records()
+        unpruned = (self.trials[key] for key in self.start_order if key not in pruned)
         runs = (list(run) for _, run in itertools.groupby(unpruned, _is_failure))
-        if _is_failure(last) and most and any(last in run and len(run) >= most for run in runs):
+        if any(last in run and len(run) >= most for run in runs):
             self.save_trial(last)
-            # In keras-tuner's words, which users' programs and searches of the web look for.
+            # These are keras-tuner's words, which users' programs and web searches look for.
             raise RuntimeError(
                 f"Number of consecutive failures exceeded the limit of {most}.\n"
                 + (last.message or "")
@@ -247,16 +236,14 @@ class Oracle(StoredOracle):
         return best[0].trial_id if best and best[0].status == TrialStatus.COMPLETED else None
 
     def _may_be_best(self, trial: Trial) -> bool:
-        record, budget = self.memory_records.get(trial.trial_id, TrialResult()), self.memory_budget
-        if trial.trial_id in self.lost_trials or has_infinite_score(trial):
+        record, budget = self.result_of(trial.trial_id), self.memory_budget
+        if record.is_pruned or trial.trial_id in self.lost_trials or has_infinite_score(trial):
             return False
         if trial.status != TrialStatus.COMPLETED or budget is None:
-            return bool(trial.status != TrialStatus.STOPPED)
-        if (
-            here := budget.for_device(record.device)
-        ) is None:  # Its figures say nothing of this one.
-            return self.needs_objective()
-        return here.allows(record)
+            return True
+        here = budget.for_device(record.device)
+        # A peak on another device says nothing of this one, so it can only be ranked by its score.
+        return self.needs_objective() if here is None else here.allows(record)
 
     def _might_fit_now(self, record: TrialResult) -> bool:
         if self.memory_budget is None or record.device is None:
@@ -269,18 +256,20 @@ class Oracle(StoredOracle):
         has_grown = was is not None and (now is None or now > was)
         return has_grown and budget.allows(record)
 
-    def _show_beginning(self, trial: Trial, stock_report: Callable[[], None]) -> None:
+    def show_beginning(self, trial: Trial, print_report: Callable[[], None]) -> None:
+        """Prints keras-tuner's report of a trial that starts, or one line if several run."""
         if self.is_brief:
             print(
                 f"Trial id {trial.trial_id} begins: {wording.values(trial.hyperparameters.values)}"
             )
         else:
-            stock_report()
+            print_report()
 
-    def _show_ending(self, trial: Trial, stock_report: Callable[[], None]) -> None:
-        record = self.memory_records.get(trial.trial_id, TrialResult())
+    def show_ending(self, trial: Trial, print_report: Callable[[], None]) -> None:
+        """Prints how a trial ended, after keras-tuner's report of it where that is of use."""
+        record = self.result_of(trial.trial_id)
         if not record.is_pruned and not self.is_brief:
-            stock_report()
+            print_report()
         print(describe(trial, record))
 
 
@@ -302,17 +291,3 @@ def describe(trial: Trial, record: TrialResult) -> str:
     record = record.ended_by(record.reason or Reason.ERROR, record.message)
     score = trial.score if records.fault_of_score(trial.score) else None
     return wording.trial_line(trial.trial_id, status, score, record)
-
-
-class _Allowance(int):
-    """`max_trials` plus the uncounted trials. keras-tuner pads ids to the length of its text."""
-
-    _text: str
-
-    def __new__(cls, max_trials: int, uncounted: int) -> Self:
-        allowance = super().__new__(cls, max_trials + uncounted)
-        allowance._text = str(max_trials)
-        return allowance
-
-    def __str__(self) -> str:
-        return self._text

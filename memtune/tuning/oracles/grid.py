@@ -1,6 +1,6 @@
 """Grid search's next combination, worked out from the trials so far.
 
-keras-tuner keeps its place in a list that it does not save. Its walk also goes wrong if one name
+keras-tuner keeps its place in a list that it does not save. It also goes wrong if one name
 has another range under another condition, or if a worker is the first to declare a condition's
 parent. With one worker, the order here is keras-tuner's.
 """
@@ -12,8 +12,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras_tuner
+from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.compat.tuner_hooks import ExactValueHooks, Trial, TrialStatus
+from memtune.compat.oracle_hooks import ExactValues
 
 Values = Mapping[str, Any]
 
@@ -54,8 +55,8 @@ def _key(value: Any) -> Any:
     return value if isinstance(value, str | int | float) and value == value else repr(value)
 
 
-class GridWalk(keras_tuner.oracles.GridSearchOracle, ExactValueHooks):
-    """Takes the place of keras-tuner's walk, beneath the overrides of a user's subclass."""
+class GridOrder(keras_tuner.oracles.GridSearchOracle, ExactValues):
+    """Takes the place of keras-tuner's `populate_space`, also for a subclass's `super()`."""
 
     lost_trials: set[str]
 

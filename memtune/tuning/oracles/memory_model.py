@@ -1,8 +1,8 @@
-"""Where the budget runs through a search space, as far as the trials so far tell.
+"""A model of which values fit the budget, learned from the trials so far.
 
-A sampler that is drawn to the best model is drawn to the edge of the budget and past it, and a
-pruned trial has no score to teach it otherwise. So its proposals are first held against a model of
-memory. That is sampling, not pruning: a proposal that is dropped leaves no trace.
+The best model is often the largest, so a sampler tends to propose values that are over the budget,
+and a pruned trial has no score from which it could learn better. Each proposal is therefore checked
+against this model first. A proposal that it rejects never becomes a trial.
 """
 
 import itertools
@@ -22,11 +22,11 @@ from memtune.tuning.oracles.base import Oracle
 Values = dict[str, Any]
 Array = NDArray[np.float64]
 
-# A proposal is hopeless from this chance of being over budget. That lets the edge itself be tried.
-# A sampler that would stay there and miss every other time is held back by half for each late miss.
-_HOPELESS, _LATE_TRIALS = 0.5, 4
+# A proposal is rejected from this chance of being over budget, so that the boundary itself is still
+# tried. The threshold is halved for each of the latest trials that was over budget.
+_THRESHOLD, _LATEST_TRIALS = 0.5, 4
 _MOST_DRAWS = 8
-_RETREATS = np.geomspace(0.01, 1.5, 24)
+_STEP_LENGTHS = np.geomspace(0.01, 1.5, 24)
 _RANDOM_DRAWS = 64
 _MOST_TRIALS = 300
 # Standard deviations of the logarithm of a need: as measured, as predicted, and if only bounded.
@@ -61,8 +61,8 @@ class MemoryModel:
         from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
         self._space = space
-        self._late_misses = sum(load >= 1 for _, _, load in trials[-_LATE_TRIALS:])
-        self.hopeless: float = _HOPELESS / 2**self._late_misses
+        self._latest_misses = sum(load >= 1 for _, _, load in trials[-_LATEST_TRIALS:])
+        self.threshold: float = _THRESHOLD / 2**self._latest_misses
         points = self._points(values for values, _, _ in trials)
         loads = np.log([load for _, _, load in trials])
         noise = np.array([_noise(record, load) for _, record, load in trials])
@@ -85,40 +85,42 @@ class MemoryModel:
         trials = []
         budget = oracle.memory_budget
         for trial_id in oracle.end_order[-_MOST_TRIALS:]:
-            record = oracle.memory_records.get(trial_id, TrialResult())
+            record = oracle.result_of(trial_id)
             is_comparable = budget is None or budget.for_device(record.device)
             if is_comparable and (record.reason is None or record.is_pruned):
                 trials.append((oracle.trials[trial_id].hyperparameters.values, record))
-        loads = [load_of(record, budget) or _load_at_large(record, trials) for _, record in trials]
+        loads = [
+            load_of(record, budget) or _load_without_budget(record, trials) for _, record in trials
+        ]
         known = [(*trial, load) for trial, load in zip(trials, loads, strict=True) if load]
         if not any(load >= 1 for _, _, load in known):
             return None
         return cls(oracle.hyperparameters.space, known)
 
     def may_fit(self, proposals: Sequence[Values]) -> NDArray[np.bool_]:
-        """Tells which proposals are worth a process."""
-        return self.chances(proposals) < self.hopeless
+        """Tells which proposals are likely enough to fit to be worth a trial."""
+        return self.chances(proposals) < self.threshold
 
     def chances(self, proposals: Sequence[Values]) -> Array:
         """Returns each proposal's chance of being over budget."""
         points = self._points(proposals)
         means, deviations = self._process.predict(points, return_std=True)
         chances: Array = self._chance_above(-means / np.hypot(deviations, _MEASURED))
-        if self._late_misses > _LATE_TRIALS // 2:
+        if self._latest_misses > _LATEST_TRIALS // 2:
             # Memory may jump here, which no smooth model follows. Keeping nearer to a trial that
-            # fitted than to any that did not finds such a cliff by halving.
+            # fitted than to any that did not finds the jump by bisection.
             distances = np.linalg.norm(points[:, None] - self._tried, axis=2)
-            chances = np.maximum(chances, _HOPELESS * self._missed[distances.argmin(axis=1)])
+            chances = np.maximum(chances, _THRESHOLD * self._missed[distances.argmin(axis=1)])
         return chances
 
-    def retreat(self, values: Values) -> list[Values]:
-        """Returns the nearest points that may fit, on the way down which memory falls fastest."""
+    def nearest_that_fit(self, values: Values) -> list[Values]:
+        """Returns the nearest points that may fit, in the direction of fastest falling memory."""
         start = np.array([place_of(hp, values) for hp in self._space])
         nudges = 0.25 * np.eye(len(start))
         around = [values_at(self._space, start + nudge) for nudge in (*nudges, *-nudges)]
         up, down = self._process.predict(self._points(around)).reshape(2, -1)
         slope = (up - down) / (np.linalg.norm(up - down) or 1)
-        way = [values_at(self._space, start - far * slope) for far in _RETREATS]
+        way = [values_at(self._space, start - far * slope) for far in _STEP_LENGTHS]
         return list(itertools.compress(way, self.may_fit(way)))[:3]
 
     def _points(self, proposals: Iterable[Mapping[str, Any]]) -> Array:
@@ -127,34 +129,36 @@ class MemoryModel:
 
 
 def choose(
-    model: MemoryModel | None, draws: Iterable[Values], oracle: Oracle, may_stray: bool = True
+    model: MemoryModel | None, draws: Iterable[Values], oracle: Oracle, anywhere: bool = True
 ) -> Values | None:
-    """Returns untried values that are worth a process; `None` if the space has no untried ones.
+    """Returns untried values that are worth a trial; `None` if the space has no untried ones.
 
-    They are the first of a few draws that may fit, or else one of those moved back to the edge, or
+    They are the first of a few draws that may fit, or else one of those made just small enough, or
     else the likeliest to fit of some random ones.
 
     Args:
-        may_stray: If not, they are one of the draws, or `None` if all of those have been tried.
+        anywhere: If not, they are one of the draws, or `None` if all of those have been tried.
     """
     dropped = []
     for values in itertools.islice(draws, _MOST_DRAWS):
         if oracle.is_untried(values) and (model is None or model.may_fit([values])[0]):
             return values
         dropped.append(values)
-    if not may_stray:
+    if not anywhere:
         return next(filter(oracle.is_untried, dropped), None)
     if model is None:
         return oracle.random_values()
-    retreats = (one for values in dropped for one in model.retreat(values))
-    if nearest := next(filter(oracle.is_untried, retreats), None):
+    smaller = (one for values in dropped for one in model.nearest_that_fit(values))
+    if nearest := next(filter(oracle.is_untried, smaller), None):
         return nearest
     others: list[Values] = list(itertools.islice(iter(oracle.random_values, None), _RANDOM_DRAWS))
-    return others[np.maximum(model.chances(others), model.hopeless).argmin()] if others else None
+    return others[np.maximum(model.chances(others), model.threshold).argmin()] if others else None
 
 
-def _load_at_large(record: TrialResult, trials: Sequence[tuple[Any, TrialResult]]) -> float | None:
-    """With no budget, the least at which the GPU or the machine ran out stands for one."""
+def _load_without_budget(
+    record: TrialResult, trials: Sequence[tuple[Any, TrialResult]]
+) -> float | None:
+    """Takes the least need at which the GPU or the machine ran out as the budget."""
     ends = [one.need_bytes for _, one in trials if one.is_pruned and one.need_bytes]
     need = record.need_bytes if record.is_pruned else record.model_peak_bytes
     return need / min(ends) if need and ends else None

@@ -1,11 +1,13 @@
-"""Peaks as objectives."""
+"""Objectives: their directions, and peaks of memory among them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import keras_tuner
+from keras_tuner.engine.metrics_tracking import infer_metric_direction
 
-from memtune.compat import tuner_hooks
 from memtune.core.result import TrialResult
 from memtune.core.units import to_mib
 from memtune.errors import ArgumentError
@@ -15,6 +17,14 @@ _PEAKS = {
     "peak_ram_mb": "peak_ram_mb",
     "max_gpu_mb": "peak_gpu_mb",
     "max_ram_mb": "peak_ram_mb",
+}
+_SHORT_LOSS_NAMES = ("bce", "mae", "mape", "mse", "msle", "BCE", "MAE", "MAPE", "MSE", "MSLE")
+_WORD_START = re.compile("(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
+_METRIC_CLASSES = {
+    spelling: kind
+    for name, kind in vars(keras.metrics).items()
+    if isinstance(kind, type)
+    for spelling in (name, _WORD_START.sub("_", name).lower())
 }
 
 
@@ -53,8 +63,21 @@ def peaks_in(objective: keras_tuner.Objective) -> list[str]:
 
 
 def _parts(objective: keras_tuner.Objective) -> list[keras_tuner.Objective]:
-    is_several = isinstance(objective, tuner_hooks.MultiObjective)
-    return list(objective.objectives) if is_several else [objective]
+    return list(getattr(objective, "objectives", [objective]))
+
+
+def direction_of(metric: str) -> str | None:
+    """Infers "min" or "max" as keras-tuner does, but without starting the backend.
+
+    Given a metric's name, keras-tuner creates the metric and its variables. Given its class, it
+    comes to the same answer without them.
+    """
+    name = metric.removeprefix("val_").removeprefix("weighted_")
+    if name in _SHORT_LOSS_NAMES:
+        return "min"
+    known = keras.saving.get_custom_objects().get(name) or _METRIC_CLASSES.get(name)
+    direction: str | None = infer_metric_direction(known or metric)
+    return direction
 
 
 def with_directions(objective: Any) -> Any:
@@ -63,14 +86,14 @@ def with_directions(objective: Any) -> Any:
         return [with_directions(one) for one in objective]
     if not isinstance(objective, str):
         return objective
-    direction = "min" if objective in _PEAKS else tuner_hooks.direction_of(objective)
+    direction = "min" if objective in _PEAKS else direction_of(objective)
     return keras_tuner.Objective(objective, direction) if direction else objective
 
 
 def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
     """Returns what epochs and trials are ranked by: the objectives that are not memory, if any.
 
-    keras-tuner would add them all up, and megabytes would swamp an accuracy.
+    keras-tuner would add them all up, and megabytes would outweigh an accuracy.
 
     Raises:
         ArgumentError: If a peak is to be maximised.
@@ -88,4 +111,5 @@ def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
         return objective
     if not others:
         return MemoryObjective(peaks_in(objective))
-    return others[0] if len(others) == 1 else tuner_hooks.MultiObjective(others)
+    # keras-tuner's class for several objectives is private, but an oracle makes one of a list.
+    return others[0] if len(others) == 1 else keras_tuner.Oracle(others, seed=1).objective

@@ -1,0 +1,209 @@
+"""The private names of keras-tuner's oracles that memtune uses, each under a public name."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import keras_tuner
+from keras_tuner.engine.trial import Trial
+
+from memtune.compat.features import Feature
+from memtune.core.patching import patched
+
+try:
+    from keras_tuner.src.engine.oracle import Display
+except ImportError:  # `DISPLAY` reports it.
+    Display = object
+
+Bracket = dict[str, Any]
+"""One of Hyperband's brackets. It has "rounds" of entries, each with an "id" and a "past_id"."""
+
+# Only an instance has the attributes that its constructor sets, so these are what is probed.
+ORACLE = keras_tuner.Oracle(seed=1)
+HYPERBAND_ORACLE = keras_tuner.oracles.HyperbandOracle(seed=1)
+
+BOOKKEEPING = Feature(
+    "keep track of an oracle's trials",
+    (
+        "keras_tuner:Oracle._set_project_dir",
+        "keras_tuner:Oracle._save_trial",
+        "keras_tuner:Oracle._check_consecutive_failures",
+        "keras_tuner:Oracle._record_values",
+        "keras_tuner:Oracle._random_values",
+        "keras_tuner:Oracle._duplicate",
+        f"{__name__}:ORACLE._retry_queue",
+        f"{__name__}:ORACLE._tried_so_far",
+        f"{__name__}:ORACLE._id_to_hash",
+    ),
+)
+BRACKETS = Feature(
+    "replace pruned trials in Hyperband's brackets",
+    (
+        "keras_tuner.oracles:HyperbandOracle._get_size",
+        "keras_tuner.oracles:HyperbandOracle._remove_completed_brackets",
+        f"{__name__}:HYPERBAND_ORACLE._brackets",
+    ),
+)
+DISPLAY = Feature(
+    "print each trial's id and peak during a search",
+    (
+        "keras_tuner.src.engine.oracle:Display.on_trial_begin",
+        "keras_tuner.src.engine.oracle:Display.on_trial_end",
+        "keras_tuner.src.engine.oracle:Display.show_hyperparameter_table",
+        f"{__name__}:ORACLE._display.search_start",
+        f"{__name__}:ORACLE._display.trial_start",
+        f"{__name__}:ORACLE._display.trial_number",
+    ),
+    "keras-tuner prints its own reports, which count trials from one. The peaks are in "
+    "memory_summary().",
+)
+
+
+class OracleHooks(keras_tuner.Oracle):
+    """Turns keras-tuner's private methods into calls of the public ones that a subclass defines."""
+
+    project_path: Path
+    save_if_ended: Callable[[Trial], None]
+    check_failures: Callable[[], None]
+    show_beginning: Callable[[Trial, Callable[[], None]], None]
+    show_ending: Callable[[Trial, Callable[[], None]], None]
+
+    def connect_hooks(self) -> None:
+        """Probes the hooks, and takes over the reports of trials.
+
+        Raises:
+            MemtuneError: If keras-tuner lacks one that this oracle cannot do without.
+        """
+        BOOKKEEPING.is_available()
+        if isinstance(self, keras_tuner.oracles.HyperbandOracle):
+            BRACKETS.is_available()
+        if DISPLAY.is_available():
+            display = _Display(self, self.verbose)
+            display.set_state(self._display.get_state())
+            self._display: Any = display
+
+    @property
+    def retry_queue(self) -> list[str]:
+        """The trials to run next, the last one first."""
+        queue: list[str] = self._retry_queue
+        return queue
+
+    def mark_tried(self, trial: Trial) -> None:
+        """Keeps a trial's values from being drawn again."""
+        self._record_values(trial)
+
+    def mark_untried(self, trial: Trial) -> None:
+        """Lets a trial's values be drawn again."""
+        self._tried_so_far.discard(self._id_to_hash.pop(trial.trial_id, None))
+
+    def random_values(self) -> dict[str, Any] | None:
+        """Draws values that have not been tried; `None` if there seem to be none left."""
+        values: dict[str, Any] | None = self._random_values()
+        return values
+
+    def is_untried(self, values: Mapping[str, Any]) -> bool:
+        """Tells whether no trial has had these values."""
+        return not self._duplicate(values)
+
+    def _set_project_dir(self, directory: str, project_name: str) -> None:
+        super()._set_project_dir(directory, project_name)
+        self.project_path = Path(directory, project_name)
+
+    def _save_trial(self, trial: Trial) -> None:
+        self.save_if_ended(trial)
+
+    def _check_consecutive_failures(self) -> None:
+        self.check_failures()
+
+
+class _Display(Display):
+    """Calls a trial by its id, as the table does, and lets the oracle choose what is printed."""
+
+    def on_trial_begin(self, trial: Trial) -> None:
+        def report() -> None:
+            print(f"\nSearch: Running Trial #{trial.trial_id}\n")
+            self.show_hyperparameter_table(trial)
+            print()
+
+        if self.verbose >= 1:
+            self.trial_number[trial.trial_id] = trial.trial_id
+            self.trial_start[trial.trial_id] = now = datetime.now()
+            self.search_start: datetime | None = self.search_start or now
+            self.oracle.show_beginning(trial, report)
+
+    def on_trial_end(self, trial: Trial) -> None:
+        report = super().on_trial_end
+        if self.verbose >= 1:
+            self.oracle.show_ending(trial, lambda: report(trial))
+
+
+class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
+    """Gives a subclass access to Hyperband's brackets."""
+
+    may_close: Callable[[Bracket], bool]
+
+    @property
+    def brackets(self) -> list[Bracket]:
+        """The brackets that are open."""
+        brackets: list[Bracket] = self._brackets
+        return brackets
+
+    def planned_size(self, bracket: Bracket, round_number: int) -> int:
+        """Returns how many trials a round is meant to have."""
+        size: int = self._get_size(bracket["bracket_num"], round_number)
+        return size
+
+    def shrinking_brackets(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block, no round takes more trials than its bracket's first round now has."""
+        planned = self._get_size
+        sizes = {one["bracket_num"]: len(one["rounds"][0]) for one in self.brackets}
+
+        def shrunk(bracket_num: int, round_num: int) -> int:
+            size: int = planned(bracket_num, round_num)
+            return min(size, sizes.get(bracket_num, size))
+
+        return patched(self, "_get_size", shrunk)
+
+    def _remove_completed_brackets(self) -> None:
+        before = self.brackets
+        super()._remove_completed_brackets()
+        self._brackets = [one for one in before if one in self.brackets or not self.may_close(one)]
+
+
+class ExactValues(keras_tuner.Oracle):
+    """Fixes two faults of keras-tuner's, for an algorithm that need not propose what it would."""
+
+    def _duplicate(self, values: Mapping[str, Any]) -> bool:
+        # A running trial takes the default of whatever has been declared since it started.
+        defaults = {hp.name: hp.default for hp in self.hyperparameters.space if hp.name in values}
+        running = (trial.hyperparameters.values for trial in self.ongoing_trials.values())
+        return super()._duplicate(values) or any(defaults | one == values for one in running)
+
+    def _record_values(self, trial: Trial) -> None:
+        # If a name is declared under several conditions, keras-tuner drops its value because some
+        # of them are inactive, and then draws another at random.
+        hp = trial.hyperparameters
+        complete = hp.ensure_active_values
+
+        def complete_and_keep() -> None:
+            chosen = dict(hp.values)
+            complete()
+            hp.values.update({name: one for name, one in chosen.items() if hp.is_active(name)})
+
+        with patched(hp, "ensure_active_values", complete_and_keep):
+            super()._record_values(trial)
+
+
+def hiding_trials(
+    oracle: keras_tuner.Oracle, trial_ids: Collection[str]
+) -> contextlib.AbstractContextManager[None]:
+    """Within the block, an oracle's algorithm does not see some of its trials."""
+    others = {key: trial for key, trial in oracle.trials.items() if key not in trial_ids}
+    return patched(oracle, "trials", others)
+
+
+def change_class(oracle: keras_tuner.Oracle, subclass: type) -> None:
+    """Makes an oracle that the user created an instance of a subclass of its class."""
+    oracle.__class__ = subclass

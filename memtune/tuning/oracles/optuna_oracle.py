@@ -1,0 +1,299 @@
+"""An oracle that takes its proposals from an Optuna sampler.
+
+The project directory holds the trials, as for every tuner. When the study is opened, it is told of
+any trial there that it lacks.
+"""
+
+import contextlib
+import copy
+import itertools
+import logging
+import math
+import uuid
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras_tuner
+import optuna
+from keras_tuner.engine.trial import Trial, TrialStatus
+from optuna.samplers import BaseSampler
+from optuna.storages import BaseStorage
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from memtune.compat.oracle_hooks import ExactValues
+from memtune.core.patching import patched
+from memtune.errors import ProjectError
+from memtune.tuning.oracles import memory_model, objectives, optuna_space
+from memtune.tuning.oracles.base import Oracle
+from memtune.tuning.oracles.memory_model import MemoryModel, Values
+from memtune.tuning.oracles.optuna_space import Dimension
+
+_TRIAL_ID = "memtune_trial_id"
+_SETTINGS = "memtune_terms"
+_CONSTRAINT = "memory"
+_LEAST_EXCESS = 0.01
+# These draw from the whole space. Any other may keep to a grid, or hold some values fixed.
+_UNRESTRICTED = ("CmaEs", "GP", "NSGAII", "NSGAIII", "QMC", "Random", "TPE")
+_FINISHED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
+
+
+class OptunaOracle(Oracle, ExactValues):
+    """Asks a study for each trial, and tells it the score, with memory as a constraint."""
+
+    def __init__(
+        self, *, sampler: BaseSampler | None, storage: str | BaseStorage | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**{"max_trials": 10, **kwargs})
+        self._sampler, self._storage = sampler, storage
+        self._study: optuna.Study | None = None
+        self._project_id = uuid.uuid4().hex
+        self._asked: dict[str, optuna.Trial] = {}
+        self._is_exhausted = False
+
+    @property
+    def study(self) -> optuna.Study:
+        """The study, with every finished trial of the project in it."""
+        if self._study is None:
+            self._study = self._open_study()
+            self._catch_up()
+        return self._study
+
+    def _catch_up(self) -> None:
+        told = self.study.get_trials(deepcopy=False, states=_FINISHED)
+        known = {(one.user_attrs.get(_TRIAL_ID), one.state) for one in told}
+        for trial in map(self.trials.__getitem__, self.end_order):
+            if (trial.trial_id, self._result(trial)[0]) not in known:
+                self._tell(trial)
+
+    def _open_study(self) -> optuna.Study:
+        # A resumed search must not begin with the same random draws again.
+        seed = (self.seed + len(self.trials)) % 2**32
+        sampler = self._sampler or optuna.samplers.TPESampler(seed=seed)
+        names = [self.objective.name] * self.needs_objective() + self.memory_objectives
+        is_maximum = [
+            name == self.objective.name and self.objective.direction == "max" for name in names
+        ]
+        directions = [
+            StudyDirection.MAXIMIZE if one else StudyDirection.MINIMIZE for one in is_maximum
+        ]
+        # What a study has been told cannot be revised, so other settings need another study.
+        budget = self.memory_budget
+        budgets = budget and [budget.device, budget.gpu_bytes, budget.ram_bytes]
+        settings = [self._project_id, names, is_maximum, budgets]
+        try:
+            with _quietly():
+                study = optuna.create_study(
+                    storage=self._storage,
+                    sampler=sampler,
+                    study_name=self._choose_name(settings),
+                    directions=directions,
+                    load_if_exists=True,
+                )
+                study.set_metric_names(names)
+                study.set_user_attr(_SETTINGS, settings)
+        except Exception as error:
+            raise ProjectError(
+                f"Optuna cannot open its storage: {error}. Correct storage=, or leave it out: the "
+                "trials themselves are in the project's directory."
+            ) from error
+        return study
+
+    def _choose_name(self, settings: list[Any]) -> str:
+        """Returns the name of this project's own study, or one that no other has."""
+        studies = optuna.get_all_study_summaries(self._storage, False) if self._storage else []
+        for study in studies:
+            if study.user_attrs.get(_SETTINGS) == settings and not self._is_outdated(
+                study.study_name
+            ):
+                return study.study_name
+        taken = {study.study_name for study in studies}
+        first = self.project_path.name
+        names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
+        return next(name for name in names if name not in taken)
+
+    def _is_outdated(self, name: str) -> bool:
+        """Tells whether a stored study has a result that the project has lost or has failed."""
+        assert self._storage is not None
+        study = optuna.load_study(study_name=name, storage=self._storage)
+        kept = self.trials.keys() - self.lost_trials
+        return any(
+            one.user_attrs[_TRIAL_ID] not in kept or any(map(math.isinf, one.values))
+            for one in _completed_here(study)
+        )
+
+    def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
+        super().begin_search(most_pruned_in_a_row, keep_checkpoints)
+        self._asked.clear()
+        self._catch_up()
+        for left in self.study.get_trials(states=(TrialState.RUNNING,)):
+            if _TRIAL_ID in left.user_attrs:  # Its search is over. It runs again as a new one.
+                self._end(left.number, None, TrialState.FAIL)
+
+    def populate_space(self, trial_id: str) -> dict[str, Any]:
+        # A grid that resumes proposes what it has had already, at most once each.
+        for _ in range(len(self.trials) + 1):
+            spare = self.random_values()
+            is_queued = bool(self.study.get_trials(deepcopy=False, states=(TrialState.WAITING,)))
+            if not is_queued and (spare is None or self._is_exhausted):
+                break
+            asked = self.study.ask()
+            asked.set_user_attr(_TRIAL_ID, trial_id)
+            draws = self._draws(self.study.get_trials(deepcopy=False)[asked.number])
+            anywhere = type(self.study.sampler).__name__.removesuffix("Sampler") in _UNRESTRICTED
+            # One that the user has queued runs as it is.
+            values = (
+                next(draws)
+                if is_queued
+                else memory_model.choose(MemoryModel.learn(self), draws, self, anywhere)
+            )
+            values = spare if values is None and anywhere else values
+            self._record_params(asked, next(draws) if values is None else values)
+            if values is not None:
+                self._asked[trial_id] = asked
+                return {"status": TrialStatus.RUNNING, "values": values}
+            self._end(asked, None, TrialState.FAIL)
+        return {"status": TrialStatus.STOPPED, "values": None}
+
+    def _draws(self, asked: FrozenTrial) -> Iterator[Values]:
+        """Yields the sampler's proposals for one trial, without telling the study of them."""
+        study, sampler = self.study, self.study.sampler
+        dimensions = optuna_space.dimensions_of(self.hyperparameters.space)
+        while True:
+            trial = copy.deepcopy(asked)
+            joint = sampler.infer_relative_search_space(study, trial)
+            drawn = sampler.sample_relative(study, trial, joint)
+            fixed = trial.system_attrs.get("fixed_params", {})
+            hp = keras_tuner.HyperParameters()
+            for one in dimensions:
+                if not hp.is_active(one.hp):
+                    continue
+                if one.hp.name in fixed:
+                    hp.values[one.hp.name] = fixed[one.hp.name]
+                    continue
+                if one.name in fixed:
+                    param = fixed[one.name]
+                elif one.distribution.single():
+                    param = one.param_of(one.hp.default)
+                elif one.name in drawn and joint.get(one.name) == one.distribution:
+                    param = drawn[one.name]
+                else:
+                    param = sampler.sample_independent(study, trial, one.name, one.distribution)
+                trial.params[one.name], trial.distributions[one.name] = param, one.distribution
+                hp.values[one.hp.name] = one.value_of(param)
+            names = {name for one in dimensions for name in (one.name, one.hp.name)}
+            undeclared = {name: value for name, value in fixed.items() if name not in names}
+            yield hp.values | undeclared
+
+    def _params(self, values: Values) -> list[tuple[Dimension, Any]]:
+        return optuna_space.params_of(
+            optuna_space.dimensions_of(self.hyperparameters.space), values
+        )
+
+    def _record_params(self, asked: optuna.Trial, values: Values) -> None:
+        params = [
+            (one, param) for one, param in self._params(values) if one.name not in asked.params
+        ]
+        with patched(
+            self.study, "sampler", _FixedSampler({one.name: param for one, param in params})
+        ):
+            for one, _ in params:
+                one.suggest(asked)
+
+    def on_final(self, trial: Trial) -> None:
+        if self._study is not None:
+            self._tell(trial)
+
+    def _result(self, trial: Trial) -> tuple[TrialState, list[float] | None]:
+        record = self.result_of(trial.trial_id)
+        if trial.status != TrialStatus.COMPLETED:
+            return TrialState.PRUNED if record.is_pruned else TrialState.FAIL, None
+        peaks = [objectives.peak_mb(name, record) for name in self.memory_objectives]
+        figures = [trial.score] * self.needs_objective() + peaks
+        return (TrialState.FAIL, None) if None in figures else (TrialState.COMPLETE, figures)
+
+    def _tell(self, trial: Trial) -> None:
+        state, figures = self._result(trial)
+        record = self.result_of(trial.trial_id)
+        excess = (memory_model.load_of(record, self.memory_budget) or 0) - 1
+        excess = max(excess, _LEAST_EXCESS) if state is TrialState.PRUNED else excess
+        constraints = {_CONSTRAINT: excess} if self._is_constrained() else {}
+        if asked := self._asked.pop(trial.trial_id, None):
+            self._record_params(asked, trial.hyperparameters.values)  # Those declared meanwhile.
+            for name, value in constraints.items():
+                asked.set_constraint(name, value)
+            self._end(asked, figures, state)
+            return
+        params = self._params(trial.hyperparameters.values)
+        finished = optuna.trial.create_trial(
+            state=state,
+            values=figures,
+            params={one.name: param for one, param in params},
+            distributions={one.name: one.distribution for one, _ in params},
+            user_attrs={_TRIAL_ID: trial.trial_id},
+            constraints=constraints,
+        )
+        self.study.add_trial(finished)
+
+    def _is_constrained(self) -> bool:
+        """Tells whether the study has a budget. `GPSampler` needs one answer for all its trials."""
+        if earlier := _completed_here(self.study):
+            return _CONSTRAINT in earlier[0].constraints
+        if budget := self.memory_budget:
+            return bool(budget.gpu_bytes or budget.ram_bytes)
+        return any(one.budget_bytes for one in self.memory_records.values())
+
+    def _end(
+        self, trial: optuna.Trial | int, figures: list[float] | None, state: TrialState
+    ) -> None:
+        # A sampler that has been through its grid calls `stop`, which works only in `optimize`.
+        with (
+            patched(self.study, "stop", lambda: setattr(self, "_is_exhausted", True)),
+            warnings.catch_warnings(),
+        ):
+            # `CmaEsSampler` ignores constraints, but its proposals are kept to the budget here.
+            warnings.filterwarnings("ignore", "Constraints have been set, but")
+            try:
+                self.study.tell(trial, figures, state)
+            except KeyError as error:
+                # Optuna 5.0's `GridSampler` looks for a queued trial's place on its grid, if one
+                # place is left. The study has taken the result all the same.
+                if error.args != ("grid_id",):
+                    raise
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "project_id": self._project_id}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._project_id = state.get("project_id", self._project_id)
+
+
+def _completed_here(study: optuna.Study) -> list[FrozenTrial]:
+    """Returns a study's completed trials, without those that the user has added."""
+    completed = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+    return [one for one in completed if _TRIAL_ID in one.user_attrs]
+
+
+class _FixedSampler(optuna.samplers.RandomSampler):
+    """Returns parameters that are already chosen. A trial can get them only from a sampler."""
+
+    def __init__(self, params: dict[str, Any]) -> None:
+        self._params = params
+
+    def sample_independent(self, study: Any, trial: Any, param_name: str, _: Any) -> Any:
+        return self._params[param_name]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(
+            action="ignore", category=optuna.exceptions.ExperimentalWarning
+        ):
+            yield
+    finally:
+        optuna.logging.set_verbosity(level)
