@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import importlib
 import os
 import platform
 import sys
@@ -11,7 +12,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from memtune.backends.dataflow import Step
-from memtune.compat.prediction import PREDICTION
+from memtune.compat.features import Feature
 from memtune.core import importing, notes
 from memtune.core.budget import Budget
 from memtune.core.importing import Around
@@ -74,6 +75,8 @@ class Backend(abc.ABC):
         rounds_peaks_up: Whether its allocator counts the unused end of a block as in use.
         can_reserve: Whether it can take its whole cap at the start.
         array_copies: How many copies of a whole input array `fit` is likely to make.
+        features: Those that every trial on it uses, if the installed libraries allow.
+        late_limits: The feature behind `around_start`.
     """
 
     name: str
@@ -84,40 +87,76 @@ class Backend(abc.ABC):
     can_reserve = True
     can_reset_peaks = True
     array_copies = 0
+    features: tuple[Feature, ...]
+    late_limits: Feature
 
-    # Safe anywhere: these never start the backend.
+    # These methods never start the backend, so the caller's process may use them.
 
-    @abc.abstractmethod
     def warm_up(self) -> None:
-        """Does, in a process of memtune's own, the work that every trial would repeat."""
+        """Does the work that every trial would repeat. Only memtune's own processes call it."""
+        from memtune.compat import keras_state
+
+        for feature in (*self.features, keras_state.SESSION):
+            feature.probe_quietly()
+        if self._prediction().probe_quietly():
+            self.tracer(lambda: None, need_values=True)
 
     def can_predict(self) -> bool:
-        """Tells whether `tracer` works with the installed libraries, and warns once if not."""
-        return PREDICTION.is_available()
+        """Tells whether `tracer` works with the installed libraries.
+
+        If not, it warns once. It stays silent in a trial's process, so ask in the caller too.
+        """
+        return self._prediction().is_available()
+
+    def why_no_prediction(self) -> str:
+        """Says what `can_predict` has found missing, as a clause."""
+        return self._prediction().describe_missing()
+
+    def _prediction(self) -> Feature:
+        feature: Feature = importlib.import_module(f"memtune.compat.{self.name}.tracing").PREDICTION
+        return feature
+
+    def _check_features(self) -> None:
+        """Warns of the features that are off, or refuses, before the first trial."""
+        for feature in self.features:
+            feature.is_available()
 
     @abc.abstractmethod
     def has_started(self) -> bool:
         """Tells whether it is too late for `limit`."""
 
     def has_touched_driver(self) -> bool:
-        """Tells whether this process has gone too far for a fork of it to use the backend."""
+        """Tells whether the backend or CUDA may have started, so that a fork could not use it."""
         return self.has_started() or devices.has_started_cuda()
 
-    @abc.abstractmethod
     def around_start(self, around: Around) -> None:
         """Has the backend start inside `around()`, on entering which `limit` still works."""
+        if self.late_limits.is_available():
+            self._around_start(around)
+        else:
+            with around():
+                pass
+
+    @abc.abstractmethod
+    def _around_start(self, around: Around) -> None:
+        """Does that with the hooks of `late_limits`."""
 
     @abc.abstractmethod
     def visible_gpus(self) -> list[int] | None:
         """Returns the GPUs that this process has left visible, or `None` if it has not chosen."""
 
-    @abc.abstractmethod
     def settings(self, threads: int | None) -> dict[str, Any]:
         """Returns, as plain data, the settings of this process that `start` gives a trial.
 
         Args:
             threads: How many the trial may compute with, unless the user has chosen.
         """
+        self._check_features()
+        return self._settings(threads)
+
+    @abc.abstractmethod
+    def _settings(self, threads: int | None) -> dict[str, Any]:
+        """Reads them."""
 
     @abc.abstractmethod
     def gpu_use(self) -> list[GpuUse]:
@@ -131,7 +170,7 @@ class Backend(abc.ABC):
     def drop_caches(self) -> None:
         """Frees what the backend keeps for later, beyond what Keras's `clear_session` does."""
 
-    # In the process that is to compute.
+    # These methods are for the process that trains.
 
     def start(self, budget: Budget, settings: dict[str, Any], seed: int) -> None:
         """Starts the backend in a fresh process, on those GPUs and under their caps.
@@ -152,6 +191,7 @@ class Backend(abc.ABC):
         Raises:
             DeviceError: If it cannot use the GPUs, or has already started on others.
         """
+        self._check_features()
         if not self.has_started():
             self.take_gpus(dataclasses.replace(budget, gpu_limits=()))
         in_use = self._run_first_operation()
@@ -198,7 +238,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def limit(self, budget: Budget) -> None:
-        """Holds this process to those GPUs and their caps, before the backend has started.
+        """Limits this process to those GPUs and their caps, before the backend has started.
 
         Raises:
             DeviceError: If it is already clear that it cannot use the GPUs.
@@ -216,21 +256,21 @@ class Backend(abc.ABC):
     def _accelerator(self) -> str | None:
         """Names what the started backend computes on, unless that is the CPU."""
 
-    def arrays_on_host(self) -> AbstractContextManager[None]:
+    def arrays_on_host(self) -> AbstractContextManager[object]:
         """Makes `fit` and `evaluate` keep whole input arrays off the GPU."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
     def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
-        """Returns a new tracer.
+        """Returns a new tracer. Call it only if `can_predict`.
 
         Args:
             before_allocating: Called before large variables take memory. It may raise.
-            need_values: False if the model will never train, so that its weights may be junk.
+            need_values: False if the model will never train, so that its weights need no values.
         """
 
 
 def hide_gpus_from_tensorflow() -> None:
-    """For a process that has imported TensorFlow, and computes with another backend."""
+    """Keeps TensorFlow off the GPUs, in a process that computes with another backend."""
     with contextlib.suppress(RuntimeError):  # It has started already.
         sys.modules["tensorflow"].config.set_visible_devices([], "GPU")

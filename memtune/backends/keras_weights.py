@@ -1,4 +1,4 @@
-"""Keras variables as far as memory goes, whatever the backend and with or without values."""
+"""The sizes of a model's variables, on any backend, whether or not they have values yet."""
 
 import collections
 import contextlib
@@ -9,14 +9,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.utils.dtype_utils import dtype_size
+import numpy as np
 
-_NAME_COUNTS = "object_name_uids"
+from memtune.compat import keras_state, keras_tracing
 
 
 class Copies(NamedTuple):
-    """How many passing copies of a variable some work takes."""
+    """How many temporary copies of a variable some work takes."""
 
     certain: int = 0
     likely: int = 0
@@ -40,15 +39,13 @@ class Weight(NamedTuple):
     def of(cls, variable: Any, creation: Copies = Copies()) -> Self:  # noqa: B008 - immutable
         """Describes a variable."""
         shape = tuple(variable.shape)
-        stored_as = variable._dtype  # noqa: SLF001 - inside a layer, `dtype` is what it computes in
-        size = math.prod(shape) * item_bytes(stored_as)
+        size = math.prod(shape) * item_bytes(keras_tracing.stored_dtype(variable))
         return cls(id(variable), variable.path, shape, size, creation)
 
 
 def item_bytes(dtype: str) -> int:
     """Returns the size of one element of a type. Text counts as one byte."""
-    size: int = 1 if dtype == "string" else max(1, dtype_size(dtype) // 8)
-    return size
+    return 1 if dtype == "string" else np.dtype(dtype).itemsize
 
 
 def outer_layers(model: Any) -> Iterator[Any]:
@@ -57,8 +54,7 @@ def outer_layers(model: Any) -> Iterator[Any]:
         yield from outer_layers(layer) if isinstance(layer, keras.Model) else [layer]
 
 
-@contextlib.contextmanager
-def naming_from_the_start() -> Iterator[None]:
+def naming_from_the_start() -> contextlib.AbstractContextManager[None]:
     """Has Keras number new layers as in a program's first model: `dense`, `dense_1` and so on.
 
     Keras counts on from every model that the user has built, so one more `build()` would get names
@@ -69,12 +65,7 @@ def naming_from_the_start() -> Iterator[None]:
         if issubclass(type(one), keras.Layer):
             stem, number = re.split(r"_(?=\d+$)|$", getattr(one, "name", ""), maxsplit=1)
             counts[stem] = max(counts[stem], int(number or 0) + 1)
-    before = global_state.get_global_attribute(_NAME_COUNTS)
-    global_state.set_global_attribute(_NAME_COUNTS, counts)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(_NAME_COUNTS, before)
+    return keras_state.numbering_layers_from(counts)
 
 
 def _optimizer_state(model: Any) -> list[Any]:

@@ -6,22 +6,33 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.saving import object_registration
+
+from memtune.compat.features import Feature
+
+SESSION = Feature(
+    "keep all of Keras's settings from one trial to the next",
+    (
+        "keras.src.backend.common.global_state:get_global_attribute",
+        "keras.src.backend.common.global_state:set_global_attribute",
+        "dtype_policy in keras:config.dtype_policy",
+        "custom_objects_scope_dict in keras:saving.CustomObjectScope",
+        "safe_mode_saving in keras:config.enable_unsafe_deserialization",
+        "object_name_uids in keras.src.utils.naming:uniquify",
+    ),
+    "Trials keep the dtype policy and registered objects, but a custom_object_scope or "
+    "enable_unsafe_deserialization() holds only inside build, and layers may be numbered anew.",
+)
 
 # Those that `keras.config` reads with `name()` and writes with `set_name()`. Older Keras has fewer.
 _CONFIG = ("floatx", "epsilon", "image_data_format", "max_epochs", "max_steps_per_epoch")
 
-# Those that `clear_session` forgets along with the models. Losing the first makes keras-tuner
-# train a mixed-precision search in float32.
-_SESSION = (
-    "dtype_policy",
-    "custom_objects_scope_dict",
-    "flash_attention",
-    "interactive_logging",
-    "safe_mode_saving",
-    "traceback_filtering",
-)
+# `clear_session` forgets the next two groups along with the models.
+_SWITCHES = ("flash_attention", "interactive_logging", "traceback_filtering")
+# Losing the first makes keras-tuner train a mixed-precision search in float32. It has a public
+# getter, but that makes a policy if none is set, and a later `set_floatx` then has no effect.
+_PRIVATE = ("dtype_policy", "custom_objects_scope_dict", "safe_mode_saving")
+
+_NAME_COUNTS = "object_name_uids"
 
 
 @dataclass(frozen=True)
@@ -29,36 +40,61 @@ class KerasState:
     """The settings of one process, at one moment."""
 
     config: dict[str, Any]
-    session: dict[str, Any]
+    switches: dict[str, bool]
+    private: dict[str, Any]
     registered: dict[str, Any]
-    names_used: Any
+    name_counts: Any
 
     @classmethod
     def capture(cls) -> Self:
         """Reads this process's settings."""
         names = [name for name in _CONFIG if hasattr(keras.config, name)]
+        if not SESSION.is_available():
+            names.append("dtype_policy")
         return cls(
             config={name: getattr(keras.config, name)() for name in names},
-            session={name: global_state.get_global_attribute(name) for name in _SESSION},
+            switches={
+                name: getattr(keras.config, f"is_{name}_enabled")() is not False
+                for name in _SWITCHES
+            },
+            private={name: _read(name) for name in _PRIVATE},
             registered=dict(keras.saving.get_custom_objects()),
-            names_used=global_state.get_global_attribute("object_name_uids"),
+            name_counts=_read(_NAME_COUNTS),
         )
 
     def take_over(self) -> None:
-        """Goes on from them in a fresh process, where new layers must not reuse old names."""
+        """Applies them in a fresh process, where new layers must not reuse the caller's names."""
         self.apply()
-        global_state.set_global_attribute("object_name_uids", self.names_used)
+        _write(_NAME_COUNTS, self.name_counts)
 
     def apply(self) -> None:
         """Makes them this process's settings."""
         for name, value in self.config.items():
             getattr(keras.config, f"set_{name}")(value)
-        for name, value in self.session.items():
-            global_state.set_global_attribute(name, value)
+        for name, is_on in self.switches.items():
+            getattr(keras.config, f"enable_{name}" if is_on else f"disable_{name}")()
+        for name, value in self.private.items():
+            _write(name, value)
         keras.saving.get_custom_objects().update(self.registered)
         for name, value in self.registered.items():
-            if ">" in name:  # Only `register_keras_serializable` gives an object a name to save by.
-                object_registration.GLOBAL_CUSTOM_NAMES[value] = name
+            if ">" in name:  # It was registered with the decorator, and is saved under this name.
+                with contextlib.suppress(ValueError):  # It is a class that cannot be saved.
+                    keras.saving.register_keras_serializable(*name.split(">", 1))(value)
+
+
+def _read(name: str) -> Any:
+    if SESSION.missing:
+        return None
+    from keras.src.backend.common import global_state
+
+    return global_state.get_global_attribute(name)
+
+
+def _write(name: str, value: object) -> None:
+    if not SESSION.missing:
+        from keras.src.backend.common import global_state
+
+        global_state.set_global_attribute(name, value)
 
 
 @contextlib.contextmanager
@@ -69,6 +105,17 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         state.apply()
+
+
+@contextlib.contextmanager
+def numbering_layers_from(counts: dict[str, int]) -> Iterator[None]:
+    """Has Keras name new layers as if it had made so many of each kind."""
+    before = _read(_NAME_COUNTS)
+    _write(_NAME_COUNTS, counts)
+    try:
+        yield
+    finally:
+        _write(_NAME_COUNTS, before)
 
 
 _clear_session = keras.backend.clear_session

@@ -9,6 +9,7 @@ import collections
 import gc
 import io
 import pickle
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable
@@ -72,7 +73,7 @@ def _snapshot(roots: Iterable[object]) -> Callable[[], None]:
         elif "keras" in plain.packages_of(kind) or _is_torch_module(kind):
             stack.append(getattr(value, "__dict__", None))
             if issubclass(kind, keras.Variable) and id(vars(value)) not in held:
-                flags.append((value, vars(value).get("_trainable")))
+                flags.append((value, getattr(value, "trainable", None)))
 
     def put_back() -> None:
         for variable, was_trainable in flags:  # The backend's own variable has to hear of it.
@@ -85,7 +86,7 @@ def _snapshot(roots: Iterable[object]) -> Callable[[], None]:
 
 
 def _is_torch_module(kind: type) -> bool:
-    return any(base.__module__ == "torch.nn.modules.module" for base in kind.__mro__)
+    return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].nn.Module)
 
 
 def _refill(container: Any, contents: Any) -> None:

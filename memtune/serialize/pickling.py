@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
+from memtune.compat import keras_copying
 from memtune.errors import TransferError
 from memtune.process import channel
 from memtune.process.channel import Handle, Proxy, Remote
@@ -165,9 +166,8 @@ class Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type | types.FunctionType):
             return self._reduce_code(value)
-        if isinstance(
-            value, types.GeneratorType
-        ):  # It goes on from trial to trial, as in keras-tuner.
+        # A generator goes on from trial to trial, as in keras-tuner.
+        if isinstance(value, types.GeneratorType):
             return feeds.items_of, (self.leave_behind(feeds.Feed(lambda: value)),)
         if isinstance(value, _CACHED_FUNCTION) and self._by_value(
             sys.modules.get(value.__module__)
@@ -253,6 +253,6 @@ def load(unpickler: pickle.Unpickler) -> tuple[Any, Contents]:
         if isinstance(part, _Needed):
             own_code.publish(part.members)
             unfilled += part.unfilled
-    keras_objects.fill(unfilled)
+    keras_copying.fill(unfilled)
     linecache.cache.update(part.sources)
     return value, part

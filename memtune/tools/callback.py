@@ -1,6 +1,5 @@
 """Memory in the logs of each epoch."""
 
-import functools
 import itertools
 import os
 import warnings
@@ -10,6 +9,7 @@ from typing import Any
 import keras
 
 from memtune import backends
+from memtune.compat import keras_inputs
 from memtune.core.units import MIB, to_mib
 from memtune.meters.host import HostMeter
 from memtune.tools.tracking import Usage
@@ -35,7 +35,6 @@ class MemoryCallback(keras.callbacks.Callback):
 
     def __init__(self) -> None:
         super().__init__()
-        _go_first()
         self._forget()
 
     def _forget(self) -> None:
@@ -46,9 +45,15 @@ class MemoryCallback(keras.callbacks.Callback):
     def __reduce__(self) -> tuple[Any, ...]:
         """keras-tuner copies callbacks. What this one holds belongs to a single `fit`."""
         unused = vars(MemoryCallback())
-        return _new, (type(self),), vars(self) | unused
+        return object.__new__, (type(self),), vars(self) | unused
+
+    def set_model(self, model: keras.Model) -> None:
+        """Keras calls callbacks in the user's order, and a logger must come after what it logs."""
+        super().set_model(model)
+        keras_inputs.move_to_front(MemoryCallback)
 
     def on_train_begin(self, logs: Any = None) -> None:
+        keras_inputs.move_to_front(MemoryCallback)  # A list that has no model sets none.
         self.on_train_end()
         self._meter = HostMeter(os.getpid())
 
@@ -91,21 +96,3 @@ class MemoryCallback(keras.callbacks.Callback):
                     stacklevel=2,
                 )
                 return
-
-
-def _new(kind: type[MemoryCallback]) -> MemoryCallback:
-    _go_first()
-    return object.__new__(kind)
-
-
-@functools.cache
-def _go_first() -> None:
-    """Keras calls callbacks in the user's order, and a logger must come after what it logs."""
-    set_model = keras.callbacks.CallbackList.set_model
-
-    @functools.wraps(set_model)
-    def sort_and_set_model(callbacks: Any, model: Any) -> None:
-        callbacks.callbacks.sort(key=lambda one: not isinstance(one, MemoryCallback))
-        set_model(callbacks, model)
-
-    keras.callbacks.CallbackList.set_model = sort_and_set_model

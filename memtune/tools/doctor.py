@@ -1,10 +1,14 @@
-"""What this machine has, and which of memtune's meters work on it. No backend is loaded."""
+"""What this machine has, and which of memtune's meters and hooks work on it.
+
+No backend is loaded in this process, since that would fail just where there is a problem.
+"""
 
 import contextlib
 import importlib.metadata
 import json
 import os
 import platform
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +17,13 @@ import psutil
 
 import memtune
 from memtune import backends
-from memtune.compat import keras_2
+from memtune.compat import keras_2, survey
 from memtune.core.budget import Gpu
 from memtune.core.text import as_text
 from memtune.core.units import to_mib
 from memtune.meters import devices, host, nvml
 from memtune.meters.machine import Machine, usable_cores
-from memtune.process import launcher
+from memtune.process import interpreter, launcher
 
 _PACKAGES = ("keras", "keras-tuner", *backends.NAMES, "optuna", "ray", "nvidia-ml-py")
 
@@ -30,6 +34,7 @@ def examine() -> dict[str, Any]:
     physical = psutil.virtual_memory().total
     reading = host.read_process(os.getpid())
     has_marks = bool(reading and reading.high_water)
+    backend = _active_backend()
     return {
         "versions": {
             "memtune": memtune.__version__,
@@ -37,7 +42,7 @@ def examine() -> dict[str, Any]:
             **{name: _version(name) for name in _PACKAGES},
             "nvidia driver": nvml.driver_version(),
         },
-        "backend": _active_backend(),
+        "backend": backend,
         "host": {
             "cores": usable_cores(),
             "total_mb": to_mib(physical),
@@ -54,7 +59,24 @@ def examine() -> dict[str, Any]:
             "trials forked from a fork server": launcher.start_method() == "fork",
             "free GPU memory (NVML)": any(nvml.free_bytes(gpu) is not None for gpu in visible),
         },
+        "hooks": _probe_hooks(backend["name"]),
     }
+
+
+def _probe_hooks(backend: str) -> dict[str, Any]:
+    """Returns the features that lack a private name of a library, or the "error" if unknown."""
+    if backend not in backends.installed() or keras_2.why_missing(backend):
+        return {"missing": None, "error": "the backend cannot be used"}
+    with interpreter.start(survey.__name__, [], backend, subprocess.PIPE, subprocess.PIPE) as child:
+        try:
+            output, log = (one.decode(errors="replace") for one in child.communicate())
+        finally:
+            child.kill()
+    if survey.MARK not in output:
+        last_line = log.strip().rpartition("\n")[2]
+        return {"missing": None, "error": last_line or f"exit code {child.returncode}"}
+    features = json.loads(output.rpartition(survey.MARK)[2])
+    return {"missing": [one for one in features if one["hooks"]], "error": None}
 
 
 def _active_backend() -> dict[str, Any]:
@@ -98,8 +120,16 @@ def _problems(findings: dict[str, Any]) -> Iterator[str]:
             else f"Install one of {', '.join(backends.NAMES)}"
         )
         yield f"Keras is set to use the backend {name!r}, which {what}. {remedy}."
-    if problem := keras_2.why_missing(name):
+    elif problem := keras_2.why_missing(name):
         yield problem
+    elif error := findings["hooks"]["error"]:
+        yield f"Keras, keras-tuner or {name} cannot be imported: {error}"
+    for one in findings["hooks"]["missing"] or ():
+        if one["otherwise"] is None:
+            yield (
+                f"memtune cannot {one['feature']} with these versions. Upgrade memtune, or install "
+                "an earlier version of the library whose hook is missing."
+            )
     for package in ("keras", "keras-tuner"):
         if findings["versions"][package] is None:
             yield f"{package} is not installed. Run pip install {package}."
@@ -179,7 +209,17 @@ def in_words(findings: dict[str, Any]) -> str:
     lines += [
         f"  {'yes' if works else 'no':3} {name}" for name, works in findings["meters"].items()
     ]
-    return "\n".join(lines)
+    return "\n".join([*lines, "Hooks into other libraries", *_hooks_in_words(findings["hooks"])])
+
+
+def _hooks_in_words(hooks: dict[str, Any]) -> Iterator[str]:
+    if hooks["error"]:
+        yield f"  Not checked: {as_text(hooks['error'])}"
+    elif not hooks["missing"]:
+        yield "  None is missing."
+    for one in hooks["missing"] or ():
+        yield f"  memtune cannot {one['feature']}. {one['otherwise'] or 'It refuses to search.'}"
+        yield from (f"     missing: {hook}" for hook in one["hooks"])
 
 
 def _mib(size: float | None) -> str:

@@ -136,6 +136,9 @@ def estimate_sizes(
     probe: Callable[[Task, Budget], Outcome] = fresh_process.probe,
 ) -> list[Estimate]:
     """Returns an estimate for each batch size, from one build in one fresh process."""
+    backend = backends.current()
+    if not backend.can_predict():
+        return [Estimate(device, reason=backend.why_no_prediction())] * len(sizes)
     arguments = {"example": example, "inputs": inputs, "training": training, "device": device}
     outcome = probe(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), budget)
     if outcome.record.reason is None:

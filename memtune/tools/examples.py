@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-from keras.src.trainers import data_adapters
 
+from memtune.compat import keras_inputs
 from memtune.core.arguments import is_whole
 from memtune.errors import ArgumentError
 
@@ -94,21 +94,14 @@ def symbolic(arrays: Any, rows: int) -> Any:
 def _first_batch(x: Any, y: Any) -> Any:
     """Returns the data as NumPy arrays of the types that `fit` would make of it."""
     leaves = [one for one in keras.tree.flatten((x, y)) if one is not None]
-    if all(isinstance(one, np.ndarray) for one in leaves):  # Keras's way stumbles over text.
+    if all(isinstance(one, np.ndarray) for one in leaves):  # Keras's own way fails on text.
 
         def cast(one: Any) -> Any:
             is_float = one is not None and one.dtype.kind == "f"
             return one.astype(keras.config.floatx()) if is_float else one
 
         return keras.tree.map_structure(cast, (x, y))
-    try:
-        adapter = data_adapters.get_data_adapter(x, y, batch_size=None, shuffle=False)
-    except ValueError as error:
-        raise ArgumentError(
-            f"x and y take what fit takes: arrays, or as x alone a dataset of batches; got "
-            f"{type(x).__name__} and {type(y).__name__}."
-        ) from error
-    return next(iter(adapter.get_numpy_iterator()))
+    return keras_inputs.first_batch(x, y)
 
 
 def _first_row(value: Any) -> Any:

@@ -78,11 +78,11 @@ def test_jax_is_told_its_limit_in_one_way_only():
     output = run_script(
         """
         import os, jax
-        from memtune.backends import base, named
-        from memtune.core.budget import GPU
+        from memtune.backends import named
+        from memtune.core.budget import Budget, Gpu
 
         os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION="0.9", XLA_PYTHON_CLIENT_ALLOCATOR="vmm")
-        gpus = GPU("GPU-a", "a", 4000), GPU("GPU-b", "b", 8000)
+        gpus = Gpu("GPU-a", "a", 4000), Gpu("GPU-b", "b", 8000)
         named("jax").limit(Budget(gpus, (0, 2), (1000, 1000), reserve=True))
         print(sorted(one for one in os.environ.items() if "CLIENT" in one[0]))
         print(named("jax").visible_gpus())
@@ -182,10 +182,10 @@ def test_the_gaps_that_an_unrolled_recurrent_layer_leaves_in_the_heap_are_likely
 @pytest.mark.parametrize("library", ["cuDNN", "oneDNN"])
 def test_a_fused_recurrent_kernels_reserve_space_is_likely_and_not_certain(library):
     from memtune.backends.torch import recorder
-    from memtune.compat import torch_hooks
+    from memtune.compat.torch import tracing
 
     torch = sys.modules["torch"]
-    with torch_hooks.fake_mode() as fake_mode, recorder.Recorder(fake_mode) as seen:
+    with tracing.fake_mode() as fake_mode, recorder.Recorder(fake_mode) as seen:
         x, state = torch.ones(200, 512, 64), torch.ones(1, 512, 256)
         if library == "cuDNN":
             options = 2, 256, 0, 1, False, 0.0, True, False, [], None

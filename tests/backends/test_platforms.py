@@ -68,13 +68,13 @@ def test_a_trial_on_another_accelerator_says_so_once_and_one_on_the_cpu_does_not
 @pytest.mark.parametrize(("gpus", "device"), [([], "cpu"), (None, "mps")])
 def test_no_gpus_takes_pytorch_off_apples_gpu(gpus, device, monkeypatch):
     from memtune.backends.torch import backend
-    from memtune.compat import torch_hooks
+    from memtune.compat.torch import runtime
 
-    monkeypatch.setattr(torch_hooks._keras_core(), "DEFAULT_DEVICE", "mps")
+    monkeypatch.setattr(runtime.keras_core(), "DEFAULT_DEVICE", "mps")
     monkeypatch.setattr(backend, "_chosen", None)
     torch = backends.current()
     torch.limit(BudgetRequest.parse(gpus=gpus).resolve(torch))
-    assert torch_hooks.default_device() == device
+    assert runtime.default_device() == device
     assert torch._accelerator() == (None if device == "cpu" else "mps")
 
 

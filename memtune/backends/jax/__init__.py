@@ -1,1 +1,1 @@
-"""The JAX backend. Nothing outside this package imports JAX."""
+"""The JAX backend."""

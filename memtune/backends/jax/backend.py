@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from memtune.backends.base import Backend, Tracer
-from memtune.compat import jax_hooks
+from memtune.compat.jax import runtime
 from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.errors import DeviceError
@@ -26,12 +26,14 @@ class Jax(Backend):
     cuda_advice = 'pip install "jax[cuda13]", or "jax[cuda12]" for an older driver'
     can_reset_peaks = False
     rounds_peaks_up = True
+    features = (runtime.STATE,)
+    late_limits = runtime.LATE_LIMITS
 
     def has_started(self) -> bool:
-        return jax_hooks.has_started()
+        return runtime.has_started()
 
-    def around_start(self, around: Around) -> None:
-        jax_hooks.around_start(around)
+    def _around_start(self, around: Around) -> None:
+        runtime.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
         platforms = jax.config.values["jax_platforms"] or jax.config.values.get("jax_platform_name")
@@ -40,7 +42,7 @@ class Jax(Backend):
         chosen = jax.config.values.get("jax_cuda_visible_devices", "all")
         return None if chosen == "all" else [int(one) for one in chosen.split(",") if one]
 
-    def settings(self, threads: int | None) -> dict[str, Any]:
+    def _settings(self, threads: int | None) -> dict[str, Any]:
         options = {
             name: value
             for name, value in jax.config.values.items()
@@ -87,13 +89,10 @@ class Jax(Backend):
         return [GpuUse(one["bytes_in_use"], one["peak_bytes_in_use"]) for one in statistics if one]
 
     def reset_gpu_peaks(self) -> None:
-        """JAX cannot."""
+        """Does nothing, since JAX has no way to."""
 
     def drop_caches(self) -> None:
         jax.clear_caches()
-
-    def warm_up(self) -> None:
-        self.tracer(lambda: None, need_values=True)
 
     def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
         from memtune.backends.jax.tracer import StepTracer

@@ -1,39 +1,30 @@
 """Lowering a model's step before its weights exist, and asking XLA what it will take."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import keras
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from memtune.backends.dataflow import Runtime, Step, Untraceable
-from memtune.backends.deferral import Deferred, DeferredWeights, build_for
+from memtune.backends.deferral import DeferredWeights
 from memtune.backends.jax import jaxprs
 from memtune.backends.keras_weights import outer_layers
+from memtune.compat import keras_tracing
+from memtune.compat.jax import tracing
 from memtune.core.patching import patched
-
-
-class _Abstract(Deferred):
-    def hollow(self) -> Any:
-        return jax.numpy.zeros(self._shape, self._dtype)  # While JAX traces, this takes no memory.
-
-    def store(self, make: Callable[[], Any] | None) -> None:
-        with jax.core.eval_context():  # What needs the value may be in the middle of a trace.
-            self.__dict__["_value"] = self._convert_to_tensor((make or self.hollow)())
 
 
 class StepTracer(DeferredWeights):
     """See `Tracer`."""
 
-    deferred_class = _Abstract
+    deferred_class = tracing.DeferredVariable
     _is_tracing = False
 
-    def allows_hollow(self) -> bool:
+    def allows_placeholders(self) -> bool:
         # A trace that is kept for training would keep the zeros of a variable that it closes over.
-        return bool(in_symbolic_scope()) or (self._is_tracing and not self.need_values)
+        return keras_tracing.is_inferring_shapes() or (self._is_tracing and not self.need_values)
 
     def _is_on_the_models_device(self) -> bool:
         return jax.config.jax_default_device is None and not keras.distribution.distribution()
@@ -44,7 +35,7 @@ class StepTracer(DeferredWeights):
 
     def trace(self, model: keras.Model, batch: Any, training: bool) -> Step:
         _check_traceable(model, training)
-        build_for(model, batch, training)
+        keras_tracing.build_for(model, batch, training)
 
         def predict_step(state: Any, data: Any) -> Any:
             outputs, others = model.predict_step(state, data)
@@ -73,27 +64,13 @@ class StepTracer(DeferredWeights):
         _check_traceable(model, training=True)
         if model.steps_per_execution > 1:
             raise Untraceable("it runs several steps at once")
-        # JAX keeps traces and programs by function. Given this one, Keras compiles nothing again.
         step = model.train_step
-        get_state = model._get_jax_state
 
-        def get_state_later(**which: bool) -> Any:
-            """Keras reads every variable before it draws the first batch, so this stalls."""
-            if not which.get("optimizer_variables"):
-                return get_state(**which)
-            hooks.enter_context(patched(model, "train_function", first_call))
-            return which
-
-        def first_call(which: dict[str, bool], iterator: Iterator[Any]) -> Any:
-            hooks.close()
-            batch = next(iterator)
+        def pause(batch: Any) -> None:
             on_step(lambda: self._describe(model, step, batch, training=True))
             self.allocate()
-            return model.train_function(get_state(**which), itertools.chain([batch], iterator))
 
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(patched(model, "train_step", step))
-            hooks.enter_context(patched(model, "_get_jax_state", get_state_later))
+        with tracing.before_first_step(model, step, pause):
             yield
 
     def _describe(

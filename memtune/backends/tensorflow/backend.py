@@ -1,24 +1,19 @@
 """Starting TensorFlow under a limit, and reading its allocator."""
 
 import contextlib
-import importlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from memtune.backends.base import Backend, Tracer
-from memtune.compat import tf_hooks
+from memtune.compat.tensorflow import runtime
 from memtune.core.budget import Budget
 from memtune.core.importing import Around
-from memtune.core.patching import patched
 from memtune.core.units import MIB
 from memtune.meters.nesting import GpuUse
-
-# tf.data loads these on first use, which would be once in every trial.
-_LAZY_MODULES = ("concatenate_op", "flat_map_op", "from_tensors_op", "range_op", "zip_op")
 
 
 class TensorFlow(Backend):
@@ -28,41 +23,35 @@ class TensorFlow(Backend):
     title = "TensorFlow"
     cuda_advice = 'pip install "tensorflow[and-cuda]"'
     array_copies = 2  # One is certain. It usually makes a second as it starts to iterate.
+    features = (runtime.STATE, runtime.SETTINGS, runtime.GPU_SAVINGS, runtime.SHORTCUTS)
+    late_limits = runtime.LATE_LIMITS
 
     def warm_up(self) -> None:
-        tf_hooks.keep_autograph_in_memory()
-        tf_hooks.check_types_quickly()
-        tf_hooks.register_kernels()
-        self.tracer(lambda: None, need_values=True)
-        for name in _LAZY_MODULES:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(f"tensorflow.python.data.ops.{name}")
+        super().warm_up()
+        runtime.take_shortcuts()
 
     def has_started(self) -> bool:
-        return tf_hooks.has_started()
+        return runtime.has_started()
 
-    def around_start(self, around: Around) -> None:
-        tf_hooks.around_start(around)
+    def _around_start(self, around: Around) -> None:
+        runtime.around_start(around)
 
     def has_touched_driver(self) -> bool:
-        return tf_hooks.has_listed_devices() or super().has_touched_driver()
+        return runtime.may_have_listed_devices() or super().has_touched_driver()
 
     def visible_gpus(self) -> list[int] | None:
-        if not tf_hooks.has_listed_devices():
+        if not runtime.may_have_listed_devices():
             return None
         physical = tf.config.list_physical_devices("GPU")
         visible = tf.config.get_visible_devices("GPU")
         return None if visible == physical else [physical.index(gpu) for gpu in visible]
 
-    def settings(self, threads: int | None) -> dict[str, Any]:
-        private = tf_hooks.private_settings()
-        if (
-            threads
-            and not private["intra_op_threads"]
-            and "TF_NUM_INTRAOP_THREADS" not in os.environ
-        ):
+    def _settings(self, threads: int | None) -> dict[str, Any]:
+        private = runtime.read_settings()
+        is_chosen = private.get("intra_op_threads") or "TF_NUM_INTRAOP_THREADS" in os.environ
+        if threads and not is_chosen:
             private["intra_op_threads"] = threads
-            private["inter_op_threads"] = private["inter_op_threads"] or min(threads, 2)
+            private["inter_op_threads"] = private.get("inter_op_threads") or min(threads, 2)
         return {
             "tensor_float_32": tf.config.experimental.tensor_float_32_execution_enabled(),
             "eager_functions": tf.config.functions_run_eagerly(),
@@ -72,7 +61,7 @@ class TensorFlow(Backend):
         }
 
     def _count_logical_cpus(self) -> int:
-        if not tf_hooks.has_listed_devices():
+        if not runtime.may_have_listed_devices():
             return 1
         cpu = tf.config.list_physical_devices("CPU")[0]
         return len(tf.config.get_logical_device_configuration(cpu) or [cpu])
@@ -80,8 +69,16 @@ class TensorFlow(Backend):
     def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         tf.config.experimental.enable_tensor_float_32_execution(settings["tensor_float_32"])
         tf.config.run_functions_eagerly(settings["eager_functions"])
-        tf_hooks.apply_private_settings(settings)
-        if settings["seeded"]:  # A global seed also changes how unseeded operations behave.
+        tf.config.threading.set_intra_op_parallelism_threads(settings.get("intra_op_threads") or 0)
+        tf.config.threading.set_inter_op_parallelism_threads(settings.get("inter_op_threads") or 0)
+        tf.config.optimizer.set_experimental_options(settings.get("optimizer_options", {}))
+        if settings.get("deterministic"):
+            tf.config.experimental.enable_op_determinism()
+        if settings.get("soft_placement") is not None:
+            tf.config.set_soft_device_placement(settings["soft_placement"])
+        if settings.get("auto_clustering") is not None:
+            tf.config.optimizer.set_jit(settings["auto_clustering"])
+        if settings.get("seeded"):  # A global seed also changes how unseeded operations behave.
             tf.random.set_seed(seed)
         if settings["hides_gpus"]:
             tf.config.set_visible_devices([], "GPU")
@@ -102,7 +99,7 @@ class TensorFlow(Backend):
             for kind in _accelerator_kinds() if budget.hides_gpus else ():
                 tf.config.set_visible_devices([], kind)
             return
-        tf_hooks.stop_rounding_up()
+        runtime.stop_rounding_up()
         chosen = [physical[index] for index in budget.gpu_indices if index < len(physical)]
         self.check_usable(len(chosen), budget)
         tf.config.set_visible_devices(chosen, "GPU")
@@ -140,21 +137,10 @@ class TensorFlow(Backend):
                 tf.config.experimental.reset_memory_stats(gpu)
 
     def drop_caches(self) -> None:
-        """TensorFlow's allocators keep what they have had."""
+        """Does nothing, since TensorFlow's allocators never give memory back."""
 
-    @contextlib.contextmanager
-    def arrays_on_host(self) -> Iterator[None]:
-        from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
-
-        make_dataset = ArrayDataAdapter.get_tf_dataset
-
-        def make_dataset_on_host(adapter: Any) -> Any:
-            # Keras turns each whole array into one tensor, on the default device.
-            with tf.device("/CPU:0"):
-                return make_dataset(adapter)
-
-        with patched(ArrayDataAdapter, "get_tf_dataset", make_dataset_on_host):
-            yield
+    def arrays_on_host(self) -> contextlib.AbstractContextManager[object]:
+        return runtime.arrays_on_host()
 
     def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
         from memtune.backends.tensorflow.tracer import StepTracer

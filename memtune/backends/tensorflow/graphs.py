@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from memtune.backends.dataflow import Buffer, Operation, Untraceable
-from memtune.backends.tensorflow import kernels
-from memtune.backends.tensorflow.sizes import likely_size, scratch_of, size_of
-from memtune.compat import tf_hooks
+from memtune.backends.tensorflow import graph_facts, kernels
+from memtune.backends.tensorflow.sizes import likely_size, scratch_of, shape_of, size_of
+from memtune.compat.tensorflow import tracing
 
-# Tensors below this size decide nothing, and most tensors are below it.
-_SMALL_BYTES = 4096
 # A sum of more than this makes Grappler think that memory is short.
 _LONG_SUM_BYTES = 128 * 2**20
 
@@ -95,7 +93,7 @@ class _Reader:
         self._rows = rows
         self._prefix = prefix
         self._is_certain = True
-        self._is_eigen = tf_hooks.convolves_with_eigen()
+        self._is_eigen = tracing.convolves_with_eigen()
         self._effects: list[Operation] = []
         self._seen: dict[Any, list[_Value]] = {}
 
@@ -104,7 +102,7 @@ class _Reader:
         done: dict[str, list[_Value]] = {}
         for placeholder, value in zip(graph.inputs, arguments, strict=False):
             done[placeholder.op.name] = [value]
-        for op in tf_hooks.in_order(graph):
+        for op in graph_facts.in_order(graph):
             self.traced += 1
             if op.name not in done:
                 inputs = [done[one.op.name][one.value_index] for one in op.inputs]
@@ -131,16 +129,16 @@ class _Reader:
         if kind in kernels.SHAPES and op.inputs[0].shape.is_fully_defined():
             inputs = []
         sizes = [size_of(tensor) for tensor in op.outputs]
-        viewed = _viewed_input(op, sizes)
+        viewed = graph_facts.viewed_input(op, sizes)
         if not waits and kind == "IdentityN":
             return inputs
         if not waits and viewed is not None and op.inputs[viewed].shape == op.outputs[0].shape:
             return [inputs[viewed]] * len(sizes)
-        is_stateful = tf_hooks.is_stateful(op)
+        is_stateful = op.op_def.is_stateful
         key = None
-        if not is_stateful and any(size and size >= _SMALL_BYTES for size in sizes):
+        if not is_stateful and any(size and size >= graph_facts.SMALL_BYTES for size in sizes):
             operands = tuple(map(self._identify, op.inputs, inputs))
-            key = kind, operands, tuple(waits), tf_hooks.attributes(op)
+            key = kind, operands, tuple(waits), graph_facts.attributes(op)
             if key in self._seen and inputs:
                 return self._seen[key]
         after = [value.source for value in (*inputs, *waits) if value.source]
@@ -165,7 +163,7 @@ class _Reader:
     def _identify(tensor: Any, value: _Value) -> Any:
         """Returns something that is equal for two tensors that will be merged."""
         is_size = tensor.dtype.is_integer and not value.buffers
-        formula = _formula(tensor) if is_size or tensor.op.type == "Const" else None
+        formula = graph_facts.formula(tensor) if is_size or tensor.op.type == "Const" else None
         return formula or (value.source or tensor.ref(), value.place)
 
     def _outputs(
@@ -176,7 +174,7 @@ class _Reader:
         if kind == "IdentityN":
             return [value.buffers for value in inputs]
         if kind in kernels.APPENDS:
-            if _makes_list_grow(op):
+            if graph_facts.makes_list_grow(op):
                 self.appended.append(inputs[kernels.APPENDS[kind]])
             return [_buffers(inputs)]
         if kind in ("ReadVariableOp", "Placeholder"):
@@ -202,12 +200,14 @@ class _Reader:
         return kept
 
     def _new(self, op: Any, tensor: Any, size: int, is_known: bool) -> tuple[Buffer, ...]:
-        if size < _SMALL_BYTES:
+        if size < graph_facts.SMALL_BYTES:
             return ()
         layer, is_gradient = self._place(op)
         shape = tuple(tensor.shape) if tensor.shape.rank else ()
         buffer = Buffer.of_kernel(size, op.type, layer, shape, is_gradient)
-        buffer.is_certain = is_known and self._is_certain and not _may_be_elsewhere(op, tensor)
+        buffer.is_certain = (
+            is_known and self._is_certain and not graph_facts.may_be_elsewhere(op, tensor)
+        )
         return (buffer,)
 
     def _place(self, op: Any) -> tuple[str, bool]:
@@ -222,7 +222,7 @@ class _Reader:
         """Returns a likely size for a tensor whose shape is known only as the step runs."""
         if (size := likely_size(op, tensor)) is not None:
             return size
-        shape = tf_hooks.shape_of(tensor) or (None, None)
+        shape = shape_of(tensor) or (None, None)
         sizes = [0, *(size_of(one) or 0 for one in op.inputs), *(one.size for one in inputs)]
         layer, is_gradient = self._place(op)
         is_large = tensor.dtype.is_floating and len(shape) > 2 and op.type not in kernels.IN_PLACE
@@ -236,10 +236,10 @@ class _Reader:
         prefix, self._prefix = self._prefix, f"{self._prefix}{op.name}/"
         was_certain = self._is_certain
         # A branch may not be taken, and XLA rewrites a function at will.
-        is_compiled = op.type in kernels.CALLS and tf_hooks.is_compiled(op, attribute)
+        is_compiled = op.type in kernels.CALLS and tracing.is_compiled(op, attribute)
         self.calls_compiler |= is_compiled
         self._is_certain &= op.type in kernels.CALLS and not is_compiled
-        results = self.read(tf_hooks.function_graph(op, attribute), arguments)
+        results = self.read(tracing.function_graph(op, attribute), arguments)
         self._prefix, self._is_certain = prefix, was_certain
         return results
 
@@ -250,13 +250,13 @@ class _Reader:
         """
 
         def likelihood(name: str) -> tuple[bool, int]:
-            kinds = [one.type for one in tf_hooks.function_graph(op, name).get_operations()]
+            kinds = [one.type for one in tracing.function_graph(op, name).get_operations()]
             return "Where" not in kinds, len(kinds)
 
         likely = max(("then_branch", "else_branch"), key=likelihood)
-        gate = Operation("Switch", after=[one.source for one in inputs if one.source])
-        self.operations.append(gate)
-        return self._inline(op, likely, [one._replace(source=gate) for one in inputs[1:]])
+        switch = Operation("Switch", after=[one.source for one in inputs if one.source])
+        self.operations.append(switch)
+        return self._inline(op, likely, [one._replace(source=switch) for one in inputs[1:]])
 
     def _read_loop(
         self, op: Any, operation: Operation, inputs: list[_Value]
@@ -266,7 +266,7 @@ class _Reader:
         # What one turn gets from the last is known only once the body has been read.
         carried = [Buffer(0, "") for _ in inputs]
         results = reader.read(
-            tf_hooks.function_graph(op, "body"), [_Value(buffers=(one,)) for one in carried]
+            tracing.function_graph(op, "body"), [_Value(buffers=(one,)) for one in carried]
         )
         self.traced += reader.traced
         meant = {one: result.buffers for one, result in zip(carried, results, strict=True)}
@@ -299,7 +299,7 @@ class _Reader:
         return kept
 
     def _in_every_turn(self, loop: Any, buffer: Buffer) -> Buffer:
-        turns, is_fixed = _count_turns(loop)
+        turns, is_fixed = graph_facts.count_turns(loop)
         return dataclasses.replace(
             buffer,
             size=buffer.size * turns,
@@ -309,83 +309,5 @@ class _Reader:
         )
 
 
-def _formula(tensor: Any, depth: int = 4) -> Any:
-    """Returns how a tensor is worked out from constants in a few steps, or `None` if it is not."""
-    op = tensor.op
-    if op.type == "Const":
-        return tf_hooks.attributes(op)
-    if not (depth and op.inputs) or tf_hooks.is_stateful(op):
-        return None
-    operands = tuple(_formula(one, depth - 1) for one in op.inputs)
-    return (
-        (op.type, tensor.value_index, tf_hooks.attributes(op), operands) if all(operands) else None
-    )
-
-
-def _makes_list_grow(op: Any) -> bool:
-    """Tells an item that is added in each turn of a loop from one that replaces another."""
-    if op.type != "TensorListSetItem":
-        return True
-    # A recurrent layer that returns only its last output writes each one to the same place, and
-    # the gradient of a list puts zeros where it has taken an item out.
-    _, index, item = op.inputs
-    return index.op.type != "Const" and item.op.type not in ("Fill", "ZerosLike")
-
-
-def _may_be_elsewhere(op: Any, tensor: Any) -> bool:
-    """Tells whether a tensor may be optimised away, or stay on the host while the model is not."""
-    is_avoidable = op.type in kernels.AVOIDABLE
-    if op.type == "Transpose":  # Those that turn a sequence for a recurrent layer's lists stay.
-        is_avoidable = {one.type for one in tensor.consumers()} != {"TensorListFromTensor"}
-        is_avoidable |= op.inputs[0].op.type == "Transpose"
-    is_on_host = tensor.dtype == tf.int32 or "CPU" in op.device.upper()
-    return is_avoidable or is_on_host or tf_hooks.is_in_jit_scope(op)
-
-
 def _buffers(values: Sequence[_Value]) -> tuple[Buffer, ...]:
     return tuple(dict.fromkeys(buffer for value in values for buffer in value.buffers))
-
-
-def _viewed_input(op: Any, sizes: list[int | None]) -> int | None:
-    """Returns the index of the input whose memory an operation's output is, if there is one."""
-    kind = op.type
-    if kind in kernels.VIEWS:
-        return 0
-    if kind in kernels.VIEWS_IF_WHOLE and (kind != "AddN" or len(op.inputs) == 1):
-        index = {"Split": 1, "StridedSliceGrad": 4}.get(kind, 0)
-        source = op.inputs[index]
-        if source.dtype == op.outputs[0].dtype and sizes[0] and size_of(source) == sizes[0]:
-            return index
-    if kind in kernels.NEUTRAL_OPERANDS and (sizes[0] or 0) >= _SMALL_BYTES:
-        for index, operand in enumerate(op.inputs):
-            neutral = kernels.NEUTRAL_OPERANDS[kind]
-            if operand.shape.rank == 0 and tf.get_static_value(operand) == neutral:
-                return 1 - index
-    return None
-
-
-def _count_turns(loop: Any) -> tuple[int, bool]:
-    """Returns how often a loop runs, and whether that is more than a guess.
-
-    Raises:
-        Untraceable: If there is nothing to go by.
-    """
-    condition = tf_hooks.function_graph(loop, "cond")
-    given = {one.op.name: outer for one, outer in zip(condition.inputs, loop.inputs, strict=True)}
-    tests = [op for op in condition.get_operations() if op.type == "Less"]
-    ends = {_constant(given.get(test.inputs[1].op.name, test.inputs[1])) for test in tests}
-    known = [end for end in ends if end is not None and end >= 0]
-    if not known:
-        raise Untraceable("it has a loop whose length depends on the data")
-    is_plain = all(op.type in kernels.COUNTING for op in condition.get_operations())
-    # A recurrent layer counts to one end twice: by its time steps, and by its most iterations.
-    return max(1, min(known)), is_plain and len(tests) == 2 and len(ends) == 1
-
-
-def _constant(tensor: Any) -> int | None:
-    while tensor.op.type in ("Identity", "Max") and tensor.op.inputs[0].shape.rank == 0:
-        tensor = tensor.op.inputs[0]
-    if tensor.op.type in kernels.LOOPS and tensor.value_index == 0:  # Its gradient's end.
-        return _count_turns(tensor.op)[0]
-    value = tf.get_static_value(tensor) if tensor.dtype.is_integer else None
-    return None if value is None or value.shape else int(value)

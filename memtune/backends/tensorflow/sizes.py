@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from memtune.backends.dataflow import GATES, cudnn_reserve_bytes
 from memtune.backends.tensorflow import kernels
-from memtune.compat import tf_hooks
 
 # Eigen's gradients of a convolution unfold as many images at once as fit in this, or in three
 # dimensions in the CPU's last cache.
@@ -23,12 +22,17 @@ _SC_LEVEL3_CACHE_SIZE = 194  # In glibc.
 _RESERVE_SPACE = 3
 
 
+def shape_of(tensor: Any) -> tuple[int | None, ...] | None:
+    """Returns a tensor's shape, or `None` if not even its rank is known."""
+    return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+
+
 def size_of(tensor: Any) -> int | None:
     """Returns a tensor's size in bytes, if its shape is known. A handle or a list has none."""
     dtype = tensor.dtype
     if dtype in (tf.resource, tf.variant):
         return 0
-    shape = tf_hooks.shape_of(tensor)
+    shape = shape_of(tensor)
     if shape is None or None in shape:
         return 0 if dtype.is_integer and (shape is None or len(shape) == 1) else None
     size: int = math.prod(one or 0 for one in shape) * dtype.size
@@ -40,7 +44,7 @@ def likely_size(op: Any, tensor: Any) -> int | None:
     if op.type in kernels.CUDNN_RECURRENT and tensor.value_index == _RESERVE_SPACE:
         reserve = cudnn_reserve_bytes(_cell(op), _recurrent_output_bytes(op))
         return reserve if op.get_attr("is_training") else 0
-    shape = tf_hooks.shape_of(tensor)
+    shape = shape_of(tensor)
     is_lookup = op.type in kernels.LOOKUPS and shape and None not in shape[1:]
     if is_lookup and (rows := _most_elements(op.inputs[1])):
         # As when an optimizer reads the rows of an embedding that a batch has used.
@@ -85,7 +89,7 @@ def _cell(op: Any) -> str:
 
 def _recurrent_output_bytes(op: Any) -> int:
     """Returns the size of a cuDNN layer's output at all time steps, from its input and state."""
-    sequence, state = (tf_hooks.shape_of(one) or (None,) for one in op.inputs[:2])
+    sequence, state = (shape_of(one) or (None,) for one in op.inputs[:2])
     size: int = math.prod(one or 0 for one in (*sequence[:2], state[-1])) * op.inputs[0].dtype.size
     return size
 
@@ -95,7 +99,7 @@ def _must_transpose(reduction: Any) -> bool:
 
     Neighbouring axes that are treated alike count as one. Only up to three need no copy.
     """
-    shape = tf_hooks.shape_of(reduction.inputs[0]) or ()
+    shape = shape_of(reduction.inputs[0]) or ()
     if len(shape) < 4:
         return False
     axes = tf.get_static_value(reduction.inputs[1])
@@ -104,7 +108,7 @@ def _must_transpose(reduction: Any) -> bool:
         pattern = [axis in reduced for axis, size in enumerate(shape) if size != 1]
     else:  # The gradient of a broadcast, which is reshaped to the operand that was broadcast.
         readers = [one for one in reduction.outputs[0].consumers() if one.type == "Reshape"]
-        kept = tf_hooks.shape_of((readers or [reduction])[0].outputs[0]) or ()
+        kept = shape_of((readers or [reduction])[0].outputs[0]) or ()
         padded = (1,) * (len(shape) - len(kept)) + kept
         pattern = [left == 1 for left, size in zip(padded, shape, strict=False) if size != 1]
     return len(list(itertools.groupby(pattern))) > 3

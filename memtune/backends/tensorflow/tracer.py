@@ -14,9 +14,8 @@ import tensorflow as tf
 from memtune.backends.dataflow import Runtime, Step, Untraceable
 from memtune.backends.keras_weights import outer_layers
 from memtune.backends.tensorflow import graphs
-from memtune.backends.tensorflow.weights import Handles
-from memtune.compat import tf_hooks
-from memtune.core.patching import patched
+from memtune.backends.tensorflow.weights import TensorFlowWeights
+from memtune.compat.tensorflow import tracing
 
 _NOT_FIXED = "its inputs are ragged or sparse, or their shapes are not fixed"
 
@@ -35,7 +34,7 @@ class _Traced(NamedTuple):
 
 @dataclass
 class _History:
-    """What outlasts one `fit` of a model, as Keras's traces do.
+    """What is remembered from one `fit` of a model to the next, since Keras keeps its traces.
 
     Attributes:
         noting: The step to trace, while a `fit` waits for its first one.
@@ -49,7 +48,7 @@ class _History:
     checked: Any = None
 
 
-class StepTracer(Handles):
+class StepTracer(TensorFlowWeights):
     """See `Tracer`."""
 
     def __init__(self, before_allocating: Callable[[], None], need_values: bool) -> None:
@@ -93,7 +92,7 @@ class StepTracer(Handles):
         def stop() -> None:
             history.noting = None
             self.steps.clear()
-            hooks.close()
+            patches.close()
 
         def describe(function: Any, batch: Any, is_new: bool) -> Step:
             if is_new and batch == function.structured_input_signature[0][0]:
@@ -112,10 +111,9 @@ class StepTracer(Handles):
             stop()
             if traced.batch is None:
                 [batch], _ = function.structured_input_signature
-                if (
-                    not tf.executing_eagerly()
-                ):  # Keras's loop over steps is all that a later `fit` calls.
-                    history.graphs[tf_hooks.enclosing_function()] = traced._replace(batch=batch)
+                # A later `fit` calls only Keras's loop over steps.
+                if not tf.executing_eagerly():
+                    history.graphs[tracing.enclosing_function()] = traced._replace(batch=batch)
                 batch = _sized(batch, rows, tensors)
             else:
                 batch = _sized(traced.batch, rows, [])
@@ -129,9 +127,8 @@ class StepTracer(Handles):
                 history.graphs[tf.compat.v1.get_default_graph()] = _Traced(_trained(model))
             return (history.noting or step)(data)
 
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(tf_hooks.before_calls(before_call))
-            hooks.enter_context(patched(model, "train_step", train_step))
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(tracing.following_fit(model, train_step, before_call))
             try:
                 yield
             finally:
@@ -141,20 +138,16 @@ class StepTracer(Handles):
         self, model: keras.Model, step: Callable[[Any], Any], layers: dict[str, str]
     ) -> Callable[[Any], Any]:
         """Lets a step be traced without its weights, and notes each layer's name scope."""
-        open_scope = keras.Layer._open_name_scope
         names = {id(model): "", **{id(layer): layer.name for layer in outer_layers(model)}}
 
-        @contextlib.contextmanager
-        def open_and_note(layer: keras.Layer) -> Iterator[None]:
-            with open_scope(layer):
-                if id(layer) in names:
-                    layers[tf.get_current_name_scope()] = names[id(layer)]
-                yield
+        def note_scope(layer: keras.Layer) -> None:
+            if id(layer) in names:
+                layers[tf.get_current_name_scope()] = names[id(layer)]
 
         def one_step(data: Any) -> Any:
             if not tf.executing_eagerly():
                 self.steps.append(tf.compat.v1.get_default_graph())
-            with patched(keras.Layer, "_open_name_scope", open_and_note):
+            with tracing.in_each_layer(note_scope):
                 return step(data)
 
         return one_step
@@ -170,12 +163,12 @@ class StepTracer(Handles):
         batch_bytes = sum(one.shape.num_elements() * one.dtype.size for one in specs)
 
         def ask_compiler() -> int | None:
-            with contextlib.suppress(tf.errors.OpError, ValueError), self.backed_by_junk():
-                return tf_hooks.compiled_bytes(function, specs)
+            with contextlib.suppress(tf.errors.OpError, ValueError), self.with_untouched_memory():
+                return tracing.compiled_bytes(function, specs)
             return None
 
         compiler = ask_compiler if model.jit_compile else None
-        runtime = Runtime.TENSORFLOW_POOLED if tf_hooks.pools_host_memory() else Runtime.TENSORFLOW
+        runtime = Runtime.TENSORFLOW_POOLED if tracing.pools_host_memory() else Runtime.TENSORFLOW
         share = _share_left_by_rewrites(bool(model.jit_compile))
         return Step(operations, traced, batch_bytes, training, runtime, compiler, share, calls_xla)
 

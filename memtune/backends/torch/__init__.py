@@ -1,1 +1,1 @@
-"""The PyTorch backend. Nothing outside this package imports PyTorch."""
+"""The PyTorch backend."""

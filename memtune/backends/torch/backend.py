@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from memtune.backends.base import Backend, Tracer
-from memtune.compat import torch_hooks
+from memtune.compat.torch import runtime
 from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.meters.nesting import GpuUse
@@ -35,12 +35,14 @@ class Torch(Backend):
     cuda_advice = "install a build of PyTorch for the CUDA that this driver has"
     has_cuda_on_windows = True
     can_reserve = False
+    features = (runtime.DEVICE,)
+    late_limits = runtime.LATE_LIMITS
 
     def has_started(self) -> bool:
         return bool(torch.cuda.is_initialized())
 
-    def around_start(self, around: Around) -> None:
-        torch_hooks.around_start(around)
+    def _around_start(self, around: Around) -> None:
+        runtime.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
         kind, _, index = os.environ.get("KERAS_TORCH_DEVICE", "cuda").partition(":")
@@ -48,11 +50,11 @@ class Torch(Backend):
             return _chosen
         return [] if kind != "cuda" else [int(index)] if index else None
 
-    def settings(self, threads: int | None) -> dict[str, Any]:
+    def _settings(self, threads: int | None) -> dict[str, Any]:
         is_chosen = torch.get_num_threads() != _threads_at_first or "OMP_NUM_THREADS" in os.environ
         return {
             "threads": threads if threads and not is_chosen else torch.get_num_threads(),
-            "is_on_cpu": torch_hooks.default_device() == "cpu",
+            "is_on_cpu": runtime.default_device() == "cpu",
             "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
             "precision": _read_precision(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -63,7 +65,7 @@ class Torch(Backend):
     def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         torch.set_num_threads(settings["threads"])
         if settings["is_on_cpu"]:
-            torch_hooks.set_default_device("cpu")
+            runtime.set_default_device("cpu")
         torch.set_default_dtype(getattr(torch, settings["dtype"]))
         _set_precision(settings["precision"])
         if settings["deterministic"]:
@@ -75,25 +77,25 @@ class Torch(Backend):
     def limit(self, budget: Budget) -> None:
         global _chosen
         if not budget.gpus:
-            if budget.hides_gpus and torch_hooks.default_device() != "cpu":
-                torch_hooks.set_default_device("cpu")
+            if budget.hides_gpus and runtime.default_device() != "cpu":
+                runtime.set_default_device("cpu")
                 _chosen = []
             return
         self.check_usable(torch.cuda.device_count() if torch.cuda.is_available() else 0, budget)
         _chosen = list(budget.gpu_indices)
-        torch_hooks.set_default_device("cuda")
+        runtime.set_default_device("cuda")
         torch.cuda.set_device(budget.gpu_indices[0])
         for index, cap in zip(budget.gpu_indices, budget.gpu_limits, strict=False):
             whole = torch.cuda.get_device_properties(index).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, cap / whole), index)
 
     def _run_first_operation(self) -> int:
-        result = torch.zeros(1, device=torch_hooks.default_device()) + 1
+        result = torch.zeros(1, device=runtime.default_device()) + 1
         result.item()
         return len(self._gpus()) if result.is_cuda else 0
 
     def _accelerator(self) -> str | None:
-        device = torch_hooks.default_device()
+        device = runtime.default_device()
         return None if device == "cpu" else device
 
     def _gpus(self) -> list[int]:
@@ -112,11 +114,7 @@ class Torch(Backend):
 
     def drop_caches(self) -> None:
         if self.has_started():
-            torch_hooks.drop_workspaces()
             torch.cuda.empty_cache()
-
-    def warm_up(self) -> None:
-        self.tracer(lambda: None, need_values=True)
 
     def tracer(self, before_allocating: Callable[[], None], need_values: bool) -> Tracer:
         from memtune.backends.torch.tracer import StepTracer

@@ -15,8 +15,8 @@ from typing import Any
 import keras
 
 from memtune.backends.dataflow import Untraceable
-from memtune.backends.deferral import Deferred
-from memtune.core.patching import patched
+from memtune.compat import keras_copying
+from memtune.compat.torch import tracing
 
 _LIBRARIES = frozenset(
     {"keras", "memtune", "ml_dtypes", "numpy", "optree", "sympy", "torch", "typing_extensions"}
@@ -25,8 +25,8 @@ _LIBRARIES = frozenset(
 )
 
 
-class _Foreign(BaseException):
-    """Keras tries its fast kernels inside `except Exception`."""
+class _OtherCode(BaseException):
+    """Stops the step. It is no `Exception`, since Keras catches those around its fast kernels."""
 
 
 def package_of(frame: FrameType) -> str:
@@ -48,15 +48,15 @@ def watching_calls(libraries_only: bool, on_refusal: Callable[[], None]) -> Iter
         elif event == "call" and libraries_only and package_of(frame) not in _LIBRARIES:
             callers = {package_of(one) for one, _ in traceback.walk_stack(frame)}
             if "importlib" not in callers and not package_of(frame).startswith("namedtuple_"):
-                raise _Foreign(frame.f_code.co_qualname)
+                raise _OtherCode(frame.f_code.co_qualname)
 
     if sys.getprofile() is not None:
         raise Untraceable("a profiler is running")
     sys.setprofile(watch)
     try:
         yield
-    except _Foreign as foreign:
-        raise Untraceable(f"its step calls {foreign}, which must not run twice") from None
+    except _OtherCode as other:
+        raise Untraceable(f"its step calls {other}, which must not run twice") from None
     finally:
         sys.setprofile(None)
 
@@ -64,20 +64,20 @@ def watching_calls(libraries_only: bool, on_refusal: Callable[[], None]) -> Iter
 @contextlib.contextmanager
 def left_as_found(model: Any) -> Iterator[None]:
     """Undoes what a step keeps on the model's layers, and lets it create no variable."""
-    owners = list(model._flatten_layers())
+    owners = keras_copying.all_layers(model)
     wrappers = [one for one in owners if isinstance(one, keras.layers.TorchModuleWrapper)]
     owners += [module for one in wrappers for module in one.module.modules()]
     held = [vars(owner) for owner in owners]
     held += [one for each in held for one in each.values() if isinstance(one, list | dict)]
     copies = [(one, dict(one) if isinstance(one, dict) else list(one)) for one in held]
-    real = [one._value for one in model.weights if not isinstance(one, Deferred)]
-    gradients = [(weight, weight.grad) for weight in real]
+    real = [one for one in model.weights if not isinstance(one, tracing.DeferredVariable)]
+    gradients = [(weight, weight.grad) for weight in map(tracing.parameter_of, real)]
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
+    def refuse() -> None:
         raise Untraceable("its step creates variables")
 
     try:
-        with patched(keras.Variable, "__init__", refuse):
+        with tracing.before_creating_variables(refuse):
             yield
     finally:
         for container, contents in copies:

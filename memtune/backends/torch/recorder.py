@@ -14,7 +14,7 @@ import torch
 
 from memtune.backends.dataflow import Buffer, Operation, Untraceable, cudnn_reserve_bytes
 from memtune.backends.torch.dry_run import package_of
-from memtune.compat import torch_hooks
+from memtune.compat.torch import tracing
 
 _MOST_OPERATIONS = 100_000  # A long sequence is unrolled, and each operation takes its time here.
 _LAYER = "memtune layer"
@@ -22,9 +22,11 @@ _CELLS = {2: "lstm", 3: "gru"}  # By PyTorch's numbers for them.
 # What oneDNN touches of an LSTM's workspace, as a multiple of the output at all time steps.
 _WORKSPACE_PER_BYTE = 12
 
+_DispatchMode: Any = tracing.dispatch_mode()
 
-class Recorder(torch_hooks.TorchDispatchMode):
-    """Stands above a fake mode, and writes down what passes.
+
+class Recorder(_DispatchMode):
+    """Records each kernel of a step that runs in a fake mode, and the tensors that it makes.
 
     Attributes:
         layer: The layer that is being called.
@@ -47,11 +49,13 @@ class Recorder(torch_hooks.TorchDispatchMode):
             raise Untraceable(f"its step has over {_MOST_OPERATIONS:,} operations")
         if func is not torch.ops.aten.lift_fresh.default:
             # Left to itself, the fake mode does some arithmetic on real tensors for real.
-            args, kwargs = torch_hooks.tree_map_only(torch.Tensor, self._as_fake, (args, kwargs))
+            args, kwargs = tracing.as_fakes((args, kwargs), self._fake_mode)
         try:
             result = func(*args, **kwargs or {})
-        except torch_hooks.DEPENDS_ON_VALUES:
-            if func is not torch_hooks.READ_NUMBER:
+        except Exception as error:
+            if not tracing.needs_values(error):
+                raise
+            if not tracing.reads_a_number(func):
                 raise Untraceable(f"the result of {func} depends on the data") from None
             return self.guess(args[0])
         kind = func.__name__.partition(".")[0]
@@ -59,9 +63,6 @@ class Recorder(torch_hooks.TorchDispatchMode):
         if fresh := self._fresh_storages(result, (args, kwargs)):
             self._note(kind, fresh, reserve)
         return result
-
-    def _as_fake(self, tensor: Any) -> Any:
-        return tensor if torch_hooks.is_fake(tensor) else self._fake_mode.from_tensor(tensor)
 
     def guess(self, tensor: Any) -> float:
         """Returns a number for a scalar, such as a learning rate, whose value the step reads."""
@@ -80,15 +81,14 @@ class Recorder(torch_hooks.TorchDispatchMode):
 
     def _fresh_storages(self, result: Any, inputs: Any) -> list[Any]:
         def tensors(tree: Any) -> dict[int, Any]:
-            leaves = [one for one in torch_hooks.tree_leaves(tree) if isinstance(one, torch.Tensor)]
-            return {id(one.untyped_storage()): one for one in leaves}
+            return {id(one.untyped_storage()): one for one in tracing.tensors_in(tree)}
 
         outputs = tensors(result)
         known = tensors(inputs) if outputs else {}
         return [one for key, one in outputs.items() if key not in known and key not in self._alive]
 
     def _note(self, kind: str, tensors: Sequence[Any], guessed: Any) -> None:
-        node = torch_hooks.autograd_node()
+        node = tracing.autograd_node()
         self._is_backward |= node is not None
         layer = node.metadata.get(_LAYER, "") if node else self.layer
         writes = []
@@ -110,7 +110,7 @@ class Recorder(torch_hooks.TorchDispatchMode):
         self._alive[key] = weakref.ref(storage, lambda _: self._end(key)), buffer
 
     def _end(self, key: int) -> None:
-        """A buffer lives until the last operation that reads it, so that is what this says."""
+        """Records that a buffer is freed, by making the last operation its last reader."""
         _, buffer = self._alive.pop(key)
         buffer.is_certain &= self.is_sure
         last = self.operations[-1]
@@ -121,7 +121,7 @@ class Recorder(torch_hooks.TorchDispatchMode):
 
     def claim_gradients(self, outputs: Any) -> None:
         """Puts the present layer's name on the nodes that its call has added to the graph."""
-        nodes = [getattr(one, "grad_fn", None) for one in torch_hooks.tree_leaves(outputs)]
+        nodes = [one.grad_fn for one in tracing.tensors_in(outputs)]
         while nodes:
             if (node := nodes.pop()) is not None and _LAYER not in node.metadata:
                 node.metadata[_LAYER] = self.layer

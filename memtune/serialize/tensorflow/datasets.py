@@ -4,6 +4,7 @@ Where it can, the dataset goes as its graph, and runs in the trial. Otherwise it
 which feeds the trial its elements.
 """
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +12,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from memtune.compat import tf_hooks
+from memtune.compat import tf_objects
 from memtune.core.checksums import checksum
 from memtune.core.units import MIB
 from memtune.process.channel import Handle
 from memtune.serialize import feeds
 from memtune.serialize.sender import Reduction, Sender
-from memtune.serialize.tensorflow.tensors import host_tensor
+from memtune.serialize.tensorflow.tensors import host_tensor, view_of
 
 # Writing a graph takes several passing copies of the data in it, and fails at 2 GiB.
 _LARGEST_GRAPH_BYTES = 512 * MIB
 _SHARED_CONSTANT_BYTES = 64 * 1024
 
 _CALLS_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+
+# A dataset's functions are deleted with the function that made it, so that one is kept here.
+_makers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,16 @@ def reduce(dataset: Any, sender: Sender) -> Reduction:
     spec = dataset.element_spec
     # Such as the `class_names` of a folder of images.
     attributes = {name: one for name, one in vars(dataset).items() if not name.startswith("_")}
-    variables = [checksum(tf_hooks.view_of(one.value())) for one in tf_hooks.variables_of(dataset)]
-    if graph := sender.once(dataset, lambda: _portable_graph(dataset), variables):
-        return _from_graph, (graph, spec), attributes
+    if tf_objects.DATASET_GRAPHS.is_available():
+        variables = [checksum(one.value()) for one in tf_objects.variables_of(dataset)]
+        if graph := sender.once(dataset, lambda: _portable_graph(dataset), variables):
+            return _from_graph, (graph, spec), attributes
 
     def start() -> Iterator[list[Any]]:
-        return ([tf_hooks.view_of(part) for part in _parts(element)] for element in dataset)
+        return ([view_of(part) for part in _parts(element)] for element in dataset)
 
     feed = sender.leave_behind(feeds.Feed(start, _bytes_of))
-    arguments = feed, spec, int(dataset.cardinality()), tf_hooks.options_of(dataset)
+    arguments = feed, spec, int(dataset.cardinality()), dataset.options()
     return _from_feed, arguments, attributes
 
 
@@ -62,10 +67,10 @@ def _bytes_of(values: list[Any]) -> int:
 
 
 def _portable_graph(dataset: Any) -> _Graph | None:
-    if tf_hooks.held_bytes(dataset) > _LARGEST_GRAPH_BYTES:
+    if tf_objects.held_bytes(dataset) > _LARGEST_GRAPH_BYTES:
         return None
     try:
-        definition = tf.compat.v1.GraphDef.FromString(tf_hooks.graph_of(dataset))
+        definition = tf.compat.v1.GraphDef.FromString(_serialized_graph(dataset))
     except tf.errors.OpError:  # It holds something that TensorFlow cannot write down.
         return None
     if _must_stay(definition):
@@ -82,7 +87,18 @@ def _portable_graph(dataset: Any) -> _Graph | None:
     return _Graph(definition.SerializeToString(), constants)
 
 
+def _serialized_graph(dataset: Any) -> Any:
+    """Returns a dataset's graph, with the present values of the variables and tables in it."""
+    with tf.device("/CPU:0"):
+        return tf.raw_ops.DatasetToGraphV2(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
+            strip_device_assignment=True,
+        ).numpy()
+
+
 def _must_stay(definition: Any) -> bool:
+    """Tells whether a pipeline would go wrong in a trial, and so must run in the caller."""
     by_name = {node.name: node for node in definition.node}
 
     def constant(node: Any, index: int) -> Any:
@@ -108,13 +124,28 @@ def _must_stay(definition: Any) -> bool:
 
 def _from_graph(graph: _Graph, spec: Any) -> Any:
     definition = tf.compat.v1.GraphDef.FromString(graph.definition)
-    constants = {name: host_tensor(array, array.dtype) for name, array in graph.constants.items()}
-    return tf_hooks.dataset_from(definition, constants, spec)
+    constants = [host_tensor(array, array.dtype) for array in graph.constants.values()]
+    [result] = [node for node in definition.node if node.op == "_Retval"]
+    output = result.input[0] if ":" in result.input[0] else f"{result.input[0]}:0"
+    definition.node.remove(result)
+    with tf.device("/CPU:0"):
+        whole = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(definition, name=""), [])
+        find = whole.graph.get_tensor_by_name
+        make = whole.prune([find(f"{name}:0") for name in graph.constants], find(output))
+        dataset = tf.data.experimental.from_variant(make(*constants), spec)
+    _makers[dataset] = make
+    return dataset
+
+
+def _blanks_in(spec: Any) -> list[bool]:
+    """Tells, for each part of a flattened element, whether it is `None`."""
+    blanked = tf.nest.map_structure(lambda one: None if one.value_type is type(None) else one, spec)
+    return [part is None for part in tf.nest.flatten(blanked, expand_composites=True)]
 
 
 def _from_feed(feed: Handle, spec: Any, cardinality: int, options: Any) -> Any:
     def elements() -> Iterator[Any]:
-        blanks = [part is None for part in tf_hooks.component_specs(spec)]
+        blanks = _blanks_in(spec)
         for arrays in feeds.items_of(feed):
             rest = iter(arrays)
             parts = [None if blank else tf.convert_to_tensor(next(rest)) for blank in blanks]
@@ -123,4 +154,4 @@ def _from_feed(feed: Handle, spec: Any, cardinality: int, options: Any) -> Any:
     dataset = tf.data.Dataset.from_generator(elements, output_signature=spec)
     if cardinality != tf.data.UNKNOWN_CARDINALITY:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
-    return dataset.prefetch(1).with_options(tf_hooks.options_from(options))
+    return dataset.prefetch(1).with_options(options)

@@ -4,17 +4,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from memtune.compat import tf_hooks
+from memtune.compat import tf_objects
 from memtune.errors import TransferError
 from memtune.serialize.sender import Reduction, Sender
 from memtune.serialize.tensorflow import datasets, resources, tensors
 
+_FUNCTION = type(tf.function(len))
+
 
 def reduce(value: Any, sender: Sender) -> Reduction | None:
     """See `backend_objects.reduce`."""
-    if tf_hooks.is_eager_tensor(value):
+    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
         return tensors.reduce(value, sender)
-    if tf_hooks.is_plain_variable(value):
+    if isinstance(value, tf.Variable) and not isinstance(value, tf.distribute.DistributedValues):
         return resources.reduce_variable(value, sender)
     if type(value) in resources.TABLES:
         return resources.reduce_table(value, sender)
@@ -22,8 +24,8 @@ def reduce(value: Any, sender: Sender) -> Reduction | None:
         return datasets.reduce(value, sender)
     if isinstance(value, tf.distribute.Strategy):
         return _reduce_strategy(value)
-    if (options := tf_hooks.function_options(value)) is not None:  # Its traces are of no use there.
-        return _function, (value.python_function, options)
+    if type(value) is _FUNCTION:  # Its traces are of no use there.
+        return _function, (value.python_function, tf_objects.function_options(value))
     return None
 
 
@@ -34,7 +36,7 @@ def _function(function: Any, options: dict[str, Any]) -> Any:
 def _reduce_strategy(strategy: Any) -> Reduction:
     kind = type(strategy)
     if kind is tf.distribute.MirroredStrategy:
-        return kind, (strategy.extended.worker_devices, tf_hooks.cross_device_ops(strategy))
+        return kind, (strategy.extended.worker_devices, tf_objects.cross_device_ops(strategy))
     if kind is tf.distribute.OneDeviceStrategy:
         return kind, strategy.extended.worker_devices
     if strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy():

@@ -5,16 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from memtune.compat import tf_hooks
+from memtune.compat import tf_objects
 from memtune.core.checksums import checksum
 from memtune.serialize.sender import Reduction, Sender
+from memtune.serialize.tensorflow.tensors import view_of
 
 TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
 
 
 def reduce_variable(variable: Any, sender: Sender) -> Reduction:
     """See `backend_objects.reduce`."""
-    values = tf_hooks.view_of(variable.value())
+    values = view_of(variable.value())
     make = functools.partial(
         tf.Variable,
         trainable=variable.trainable,
@@ -37,11 +38,11 @@ def reduce_table(table: Any, sender: Sender) -> Reduction:
     else:
         now = table.export()
         keys, values = sender.once(table, lambda: now, list(map(checksum, now)))
-    return _table, (keys, values, tf_hooks.default_of(table), is_static)
+    return _table, (keys, values, tf_objects.default_of(table), is_static)
 
 
 def _nothing_for(table: Any) -> tuple[Any, Any]:
-    shape = tf_hooks.default_of(table).shape
+    shape = tf_objects.default_of(table).shape
     return tf.zeros([0], table.key_dtype), tf.zeros([0, *shape], table.value_dtype)
 
 

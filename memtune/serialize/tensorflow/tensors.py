@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from memtune.compat import tf_hooks
 from memtune.errors import TransferError
 from memtune.serialize.sender import Reduction, Sender
 
@@ -20,10 +19,13 @@ def reduce(tensor: Any, sender: Sender) -> Reduction:
     """See `backend_objects.reduce`."""
     if tensor.dtype in (tf.resource, tf.variant):
         raise TransferError("it refers to something that lives in this process's TensorFlow")
-    return host_tensor, (
-        sender.once(tensor, lambda: tf_hooks.view_of(tensor)),
-        tensor.dtype,
-    )
+    return host_tensor, (sender.once(tensor, lambda: view_of(tensor)), tensor.dtype)
+
+
+def view_of(tensor: Any) -> Any:
+    """Returns a tensor's value; for one in host memory, without the copy that `numpy()` makes."""
+    array = np.asarray(tensor)
+    return array if array.ndim else array[()]
 
 
 def host_tensor(array: Any, dtype: Any) -> Any:

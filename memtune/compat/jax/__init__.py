@@ -1,0 +1,1 @@
+"""What memtune needs of private names while Keras uses JAX."""

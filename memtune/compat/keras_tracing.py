@@ -1,0 +1,120 @@
+"""What estimating memory needs of Keras on every backend: mostly, variables that have no values."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from memtune.compat.features import Feature
+from memtune.compat.keras_copying import all_layers
+from memtune.core.patching import patched
+
+_HOOKS = (
+    "keras:Layer._flatten_layers",
+    "keras:Variable._direct_assign",
+    "keras:Variable._initialize_with_initializer",
+    "_dtype in keras:Variable",
+    "_value in keras:Variable",
+)
+
+
+def prediction_feature(*hooks: str) -> Feature:
+    """Returns the feature for one backend, given the hooks that only that backend needs."""
+    return Feature(
+        "estimate memory before training",
+        (*_HOOKS, *hooks),
+        "Every trial trains under its budget, as with predict=False, and estimates are unknown.",
+    )
+
+
+class Deferred(keras.Variable):
+    """The class of a variable until it takes its memory. Each backend has a subclass.
+
+    Attributes:
+        owner: The `DeferredWeights` that decides when that is.
+        first_values: The variable's initializer.
+    """
+
+    owner: Any
+    first_values: Any
+
+    @classmethod
+    def defer(cls, variable: Any, initializer: Any, owner: Any) -> None:
+        """Gives this class to a variable that Keras is about to initialize."""
+        variable.__class__ = cls
+        variable.owner = owner
+        variable.first_values = copy.copy(initializer)  # The user may change theirs.
+
+    def placeholder(self) -> Any:
+        """Returns a tensor of the variable's shape and type that takes no memory."""
+        raise NotImplementedError
+
+    def store(self, make: Callable[[], Any] | None) -> None:
+        """Gives the variable its memory: with the values from `make`, or else with any."""
+        raise NotImplementedError
+
+    @property
+    def _value(self) -> Any:
+        if self.owner.allows_placeholders():
+            return self.placeholder()
+        self.owner.allocate()
+        return vars(self)["_value"]
+
+    def _direct_assign(self, value: Any) -> None:
+        if not self.owner.allows_placeholders():
+            if not self.owner.need_values:
+                return
+            self.owner.allocate()
+        keras.Variable._direct_assign(self, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.owner.allocate()
+        return self.__reduce_ex__(protocol)
+
+    def fill(self) -> None:
+        """Makes it an ordinary variable."""
+
+        def make() -> Any:
+            return self.first_values(tuple(self.shape), dtype=self._dtype)
+
+        self.store(make if self.owner.need_values else None)
+        del self.owner, self.first_values
+        self.__class__ = keras.Variable
+
+
+def deferring(is_deferred: Callable[[Any, Any], bool]) -> AbstractContextManager[object]:
+    """Has Keras initialize a new variable only if not `is_deferred(variable, initializer)`."""
+    initialize = keras.Variable._initialize_with_initializer
+
+    def initialize_or_defer(variable: Any, initializer: Any) -> None:
+        if not is_deferred(variable, initializer):
+            initialize(variable, initializer)
+
+    return patched(keras.Variable, "_initialize_with_initializer", initialize_or_defer)
+
+
+def is_random(initializer: object) -> bool:
+    """Tells whether an initializer is one of Keras's own that draw random numbers."""
+    return type(initializer).__module__.endswith("initializers.random_initializers")
+
+
+def stored_dtype(variable: Any) -> str:
+    """Returns the type that a variable is kept in. Inside a layer, `dtype` is the compute type."""
+    return str(variable._dtype)
+
+
+def is_inferring_shapes() -> bool:
+    """Tells whether Keras is calling layers only to find the shapes of their outputs."""
+    from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+    return bool(in_symbolic_scope())
+
+
+def build_for(model: Any, batch: Any, training: bool) -> None:
+    """Creates the variables that a first step would, from a batch of `KerasTensor`s."""
+    if training:
+        model._symbolic_build(data_batch=batch)
+    elif not all(layer.built for layer in all_layers(model)):
+        model(batch[0])
