@@ -1,6 +1,7 @@
-"""Imports point down the list of layers, and libraries stay behind their one gateway."""
+"""Imports point down the list of layers, and other libraries' internals stay in `compat`."""
 
 import ast
+import re
 
 import pytest
 
@@ -66,3 +67,123 @@ def test_a_library_is_imported_only_where_it_belongs(library, allowed):
     }
     assert users
     assert [name for name in users if not name.startswith(allowed)] == []
+
+
+LIBRARIES = ("keras", "keras_tuner", "tensorflow", "jax", "jaxlib", "torch")
+PRIVATE_NAME = r"_(?!_)\w+"
+PRIVATE_MODULE = re.compile(
+    rf"(keras|keras_tuner)\.src\b|tensorflow\.(python|compiler|core|__internal__)\b"
+    rf"|({'|'.join(LIBRARIES)})(\.\w+)*\.{PRIVATE_NAME}"
+)
+# memtune's own objects, and the user's Optuna study.
+MAY_BE_PATCHED = ("self", "recorder", "self.study")
+ALLOWED = {
+    "atexit._run_exitfuncs",
+    "sys._base_executable",
+    "os._exit",
+    "_asdict",
+    "_replace",
+    "torch.backends.cudnn",  # Assigning to its attributes is how PyTorch is configured.
+}
+
+
+def own_names():
+    """Returns the private names that memtune defines outside `compat`."""
+    names = set()
+    for path in MODULES:
+        for node in ast.walk(ast.parse(path.read_text())) if "compat" not in path.parts else ():
+            if isinstance(node, ast.FunctionDef):
+                names.add(node.name)
+            elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+                names.add(ast.unparse(node).removeprefix("self."))
+    return names
+
+
+def hooks_in(source, own):
+    """Yields each private import, private attribute and patch in some source code."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                imported[alias.asname or alias.name.partition(".")[0]] = prefix + alias.name
+
+    def in_full(node):
+        first, dot, rest = ast.unparse(node).partition(".")
+        return imported.get(first, first) + dot + rest
+
+    def is_of_library(node):
+        return in_full(node).partition(".")[0] in LIBRARIES and in_full(node) not in ALLOWED
+
+    def is_private(owner, name):
+        if not isinstance(name, str) or not re.fullmatch(PRIVATE_NAME, name):
+            return False
+        is_own = ast.unparse(owner) in ("self", "cls", "super()", "vars(self)") and name in own
+        return not (is_own or {name, f"{in_full(owner)}.{name}"} & ALLOWED)
+
+    yield from filter(PRIVATE_MODULE.match, imported.values())
+    for node in nodes:
+        is_hook = False
+        if isinstance(node, ast.Constant):
+            is_hook = isinstance(node.value, str) and PRIVATE_MODULE.match(node.value)
+        elif isinstance(node, ast.Attribute):
+            is_written = not isinstance(node.ctx, ast.Load)
+            is_hook = is_private(node.value, node.attr) or PRIVATE_MODULE.fullmatch(in_full(node))
+            is_hook = is_hook or (is_written and is_of_library(node.value))
+            is_hook = is_hook or (is_written and node.attr == "__class__")
+        elif isinstance(node, ast.Subscript):
+            is_hook = is_private(node.value, getattr(node.slice, "value", None))
+        elif isinstance(node, ast.Dict):
+            is_hook = any(is_private(node, getattr(key, "value", None)) for key in node.keys)
+        elif isinstance(node, ast.Call) and node.args:
+            call, owner = ast.unparse(node.func), node.args[0]
+            names = [getattr(one, "value", None) for one in node.args[:2]]
+            if call in ("getattr", "hasattr", "setattr", "delattr", "patched"):
+                is_hook = is_private(owner, names[-1])
+            elif call.endswith((".get", ".pop", ".setdefault", "attrgetter", "methodcaller")):
+                is_hook = is_private(getattr(node.func, "value", node.func), names[0])
+            if call in ("setattr", "delattr"):
+                is_hook = is_hook or is_of_library(owner)
+            elif re.search(r"\b(patched|patch(\.\w+)?)$", call):
+                is_hook = is_hook or ast.unparse(owner) not in MAY_BE_PATCHED
+        if is_hook:
+            yield ast.unparse(node)
+
+
+def test_private_names_and_patches_of_other_libraries_stay_in_compat():
+    own = own_names()
+    found = {
+        (name_of(path), hook)
+        for path in MODULES
+        if not name_of(path).startswith(("compat/", "core/patching.py"))
+        for hook in hooks_in(path.read_text(), own)
+    }
+    assert sorted(found) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from keras.src.utils import tracking",
+        "from keras_tuner.src.engine import trial",
+        "import tensorflow.python.eager.context",
+        "from jax._src import xla_bridge",
+        "from torch.utils import _pytree",
+        "importlib.import_module('keras.src.backend')",
+        "import keras; keras.src.backend",
+        "model._flatten_layers()",
+        "self._populate_initial_space()",
+        "getattr(dataset, '_tensors', ())",
+        "vars(variable)['_value']",
+        "vars(variable).get('_trainable')",
+        "{**vars(loader), '_iterator': None}",
+        "patched(model, 'train_step', step)",
+        "mock.patch.object(keras.Model, 'fit', fit)",
+        "import keras; keras.Model.fit = fit",
+        "import tensorflow as tf; setattr(tf.data.Dataset, 'map', wrapped)",
+        "variable.__class__ = Deferred",
+    ],
+)
+def test_each_kind_of_hook_would_be_found(source):
+    assert list(hooks_in(source, own=set()))

@@ -1,4 +1,4 @@
-"""A traced step in terms that no backend owns: operations, and the memory that they pass on."""
+"""A traced step in the same terms for every backend: operations, and the memory that they pass on."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -79,7 +79,7 @@ class Operation:
 
 
 class Runtime(enum.Enum):
-    """What runs a step. Each has its own habits with memory."""
+    """What runs a step. Each allocates and frees memory in its own way."""
 
     TENSORFLOW = enum.auto()
     TENSORFLOW_POOLED = enum.auto()  # Host memory that a tensor gives back stays with the process.

@@ -1,7 +1,7 @@
 """From a model's weights, its step and its data to one estimate.
 
 A run creates its weights, copies its data, repeats its step, and saves a checkpoint. The likely
-peak plays all that through; the lower bound counts only what no order of work could avoid.
+peak simulates all of that; the lower bound counts only what no order of work could avoid.
 """
 
 import collections
@@ -46,8 +46,8 @@ def of_weights(weights: Sequence[Weight], device: str) -> Estimate:
 def least_for(weights: Sequence[Weight]) -> int:
     """Returns the bytes that creating some variables takes for certain."""
     totals = itertools.accumulate(one.size for one in weights)
-    passing = (one.size * one.creation.certain for one in weights)
-    return max(map(sum, zip(totals, passing, strict=True)), default=0)
+    temporary = (one.size * one.creation.certain for one in weights)
+    return max(map(sum, zip(totals, temporary, strict=True)), default=0)
 
 
 def of_step(
@@ -124,34 +124,34 @@ class _Run:
         data_bytes = inputs.training_bytes + inputs.validation_bytes + step.batch_bytes * batches
         creation = _creation([*self._weights, *self._slots])
         if on_host:
-            peak = self._play_on_host(creation, [step.batch_bytes] * batches, events)
+            peak = self._simulate_on_host(creation, [step.batch_bytes] * batches, events)
             host = peak = peak + graph_bytes + overheads.total(step_terms)
         else:
-            peak = _sum(liveness.fullest([*creation, *_taking([step.batch_bytes]), *events]))
+            peak = _sum(liveness.fullest([*creation, *_allocating([step.batch_bytes]), *events]))
             peak += overheads.fixed_on_gpu + overheads.total(step_terms)
-            passing = inputs.training_bytes * (inputs.copies - 1)
-            host = graph_bytes + data_bytes + max(passing, self._checkpoint_bytes)
+            temporary = inputs.training_bytes * (inputs.copies - 1)
+            host = graph_bytes + data_bytes + max(temporary, self._checkpoint_bytes)
             data_bytes = step.batch_bytes
         least = self._least_bytes(compiled_bytes)
         peak = max(peak, least)
-        give = _LEAST_OVERHEAD_BYTES * on_host
+        margin = _LEAST_OVERHEAD_BYTES * on_host
         low, high = (int(share * peak) for share in overheads.spread)
         return Estimate(
             self._device,
             peak_bytes=peak,
             least_bytes=least,
-            range_bytes=(max(min(low, peak - give), least), max(high, peak + give)),
+            range_bytes=(max(min(low, peak - margin), least), max(high, peak + margin)),
             host_bytes=host,
             calibrated=overheads.is_fitted,
             parameters=sum(math.prod(one.shape) for one in self._weights),
             operations=step.traced,
             breakdown=self._breakdown(peak, step_bytes, data_bytes),
             layers=_costliest_layers(self._model, self._at_peak),
-            tensors=_largest_tensors(self._weights, self._suspects()),
+            tensors=_largest_tensors(self._weights, self._tensors_to_name()),
             overhead_terms={**graph_terms, **step_terms},
         )
 
-    def _suspects(self) -> list[Buffer]:
+    def _tensors_to_name(self) -> list[Buffer]:
         """Adds the step's first huge tensor, of which only gradients may be left at the peak."""
         named = (buffer for buffer, _ in self._events if buffer.name)
         first = heapq.nlargest(1, named, key=lambda buffer: buffer.size)
@@ -174,14 +174,16 @@ class _Run:
             "per_list_byte": _sum(lists),
         }
 
-    def _play_on_host(self, creation: list[Event], batches: list[int], step: list[Event]) -> int:
+    def _simulate_on_host(
+        self, creation: list[Event], batches: list[int], step: list[Event]
+    ) -> int:
         inputs = self._inputs
 
         def copying(size: int) -> list[Event]:
             """Keras makes a second iterator, and its copy, before it drops the first."""
             return _replacing(size, inputs.copies - 1)
 
-        events = [*copying(inputs.training_bytes), *creation, *_taking(batches)]
+        events = [*copying(inputs.training_bytes), *creation, *_allocating(batches)]
         for one in self._earlier:
             events += liveness.likely_events(one.operations)
         # A second step finds the allocator as the first has left it.
@@ -192,7 +194,7 @@ class _Run:
         # The overhead for each operation was fitted on runs that had some gaps too.
         usual = self._overheads.per_operation * self._step.traced
         gaps = max(0, pool.gap_bytes(step) - usual) if is_eager else 0
-        return pool.unpooled_bytes([*events, *_taking([self._checkpoint_bytes])]) + gaps
+        return pool.unpooled_bytes([*events, *_allocating([self._checkpoint_bytes])]) + gaps
 
     def _least_bytes(self, compiled_bytes: int | None) -> int:
         step, resident = self._step, _sum(self._certain)
@@ -234,14 +236,14 @@ def _sum(sized: Iterable[Buffer | Weight]) -> int:
     return sum(one.size for one in sized)
 
 
-def _taking(sizes: Iterable[int]) -> list[Event]:
+def _allocating(sizes: Iterable[int]) -> list[Event]:
     return [(Buffer(size, ""), True) for size in sizes if size]
 
 
 def _replacing(size: int, copies: int) -> list[Event]:
-    """Returns the making of a tensor that stays, by way of some passing copies."""
-    passing = _taking([size] * copies)
-    return [*passing, *_taking([size]), *((one, False) for one, _ in passing)]
+    """Returns the events of making a tensor that stays, through some temporary copies."""
+    temporary = _allocating([size] * copies)
+    return [*temporary, *_allocating([size]), *((one, False) for one, _ in temporary)]
 
 
 def _creation(weights: Iterable[Weight]) -> list[Event]:

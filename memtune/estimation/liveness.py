@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from memtune.backends.dataflow import Buffer, Operation
 
 Event = tuple[Buffer, bool]
-"""A buffer, and whether it is being taken rather than given back."""
+"""A buffer, and whether it is being allocated rather than freed."""
 
 # The moments at which `certain_bytes` looks. Its work grows with their number.
 _MOST_MOMENTS = 1024
 
 
 def likely_events(operations: Sequence[Operation]) -> Iterator[Event]:
-    """Plays a step in the order that a dataflow executor is likely to choose."""
+    """Simulates a step in the order that a dataflow executor is likely to choose."""
     readers = collections.Counter(one for operation in operations for one in operation.reads)
     for operation in _depth_first(operations):
         readers.subtract(operation.reads)

@@ -1,4 +1,4 @@
-"""What the events of a run do not explain. `benchmarks/fit_overheads.py` fits it."""
+"""The memory that a run takes besides its tensors. `benchmarks/fit_overheads.py` fits it."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from memtune.core.units import MIB
 
 @dataclass(frozen=True)
 class Overheads:
-    """Those of one way to run a step.
+    """The overheads of one way to run a step.
 
     Attributes:
         fixed: Bytes of host memory for any run.
@@ -67,7 +67,7 @@ _TENSORFLOW_WITH_XLA = Overheads(83 * MIB, 68_000, 0.16, (0.9, 1.54), 18_000, Co
 
 
 def on_host(runtime: Runtime, is_compiled: bool) -> Overheads:
-    """Returns those of a run without a GPU."""
+    """Returns the overheads of a run without a GPU."""
     return _TENSORFLOW_WITH_XLA if is_compiled and runtime is not Runtime.JAX else _ON_HOST[runtime]
 
 

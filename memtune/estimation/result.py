@@ -32,7 +32,7 @@ class Estimate:
     Attributes:
         device: The GPU's name, "cpu", or "gpu" for a GPU that is not there.
         reason: Why the peak is unknown, if it is.
-        calibrated: Whether the method has been held against measurements of this kind.
+        calibrated: Whether the method has been checked against measurements of this kind.
         breakdown: The peak's parts, in MiB.
         layers: The layers that hold most at the peak, with their weights, in MiB.
         tensors: The step's largest tensor, and the largest at the peak.
@@ -59,7 +59,7 @@ class Estimate:
 
     @property
     def lower_bound_mb(self) -> float | None:
-        """What it needs for certain."""
+        """The memory that the model is certain to need."""
         return to_mib(self.least_bytes)
 
     @property

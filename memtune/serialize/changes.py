@@ -21,7 +21,7 @@ _SET_BY_KERAS = ("params", "validation_data")
 
 
 class _Digester(pickle.Pickler):
-    """Pickles only for comparison, so that much can stand for itself by its `id`."""
+    """Pickles only for comparison, so code and models can be reduced to their `id`."""
 
     def __init__(self, write: Callable[[bytes], None], is_untouched: bool) -> None:
         super().__init__(types.SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
@@ -58,7 +58,7 @@ def _digest(value: object, is_untouched: bool) -> bytes | None:
 
 
 class Watch(Generic[Key]):
-    """Some variables as they were when the task got them.
+    """Remembers a checksum of some variables, to tell later which have changed.
 
     Args:
         read: Returns their present values.

@@ -20,7 +20,7 @@ _lost: list[str] = []
 
 
 def note_changes(watched: Iterable[object], lost: Iterable[str] = ()) -> None:
-    """For a task that watches some variables itself.
+    """Adds the findings of a task that watches some variables itself to its report.
 
     Args:
         watched: Their values. A container among them is not named again under another name.
@@ -48,7 +48,7 @@ class Copies:
             unpickler.load().take_over()
             (function, arguments, wants_place), contents = pickling.load(unpickler)
         except Exception as error:
-            message = originals.call("explain", _place_of_culprit(unpickler, error), repr(error))
+            message = originals.call("explain", _place_of_failure(unpickler, error), repr(error))
             raise TransferError(message) from error  # The cause may be that memory ran out.
         del unpickler  # Its memo holds a second copy of much that it has loaded.
         self.task = Task(function, arguments, wants_place=wants_place)
@@ -86,7 +86,7 @@ class Copies:
         return True
 
     def report(self) -> None:
-        """Tells the caller what the task has done to them."""
+        """Tells the caller which generators and variables the task has changed."""
         if not channel.is_connected():
             return
         # The last first, since one generator may have been sent twice.
@@ -102,7 +102,7 @@ class Copies:
             self._originals.call("warn_of_changes", [*_lost, *names])
 
 
-def _place_of_culprit(unpickler: pickle.Unpickler, error: Exception) -> int:
+def _place_of_failure(unpickler: pickle.Unpickler, error: Exception) -> int:
     """Returns the place in the memo of the object whose method raised, or else of the next one."""
     memo = unpickler.memo.copy()
     places = {id(value): place for place, value in memo.items() if value is not None}

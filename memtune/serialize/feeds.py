@@ -1,4 +1,4 @@
-"""Inputs that cannot leave the caller, and are fed to a trial from there, over its own pipes."""
+"""Inputs that cannot be pickled. They stay in the caller, which sends their batches to a trial."""
 
 import itertools
 import threading
@@ -10,14 +10,14 @@ from typing import Any
 from memtune.core.units import MIB
 from memtune.process.channel import Handle
 
-# A crossing costs about as much as this, so an input that may be read ahead is sent in runs.
-_RUN_SECONDS = 0.002
-# A run counts towards the trial's peak, which must not depend on how fast the input is.
-_RUN_BYTES = MIB
+# A message costs about as much as this, so an input that may be read ahead is sent in chunks.
+_CHUNK_SECONDS = 0.002
+# A chunk counts towards the trial's peak, which must not depend on how fast the input is.
+_CHUNK_BYTES = MIB
 
 
 class Feed:
-    """The caller's side. It lasts for one trial.
+    """Reads an input in the caller, for one trial.
 
     Args:
         start: Begins a pass over the input.
@@ -48,17 +48,17 @@ class Feed:
 
         def work() -> None:
             try:
-                result.set_result(self._take_run(number, bytes_of))
+                result.set_result(self._take_chunk(number, bytes_of))
             except BaseException as error:
                 result.set_exception(error)
 
         threading.Thread(target=work, name="memtune", daemon=True).start()
         return result.result()
 
-    def _take_run(self, number: int, bytes_of: Callable[[Any], int]) -> list[Any]:
+    def _take_chunk(self, number: int, bytes_of: Callable[[Any], int]) -> list[Any]:
         items = []
-        room = _RUN_BYTES
-        deadline = time.monotonic() + _RUN_SECONDS
+        room = _CHUNK_BYTES
+        deadline = time.monotonic() + _CHUNK_SECONDS
         for item in self._passes[number]:
             items.append(item)
             room -= bytes_of(item)
@@ -69,7 +69,7 @@ class Feed:
 
 
 def items_of(feed: Handle) -> Iterator[Any]:
-    """The trial's side: one pass over a `Feed`."""
+    """Yields, in the trial, the items of one pass over a `Feed`."""
     number = feed.call("begin")
     while items := feed.call("take", number):
         yield from items

@@ -112,7 +112,7 @@ def derive(generator: object, name: str) -> None:
 
 
 def reduce_global(generator: object) -> Reduction | None:
-    """Has a library's own generator stand for the one in the trial, which is seeded there."""
+    """Pickles a library's global generator as the trial's own, which is seeded there."""
     for library in _GLOBAL:
         if library in sys.modules and generator is _global_of(library):
             return _global_of, (library,)

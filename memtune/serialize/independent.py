@@ -76,7 +76,7 @@ def _snapshot(roots: Iterable[object]) -> Callable[[], None]:
                 flags.append((value, getattr(value, "trainable", None)))
 
     def put_back() -> None:
-        for variable, was_trainable in flags:  # The backend's own variable has to hear of it.
+        for variable, was_trainable in flags:  # The setter updates the backend's variable too.
             if variable.trainable != was_trainable:
                 variable.trainable = was_trainable
         for container, contents in held.values():
@@ -90,7 +90,7 @@ def _is_torch_module(kind: type) -> bool:
 
 
 def _refill(container: Any, contents: Any) -> None:
-    """Goes round the methods of Keras's own containers, which refuse once a layer is built."""
+    """Bypasses the methods of Keras's own containers, which refuse once a layer is built."""
     if isinstance(container, list):
         list.__setitem__(container, slice(None), contents)
     elif isinstance(container, dict | set):

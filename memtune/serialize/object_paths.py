@@ -1,4 +1,4 @@
-"""Finding where, in a task that will not pickle, the guilty object sits."""
+"""Finding the path to an object that cannot be pickled, so that an error can name it."""
 
 import collections
 import dataclasses
@@ -16,11 +16,11 @@ _MOST_OBJECTS = 200_000
 
 @dataclass(frozen=True)
 class ObjectPath:
-    """The way to an object.
+    """The path to an object.
 
     Attributes:
         path: As a user would write it, such as ``kwargs['callbacks'][0].file``.
-        module: The last of the user's importable modules whose globals the way leads through.
+        module: The last of the user's importable modules whose globals the path leads through.
         layer: The last Keras layer that it leads through.
     """
 
@@ -31,21 +31,21 @@ class ObjectPath:
 
 
 def find(roots: Mapping[str, object], suspects: Sequence[object]) -> ObjectPath | None:
-    """Returns the shortest way to the last of `suspects` that can be reached from `roots`."""
-    trails = {id(value): ObjectPath(value, name) for name, value in roots.items()}
-    queue = collections.deque(trails.values())
-    while queue and id(suspects[-1]) not in trails and len(trails) < _MOST_OBJECTS:
+    """Returns the shortest path to the last of `suspects` that can be reached from `roots`."""
+    paths = {id(value): ObjectPath(value, name) for name, value in roots.items()}
+    queue = collections.deque(paths.values())
+    while queue and id(suspects[-1]) not in paths and len(paths) < _MOST_OBJECTS:
         here = queue.popleft()
         layer = here.value if keras_objects.is_layer(here.value) else here.layer
         for step in _steps(here):
-            if id(step.value) not in trails and not isinstance(step.value, str | int | float):
-                trails[id(step.value)] = dataclasses.replace(step, layer=layer)
-                queue.append(trails[id(step.value)])
-    return next((trails[id(value)] for value in reversed(suspects) if id(value) in trails), None)
+            if id(step.value) not in paths and not isinstance(step.value, str | int | float):
+                paths[id(step.value)] = dataclasses.replace(step, layer=layer)
+                queue.append(paths[id(step.value)])
+    return next((paths[id(value)] for value in reversed(suspects) if id(value) in paths), None)
 
 
-def _steps(trail: ObjectPath) -> Iterator[ObjectPath]:
-    value, path, module = trail.value, trail.path, trail.module
+def _steps(start: ObjectPath) -> Iterator[ObjectPath]:
+    value, path, module = start.value, start.path, start.module
     if isinstance(value, dict):
         yield from (ObjectPath(item, f"{path}[{key!r}]", module) for key, item in value.items())
     elif isinstance(value, list | tuple | set | collections.deque):
@@ -63,7 +63,7 @@ def _steps(trail: ObjectPath) -> Iterator[ObjectPath]:
         if own_code.is_own(value):
             yield from _attributes(value, value.__name__, _importable(value.__name__) or module)
     elif isinstance(value, type):
-        if _travels_by_value(value):
+        if _is_pickled_by_value(value):
             owner = _importable(value.__module__) if "<locals>" not in value.__qualname__ else None
             yield from _attributes(value, value.__name__, owner or module)
             yield from (ObjectPath(base, path, module) for base in value.__bases__)
@@ -79,7 +79,7 @@ def _attributes(owner: object, path: str, module: str | None) -> Iterator[Object
 
 
 def _function_steps(function: types.FunctionType, module: str | None) -> Iterator[ObjectPath]:
-    if not _travels_by_value(function):
+    if not _is_pickled_by_value(function):
         return
     user = f"(used by {function.__qualname__})"
     for name, value in own_code.closure_of(function).items():
@@ -92,7 +92,7 @@ def _function_steps(function: types.FunctionType, module: str | None) -> Iterato
         yield ObjectPath(vars(home)[name], f"{name} {user}", _importable(home.__name__) or owner)
 
 
-def _travels_by_value(value: type | types.FunctionType) -> bool:
+def _is_pickled_by_value(value: type | types.FunctionType) -> bool:
     module = sys.modules.get(value.__module__)
     return module is None or own_code.is_own(module) or "<" in value.__qualname__
 

@@ -25,13 +25,13 @@ class SearchHistory:
         self.drawn_from: dict[int, object] = {}
 
     def close(self) -> None:
-        """Moves those generators on, so that another search does not get the same streams."""
+        """Reseeds those generators, so that another search does not get the same streams."""
         while self.drawn_from:
             generators.derive(self.drawn_from.popitem()[1], "search")
 
 
 class Originals:
-    """Answers one run.
+    """Answers the calls that one task makes about its copies.
 
     A task that runs alone gets each random generator in its present state, and hands back the state
     that it leaves it in. Meanwhile the caller's generator is on a stream derived from the first,

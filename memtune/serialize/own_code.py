@@ -2,9 +2,9 @@
 
 Importing a script or its sibling again in every trial would run its top level again: load its data,
 repeat its side effects, and lose whatever the caller has changed since. So the functions, classes
-and globals that a task refers to are pickled as they are now, and in the trial they live in
-stand-in modules under the old names. Whatever else the trial asks those modules for, it gets from
-the caller then. Installed libraries are simply imported.
+and globals that a task refers to are pickled as they are now. The trial puts them into empty
+modules of the same names, called stand-ins here. If it asks such a module for anything else, that
+is fetched from the caller. Installed libraries are simply imported.
 """
 
 import contextlib

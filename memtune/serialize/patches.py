@@ -46,7 +46,7 @@ class Patch:
 
 
 class _Seen(NamedTuple):
-    """A module or class as it was last looked through, which for all of them takes 0.2 s."""
+    """What the last scan found in a module or class. Scanning all of them takes 0.2 s."""
 
     owner: object  # Held so that nothing else takes its `id`.
     mark: int
@@ -70,7 +70,7 @@ def find() -> list[Patch]:
 
 
 def _is_module(value: object) -> bool:
-    return issubclass(type(value), types.ModuleType)  # `isinstance` would wake a lazy proxy.
+    return issubclass(type(value), types.ModuleType)  # `isinstance` would load a lazy module.
 
 
 def _is_in(owner: Any, libraries: Mapping[str, types.ModuleType]) -> bool:

@@ -10,7 +10,7 @@ from memtune.process.task import Task
 from memtune.serialize import object_paths, own_code, patches
 from memtune.serialize.own_code import Origin
 from memtune.serialize.patches import Patch
-from memtune.serialize.pickling import Pickler, Workarounds, WorkedOut
+from memtune.serialize.pickling import Pickler, Workarounds, Cached
 from memtune.serialize.shared_arrays import SharedArrays
 
 
@@ -21,7 +21,7 @@ class Payload:
     Attributes:
         pickler: What packed it, which knows the objects in it and those that stay in the caller.
         generators: The random generators in it whose state is to come back.
-        roots: What the user would name the objects in it after.
+        roots: The named values from which an error message spells the path to an object.
     """
 
     data: bytes
@@ -34,7 +34,7 @@ class Packer:
     """Packs the tasks of one search, each as its objects are at that moment.
 
     Args:
-        is_local: Whether they run on this machine, with its files and within reach of its feeds.
+        is_local: Whether they run on this machine, where they can read its files and feeds.
 
     Attributes:
         arrays: The large arrays of the last task, which are not part of its payload.
@@ -43,14 +43,14 @@ class Packer:
     def __init__(self, is_local: bool) -> None:
         self.arrays = SharedArrays(is_local)
         self.workarounds = Workarounds()
-        self._worked_out: dict[int, WorkedOut] = {}
+        self._cached: dict[int, Cached] = {}
         self._patches: list[Patch] | None = None
         self._unsent_patches: set[Patch] = set()
 
     def close(self) -> None:
         """Frees the shared arrays. Packing again starts from nothing."""
         self.arrays.close()
-        self._worked_out.clear()
+        self._cached.clear()
         self._patches = None
 
     def pack(self, task: Task, may_overwrite: bool = True) -> Payload:
@@ -76,7 +76,7 @@ class Packer:
             self._patches = patches.find()
         while True:
             self.arrays.begin_round()
-            pickler = Pickler(self.workarounds, self.arrays, [], task.substitutes, self._worked_out)
+            pickler = Pickler(self.workarounds, self.arrays, [], task.substitutes, self._cached)
             modules = own_code.loaded_modules()
             origins = {
                 name: Origin.of(modules[name]) for name in modules.keys() - self.workarounds.modules
@@ -98,7 +98,7 @@ class Packer:
                 else:
                     self._leave_out(patch, error)
             else:
-                self._worked_out = pickler.worked_out
+                self._cached = pickler.cached
                 return Payload(data, pickler, contents.generators, roots)
 
     def _leave_out(self, patch: Patch, error: Exception) -> None:
@@ -111,7 +111,7 @@ class Packer:
         )
 
     def _work_around(self, error: Exception, found: object_paths.ObjectPath | None) -> None:
-        """Has trials make anew what holds the guilty object, or else refuses the task."""
+        """Has trials rebuild the layer or module that holds an unpicklable object, or refuses."""
         if self.workarounds.add_layer(found):
             return
         if found is None or found.module is None or found.module in self.workarounds.modules:
@@ -130,11 +130,11 @@ class Packer:
     def refusal(
         self, found: object_paths.ObjectPath | None, fault: str, cause: str
     ) -> TransferError:
-        """Returns the error for an object that does not reach a trial, with the way out."""
-        way_out = 'pass isolation="inline"' if self.arrays.is_local else "leave cluster= out"
+        """Returns the error for an object that does not reach a trial, with the remedy."""
+        remedy = 'pass isolation="inline"' if self.arrays.is_local else "leave cluster= out"
         return TransferError(
             f"{_name(found)} {fault} a trial's process: {cause.rstrip('.')}. Create it inside the "
-            f"function that uses it, copy what you need of it into plain variables, or {way_out}."
+            f"function that uses it, copy what you need of it into plain variables, or {remedy}."
         )
 
 

@@ -1,7 +1,7 @@
 """Pickling the user's objects as they are now, code and models included.
 
-What is written is a row of pickles that share one memo. The value comes first. Only pickling it
-tells what else of the user's code and models it needs, and that follows.
+The result is a series of pickles that share one memo. The value comes first. Pickling it shows
+which other parts of the user's code and models it needs, and those follow.
 """
 
 import collections
@@ -41,7 +41,7 @@ T = TypeVar("T")
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-class WorkedOut(NamedTuple):
+class Cached(NamedTuple):
     """What `Pickler.once` has made of an object."""
 
     source: object  # Held so that nothing else takes its `id`.
@@ -70,7 +70,7 @@ class _Needed(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """The last pickle of a row.
+    """The last pickle of a series.
 
     Attributes:
         generators: The random generators in it whose state is to come back.
@@ -90,11 +90,11 @@ class Pickler(cloudpickle.Pickler):
         arrays: Where large arrays go. Without it, they are pickled like small ones.
         servers: The objects that stay in the caller. Those that are found are added to it.
         substitutes: Objects, by `id`, that another process gets something else in place of.
-        earlier: What `once` has worked out for the last task.
+        earlier: What `once` has cached for the last task.
 
     Attributes:
         imports: The installed modules that unpickling will import.
-        recent: The last objects that it met, of which one is to blame if it fails.
+        recent: The last objects that it met, of which one is the cause if it fails.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class Pickler(cloudpickle.Pickler):
         arrays: SharedArrays | None = None,
         servers: list[object] | None = None,
         substitutes: Mapping[int, object] | None = None,
-        earlier: Mapping[int, WorkedOut] | None = None,
+        earlier: Mapping[int, Cached] | None = None,
     ) -> None:
         self._buffer = io.BytesIO()
         super().__init__(self._buffer, pickle.HIGHEST_PROTOCOL)
@@ -114,7 +114,7 @@ class Pickler(cloudpickle.Pickler):
         self._left_alone: set[int] = set()
         self.servers = [] if servers is None else servers
         self.imports: dict[str, None] = {}
-        self.worked_out: dict[int, WorkedOut] = {}
+        self.cached: dict[int, Cached] = {}
         self.recent: collections.deque[object] = collections.deque([None], maxlen=64)
 
     def add(self, value: object) -> None:
@@ -125,17 +125,17 @@ class Pickler(cloudpickle.Pickler):
             self.dump(needed)
 
     def finish(self) -> tuple[bytes, Contents]:
-        """Ends the row, and returns it."""
+        """Ends the series, and returns it."""
         moving = [one for one in self._contents.generators if id(one) not in self._left_alone]
         contents = self._contents._replace(generators=moving)
         self.dump(contents)
         return self._buffer.getvalue(), contents
 
     def once(self, source: object, make: Callable[[], T], version: object = None) -> T:
-        known = self.worked_out.get(id(source)) or self._earlier.get(id(source))
+        known = self.cached.get(id(source)) or self._earlier.get(id(source))
         if known is None or known.version != version:
-            known = WorkedOut(source, version, make())
-        self.worked_out[id(source)] = known
+            known = Cached(source, version, make())
+        self.cached[id(source)] = known
         result: T = known.result
         return result
 
@@ -247,7 +247,7 @@ def _identity(value: T) -> T:
 
 
 def load(unpickler: pickle.Unpickler) -> tuple[Any, Contents]:
-    """Reads the rest of a row, and returns the first value of it."""
+    """Reads the rest of a series, and returns its first value."""
     value, unfilled = unpickler.load(), []
     while not isinstance(part := unpickler.load(), Contents):
         if isinstance(part, _Needed):

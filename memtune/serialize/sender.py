@@ -15,10 +15,10 @@ class Sender(Protocol):
     """What a backend may use to get its objects to a trial."""
 
     def once(self, source: object, make: Callable[[], T], version: object = None) -> T:
-        """Returns `make()`, worked out once for as long as trials need that version of `source`."""
+        """Returns `make()`, cached for as long as trials need that version of `source`."""
 
     def fill_later(self, empty: object, attributes: dict[str, Any]) -> None:
         """Sends a Keras object's attributes after everything that refers to the object."""
 
     def leave_behind(self, server: object) -> Handle:
-        """Keeps `server` in the caller, and returns a handle on it that can are sent."""
+        """Keeps `server` in the caller, and returns a handle by which a trial can call it."""

@@ -1,4 +1,4 @@
-"""Large arrays, copied once into a nameless file that every trial maps.
+"""Large arrays, copied once into a temporary file that every trial maps.
 
 A trial's mapping is copy-on-write: it may change an array in place, and pays for the pages that it
 changes, without the caller or the next trial seeing any of it.
@@ -67,7 +67,7 @@ class _Copy:
 
 
 class SharedArrays:
-    """The caller's side: which arrays are in the file, and where.
+    """Keeps track, in the caller, of which arrays are in the file and where.
 
     Attributes:
         is_local: Whether trials run on this machine, and so can map the user's own files.

@@ -1,4 +1,4 @@
-"""Keeping a step that runs without storage from leaving any mark on the run that follows it.
+"""Keeping a step that runs without storage from changing the real run that follows it.
 
 A tensor without storage that outlived the step would turn real work into none, and raise no error.
 What Keras and PyTorch keep on their layers can be undone. What other code does cannot, since it may

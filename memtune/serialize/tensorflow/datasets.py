@@ -20,7 +20,7 @@ from memtune.serialize import feeds
 from memtune.serialize.sender import Reduction, Sender
 from memtune.serialize.tensorflow.tensors import host_tensor, view_of
 
-# Writing a graph takes several passing copies of the data in it, and fails at 2 GiB.
+# Writing a graph takes several temporary copies of the data in it, and fails at 2 GiB.
 _LARGEST_GRAPH_BYTES = 512 * MIB
 _SHARED_CONSTANT_BYTES = 64 * 1024
 
