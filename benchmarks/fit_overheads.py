@@ -47,9 +47,9 @@ def terms_of(estimate):
 
 def pools_host_memory():
     """oneDNN is on by default only on some CPUs."""
-    from memtune.compat import tf_hooks
+    from memtune.compat.tensorflow import tracing
 
-    return tf_hooks.pools_host_memory()
+    return tracing.pools_host_memory()
 
 
 def compare(count=78, xla=0, processes=1, families=72):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import psutil
@@ -54,7 +55,8 @@ def _clean_folder(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    yield
+    with mock.patch.dict(os.environ):  # The command sets variables, as for a process of its own.
+        yield
     wait_until(lambda: not trial_processes(psutil.Process()))
 
 

@@ -83,6 +83,7 @@ def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
     assert "2 completed, 1 pruned" in text_of(summary)
     assert "predicted" in summary.outputs[0]["data"]["text/html"]
     assert "<table" in table.outputs[0]["data"]["text/html"]
-    assert "progress of crash" in text_of(extra[1])
+    printed = "".join(one.text for one in extra[1].outputs if one.get("name") == "stdout")
+    assert "progress of crash" in printed
     assert "crashed error None 2.0" in text_of(extra[2])
     assert 'assert case != "bug"' in text_of(extra[2])

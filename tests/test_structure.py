@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.basics import ROOT
 
 LAYERS = (
     "__main__ cli tuning tools reporting executors estimation serialize backends compat process "

@@ -1,4 +1,4 @@
-"""A traced step in the same terms for every backend: operations, and the memory that they pass on."""
+"""A traced step in the same terms for every backend: operations, and the memory between them."""
 
 import enum
 from collections.abc import Callable, Sequence

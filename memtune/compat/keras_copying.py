@@ -1,6 +1,7 @@
 """Copying Keras's objects attribute by attribute, which takes knowing what those attributes are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -39,6 +40,17 @@ _KEY = "memtune_key"
 def all_layers(model: Any) -> list[Any]:
     """Returns a model and every layer in it, at any depth."""
     return list(model._flatten_layers())
+
+
+def before_assignment(act: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Calls `act(variable)` whenever any variable is about to be given a value."""
+    assign = keras.Variable.assign
+
+    def act_and_assign(variable: Any, value: Any) -> Any:
+        act(variable)
+        return assign(variable, value)
+
+    return patched(keras.Variable, "assign", act_and_assign)
 
 
 def is_tracked_container(kind: type) -> bool:

@@ -17,7 +17,6 @@ _BACKENDS = ("tensorflow", "jax", "torch")
 def all_features(backend: str) -> list[Feature]:
     """Returns the features of this package that matter while Keras uses that backend."""
     skipped = set(_BACKENDS) - {backend}
-    skipped.add("tf_hooks")
     if not importlib.util.find_spec("tensorflow"):
         skipped.add("tf_objects")
     names = [one.name for one in pkgutil.walk_packages(compat.__path__, f"{compat.__name__}.")]

@@ -23,7 +23,6 @@ if keras.config.backend() == "tensorflow":
 
 _TUNER_UTILS = "keras_tuner.src.engine.tuner_utils"
 
-SAVERS = tuner_files.checkpoint_callbacks()
 
 TRIALS = Feature(
     "build and train a tuner's models under the budget",
@@ -101,7 +100,7 @@ def checks_models(tuner: keras_tuner.Tuner) -> bool:
     return str(tuner.run_trial.__module__).startswith("keras_tuner.")
 
 
-def trains_as_stock(tuner: keras_tuner.Tuner) -> bool:
+def passes_arguments_to_fit(tuner: keras_tuner.Tuner) -> bool:
     """Tells whether the arguments of `search` reach `Model.fit` with no user's code between."""
     if not DATA_CHECK.is_available():
         return False

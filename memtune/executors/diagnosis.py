@@ -70,10 +70,6 @@ class Outcome:
     ran_beside_others: bool = False
     is_lost: bool = False
 
-    @property
-    def record(self) -> TrialResult:
-        return self.result
-
 
 def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Outcome:
     """Decides how a run ended. A crash is called out-of-memory only on evidence."""

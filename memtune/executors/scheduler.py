@@ -19,7 +19,7 @@ class Ticket:
         wanted: What it is waiting for, on whichever pools it gets; `None` once it has that.
         alone: The pools that it wants to itself, should it get them.
         promised: What it has, by pool. Empty until it may start.
-        had_company: Whether another run has shared a pool with it.
+        ran_beside_others: Whether another run has shared a pool with it.
         whole: The pools that it has to itself.
     """
 
@@ -42,7 +42,7 @@ class Scheduler:
     wants more than a pool has gets all of it, and finds out for itself whether that will do.
 
     Args:
-        GPUs: How many there are.
+        gpus: How many there are.
         spread: Whether each run needs every GPU.
     """
 

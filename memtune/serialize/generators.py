@@ -131,6 +131,7 @@ def used_in_training(value: object) -> list[object]:
     if not isinstance(value, keras.Layer):
         return []
     module = type(value).__module__
-    if not module.startswith("keras.") or ".preprocessing." in module:
+    is_augmentation = ".preprocessing." in module or isinstance(value, keras.layers.GaussianNoise)
+    if is_augmentation or not module.startswith("keras."):
         return []
     return [one for one in vars(value).values() if is_generator(one)]

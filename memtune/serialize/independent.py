@@ -1,57 +1,122 @@
-"""Building a model in the caller's process that shares nothing with the objects it was built on.
+"""Loading a model in the caller's process that shares nothing with the objects it was built on.
 
 A trial builds on copies of the layers that were made outside `build`, such as a pretrained base.
-Here `build` gets the user's own. So the model is copied as it would be for a trial, and whatever
-`build` did to the user's layers, such as freezing some, is undone.
+Here `build` gets the user's own. So the loaded model is copied as it would be for a trial, and what
+was done to the user's layers, such as freezing some or loading weights into them, is undone.
 """
 
 import collections
+import contextlib
+import contextvars
 import gc
 import io
 import pickle
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
 from memtune.backends import cleanup
+from memtune.compat import keras_copying
 from memtune.errors import TransferError
 from memtune.process import plain
-from memtune.serialize import keras_objects, object_paths, pickling, shared_arrays
+from memtune.serialize import keras_objects, object_paths, own_code, pickling, shared_arrays
 from memtune.serialize.pickling import Workarounds
 
 T = TypeVar("T")
 
 _WITH_WEIGHTS = (keras.Layer, keras.Optimizer, keras.Variable)
+# These have done their work once a model is loaded, so it does not matter what they refer to.
+_SET_UP_METHODS = ("__init__", "build", "build_from_config", "get_config", "from_config")
+
+_is_loading = contextvars.ContextVar("is_loading", default=False)
 
 
-def build(make: Callable[[], T]) -> T:
-    """Returns what `make` does, or a copy if that is a model with parts that existed before."""
+def load(make: Callable[[], T], is_only_one: bool = True) -> T:
+    """Returns what `make` does, or a copy if that has parts that existed before.
+
+    Args:
+        is_only_one: Whether no other model is being loaded. Only then may a model that cannot be
+            copied keep its weights in the user's layers, with a warning.
+
+    Raises:
+        TransferError: If the models would overwrite each other's weights.
+    """
+    if _is_loading.get():
+        return make()
     cleanup.unfreeze()
     earlier = {id(one): one for one in gc.get_objects() if issubclass(type(one), _WITH_WEIGHTS)}
-    put_back = _snapshot(earlier.values())
-    model = make()
-    parts = keras_objects.parts_of(model) if isinstance(model, keras.Model) else []
-    if not any(id(part) in earlier for part in parts):
-        return model
-    new = [one for one in parts if isinstance(one, keras.Variable) and id(one) not in earlier]
+    with contextlib.ExitStack() as undo:
+        old_values: dict[int, Any] = {}
+        undo.callback(lambda: [earlier[key].assign(value) for key, value in old_values.items()])
+        undo.callback(_snapshot(earlier.values()))
+        with _remembering_values(earlier, old_values):
+            model = make()
+        parts = keras_objects.parts_of(model) if isinstance(model, keras.Model) else []
+        assigned = [earlier[key] for key in old_values]
+        if not (shared := [part for part in parts if id(part) in earlier] or assigned):
+            undo.pop_all()
+            return model
+        changed = [one for one in assigned if not np.array_equal(_read(one), old_values[id(one)])]
+        new = [one for one in parts if isinstance(one, keras.Variable) and id(one) not in earlier]
+        try:
+            copy: T = _copy(model, [one.value for one in new])
+            _check_code(copy, changed)
+        except TransferError as error:
+            name = shared[0].name
+            problem = (
+                f"This model shares {name} with your own objects and with the other trials' "
+                f"models, and loading one changes them all, because {error}. Create {name} inside "
+                "build, or load one model at a time with tuner.load_model(trial)."
+            )
+            if changed and not is_only_one:
+                raise TransferError(problem) from error
+            warnings.warn(problem, stacklevel=2)
+            undo.pop_all()
+            return model
+        return copy
+
+
+@contextlib.contextmanager
+def _remembering_values(earlier: dict[int, Any], old_values: dict[int, Any]) -> Iterator[None]:
+    """Saves each earlier variable's value, by its `id`, before the first assignment to it."""
+
+    def remember(variable: Any) -> None:
+        if id(variable) in earlier and id(variable) not in old_values:
+            with contextlib.suppress(Exception):  # It has no value while a step is being traced.
+                old_values[id(variable)] = _read(variable)
+
+    token = _is_loading.set(True)
     try:
-        copy: T = _copy(model, [one.value for one in new])
-    except TransferError as error:
-        names = [part.name for part in parts if id(part) in earlier]
-        warnings.warn(
-            f"This model shares {names[0]} with your own objects and with the other trials' "
-            f"models, and loading one changes them all, because {error}. Create {names[0]} inside "
-            "build, or load one model at a time.",
-            stacklevel=2,
-        )
-        return model
-    put_back()
-    return copy
+        with keras_copying.before_assignment(remember):
+            yield
+    finally:
+        _is_loading.reset(token)
+
+
+def _read(variable: Any) -> Any:
+    return np.array(keras.ops.convert_to_numpy(variable))
+
+
+def _check_code(copy: object, changed: list[object]) -> None:
+    """Raises if a copy would compute with the user's own variables, and not with its copies."""
+    if not (changed and isinstance(copy, keras.Model)):
+        return
+    functions = [
+        member
+        for part in keras_objects.parts_of(copy)
+        for owner in (part, *type(part).__mro__)
+        for name, member in vars(owner).items()
+        if isinstance(member, types.FunctionType) and name not in _SET_UP_METHODS
+        if own_code.is_own(sys.modules.get(member.__module__, sys.modules["__main__"]))
+    ]
+    if found := object_paths.find({"model": functions}, changed, skipped=type):
+        variable = found.path.partition(")")[0] + ")"
+        raise TransferError(f"its code reaches {variable} directly, and not as one of its layers")
 
 
 def _snapshot(roots: Iterable[object]) -> Callable[[], None]:

@@ -30,15 +30,23 @@ class ObjectPath:
     layer: Any = None
 
 
-def find(roots: Mapping[str, object], suspects: Sequence[object]) -> ObjectPath | None:
-    """Returns the shortest path to the last of `suspects` that can be reached from `roots`."""
+def find(
+    roots: Mapping[str, object], suspects: Sequence[object], skipped: type = types.NoneType
+) -> ObjectPath | None:
+    """Returns the shortest path to the last of `suspects` that can be reached from `roots`.
+
+    Args:
+        skipped: The path leads through no instance of this class.
+    """
     paths = {id(value): ObjectPath(value, name) for name, value in roots.items()}
     queue = collections.deque(paths.values())
     while queue and id(suspects[-1]) not in paths and len(paths) < _MOST_OBJECTS:
         here = queue.popleft()
         layer = here.value if keras_objects.is_layer(here.value) else here.layer
         for step in _steps(here):
-            if id(step.value) not in paths and not isinstance(step.value, str | int | float):
+            if id(step.value) not in paths and not isinstance(
+                step.value, (str, int, float, skipped)
+            ):
                 paths[id(step.value)] = dataclasses.replace(step, layer=layer)
                 queue.append(paths[id(step.value)])
     return next((paths[id(value)] for value in reversed(suspects) if id(value) in paths), None)

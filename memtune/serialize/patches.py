@@ -7,6 +7,7 @@ A trial imports each library afresh, and then gets the present value of these at
 """
 
 import ast
+import collections
 import functools
 import linecache
 import sys
@@ -88,11 +89,11 @@ def _assigned(
         sources += [(main, [cell]) for cell in main.In if isinstance(cell, str)]
     for module, lines in sources:
         for first, *path, name in _targets("".join(lines)):
-            owner = vars(module).get(first, libraries.get(first))
-            for step in path:
-                owner = getattr(owner, step, None) if _is_module(owner) else None
-            if _is_in(owner, libraries):
-                yield Patch(owner, name)
+            for owner in (vars(module).get(first), libraries.get(first)):
+                for step in path:
+                    owner = getattr(owner, step, None) if _is_module(owner) else None
+                if _is_in(owner, libraries):
+                    yield Patch(owner, name)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -104,7 +105,13 @@ def _targets(source: str) -> list[list[str]]:
     except SyntaxError:  # A cell that never ran.
         return []
     stored = (one for one in nodes if isinstance(one, ast.Attribute) and type(one.ctx) is ast.Store)
-    return [ast.unparse(node).split(".") for node in stored]
+    targets = [ast.unparse(node).split(".") for node in stored]
+    imported = collections.defaultdict(list)  # A name that a function imports is not a global.
+    for node in (one for one in nodes if isinstance(one, ast.Import | ast.ImportFrom)):
+        package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for alias in node.names:
+            imported[alias.asname or alias.name].append((package + alias.name).split("."))
+    return targets + [[*path, *rest] for first, *rest in targets for path in imported[first]]
 
 
 def _holding_own_code(

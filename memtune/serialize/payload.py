@@ -1,5 +1,6 @@
 """Packing a task for another process."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from memtune.process.task import Task
 from memtune.serialize import object_paths, own_code, patches
 from memtune.serialize.own_code import Origin
 from memtune.serialize.patches import Patch
-from memtune.serialize.pickling import Pickler, Workarounds, Cached
+from memtune.serialize.pickling import Cached, Pickler, Workarounds
 from memtune.serialize.shared_arrays import SharedArrays
 
 
@@ -123,7 +124,8 @@ class Packer:
         self.workarounds.modules.add(module)
         warnings.warn(
             f"{_name(found)} cannot be sent to a trial's process, so each trial imports {module} "
-            "afresh, and does not see changes made to that module since it was imported here.",
+            "afresh, and does not see changes made to that module since it was imported here. "
+            "A seeded random generator in it gives every trial the same numbers.",
             stacklevel=2,
         )
 
@@ -131,10 +133,19 @@ class Packer:
         self, found: object_paths.ObjectPath | None, fault: str, cause: str
     ) -> TransferError:
         """Returns the error for an object that does not reach a trial, with the remedy."""
-        remedy = 'pass isolation="inline"' if self.arrays.is_local else "leave cluster= out"
+        otherwise = 'pass isolation="inline"' if self.arrays.is_local else "leave cluster= out"
+        remedy = (
+            "Create it inside the function that uses it, copy what you need of it into plain "
+            f"variables, or {otherwise}."
+        )
+        # keras-tuner copies callbacks in one process too, so no other isolation would help.
+        if callback := re.match(r"kwargs\['callbacks']\[\d+]", found.path if found else ""):
+            remedy = (
+                f"Take {callback[0]} out of the arguments of search, and create it in the fit "
+                "method of a HyperModel, which adds it to the callbacks that it is given."
+            )
         return TransferError(
-            f"{_name(found)} {fault} a trial's process: {cause.rstrip('.')}. Create it inside the "
-            f"function that uses it, copy what you need of it into plain variables, or {remedy}."
+            f"{_name(found)} {fault} a trial's process: {cause.rstrip('.')}. {remedy}"
         )
 
 

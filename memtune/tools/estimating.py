@@ -141,12 +141,12 @@ def estimate_sizes(
         return [Estimate(device, reason=backend.why_no_prediction())] * len(sizes)
     arguments = {"example": example, "inputs": inputs, "training": training, "device": device}
     outcome = probe(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), budget)
-    if outcome.record.reason is None:
+    if outcome.result.reason is None:
         estimates: list[Estimate] = outcome.value
         return estimates
-    if outcome.error is not None and not outcome.record.is_pruned:
+    if outcome.error is not None and not outcome.result.is_pruned:
         raise outcome.error
-    reason = f"building it did not finish. {outcome.record.message}".rstrip(".")
+    reason = f"building it did not finish. {outcome.result.message}".rstrip(".")
     return [Estimate(device, reason=reason)] * len(sizes)
 
 

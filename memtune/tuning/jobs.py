@@ -14,7 +14,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune import backends
-from memtune.compat import keras_2, keras_fit, trial_hooks, tuner_hooks
+from memtune.compat import keras_2, keras_fit, trial_hooks, tuner_files, tuner_hooks
 from memtune.core.budget import Budget
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
 from memtune.estimation.result import Estimate
@@ -40,7 +40,7 @@ def run_trial(
     """Runs one trial. Isolating above `run_trial` isolates users' overrides of it too.
 
     Args:
-        in_company: Whether other trials run meanwhile. Their attributes could not all come back.
+        is_parallel: Whether other trials run meanwhile. Their attributes could not all come back.
     """
     if place.folder is not None:
         tuner.directory, tuner.project_name = os.path.split(place.folder)
@@ -95,7 +95,7 @@ def preview_trial(
         """Callbacks open files and start loggers before the first step."""
         nonlocal is_in_fit
         given = keras.tree.flatten(kwargs.pop("callbacks", None))
-        savers = [one for one in given if isinstance(one, tuner_hooks.SAVERS)]
+        savers = [one for one in given if isinstance(one, tuner_files.checkpoint_callbacks())]
         is_in_fit = True
         try:
             return fit(*args, callbacks=savers, **_validating_at_once(kwargs))
@@ -103,7 +103,7 @@ def preview_trial(
             is_in_fit = False
 
     checks = MemoryChecks(
-        backends.current(), place.budget, judge, tuner_hooks.SAVERS, stop_if_known
+        backends.current(), place.budget, judge, tuner_files.checkpoint_callbacks(), stop_if_known
     )
     with (
         contextlib.suppress(_Previewed),
@@ -228,7 +228,9 @@ def _checking(
     judge: Callable[[Estimate], str | None],
     wait_for_memory: Callable[[], None],
 ) -> Iterator[None]:
-    checks = MemoryChecks(backends.current(), budget, judge, tuner_hooks.SAVERS, wait_for_memory)
+    checks = MemoryChecks(
+        backends.current(), budget, judge, tuner_files.checkpoint_callbacks(), wait_for_memory
+    )
     with (
         checks.guarding(),
         trial_hooks.around_build(tuner, _then(lambda model: checks.check_weights())),

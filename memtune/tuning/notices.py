@@ -53,7 +53,7 @@ def after_search(oracle: Oracle) -> None:
     """
     budget = _describe(oracle.memory_budget)
     budgeted = (record for record in oracle.memory_records.values() if record.budget_bytes)
-    for line in wording.missing_predictions(budgeted):
+    for line in wording.missing_predictions(budgeted) if oracle.verbose else ():
         _say(f"{line} The budget is enforced all the same.")
     trials = [trial for key, trial in oracle.trials.items() if key not in oracle.lost_trials]
     failures = sum(trial.status == TrialStatus.FAILED for trial in trials)

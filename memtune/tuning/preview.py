@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ from memtune.tuning import jobs, life_cycle, setup
 from memtune.tuning.options import Options
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.trial_server import TrialServer
+
+# A trial that trains no Keras model cannot be stopped early, so the preview does its whole work.
+_MOST_WORK_SECONDS = 1.0
 
 
 def sample(
@@ -62,6 +66,14 @@ def sample(
             )
             if outcome.error and not record.is_pruned:
                 errors.append(outcome.error)
+            none_predicted = all(one.fits is None for one in candidates)
+            if outcome.value and none_predicted and (record.seconds or 0) > _MOST_WORK_SECONDS:
+                warnings.warn(
+                    "The preview has stopped: a trial ran to its end without training a Keras "
+                    "model, so there is nothing to predict. Run a search to measure the peaks.",
+                    stacklevel=3,
+                )
+                break
     if errors and len(errors) == len(candidates):
         raise errors[0]
     return candidates, budget

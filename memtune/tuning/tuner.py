@@ -1,8 +1,9 @@
 """The tuner."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,7 +11,7 @@ import keras_tuner
 import pandas as pd
 from keras_tuner.engine.trial import Trial
 
-from memtune.compat import keras_state, trial_hooks, tuner_files, tuner_hooks
+from memtune.compat import keras_state, tuner_files, tuner_hooks
 from memtune.core.arguments import parse_count
 from memtune.errors import MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
@@ -284,19 +285,16 @@ class Tuner(tuner_hooks.TunerHooks):
     ) -> list[Any]:
         """Returns the best trials' models, chosen as by `get_best_hyperparameters`."""
         best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb)
-        with self._building_independently():  # Also for a subclass's own `load_model`.
-            return [self.load_model(trial) for trial in best]
+        loaders = (functools.partial(self.load_model, trial) for trial in best)
+        # A subclass's own `load_model` need not come through the one below.
+        return [independent.load(one, is_only_one=len(best) == 1) for one in loaders]
 
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""
         kept = self.__options.keep_checkpoints
         try:
-            with (
-                keras_state.preserved(),
-                tuner_files.naming_damaged_files(),
-                self._building_independently(),
-            ):
-                return super().load_model(trial)
+            with keras_state.preserved(), tuner_files.naming_damaged_files():
+                return independent.load(functools.partial(super().load_model, trial))
         except MissingFileError as error:
             if (
                 not kept
@@ -308,12 +306,6 @@ class Tuner(tuner_hooks.TunerHooks):
                 f"of the best {kept}. Train this one again from its values, which "
                 "you have from get_best_hyperparameters()."
             ) from error
-
-    def _building_independently(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps a trial's weights out of the layers that `build` takes from the user's script."""
-        if self.hypermodel and getattr(self.hypermodel.build, "func", None) is _build_independently:
-            return contextlib.nullcontext()
-        return trial_hooks.around_build(self, _build_independently)
 
     def __state_path(self) -> Path:
         return Path(self.project_dir, f"{self.tuner_id}.json")
@@ -331,10 +323,6 @@ class Tuner(tuner_hooks.TunerHooks):
         remedy = "Delete it: the trials and the oracle's state are in other files."
         with files.reading_json(self.__state_path(), remedy) as state:
             self.set_state(state)
-
-
-def _build_independently(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return independent.build(lambda: build(*args, **kwargs))
 
 
 def _bind(kind: type, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Keywords, Keywords]:

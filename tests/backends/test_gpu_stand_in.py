@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import keras
@@ -16,6 +15,8 @@ import memtune
 from memtune import backends
 from memtune.backends.tensorflow.backend import TensorFlow
 from memtune.meters import devices, nvml
+from memtune.process import watchdog
+from tests.basics import wait_until
 from tests.stand_ins.gpu import CONTEXT_MIB, Driver, StandInTensorFlow
 from tests.support import (
     MIB,
@@ -181,10 +182,31 @@ def test_a_gpu_of_unknown_size_takes_a_budget_in_mib_only(driver):
         tuner_for(float, max_gpu_mb="50%")
 
 
-def test_the_most_that_nvml_saw_is_kept(gpu):
+@pytest.fixture
+def wait_until_seen(monkeypatch, tmp_path):
+    """Returns a function with which a trial waits until the driver is read with a process in it."""
+    log, sample = tmp_path / "samples.txt", watchdog._GpuWatch.sample
+    log.touch()
+
+    def sample_and_log(watch):
+        pids = watch._pids()
+        sample(watch)
+        with log.open("a") as file:
+            print(*pids, file=file)
+
+    def wait(pid):
+        log.write_text("")  # The first sample after this may have begun before it.
+        wait_until(lambda: log.read_text().split().count(str(pid)) >= 2)
+
+    monkeypatch.setattr(watchdog._GpuWatch, "sample", sample_and_log)
+    return wait
+
+
+def test_the_most_that_nvml_saw_is_kept(gpu, wait_until_seen):
     def trial(_):
-        with subprocess.Popen(["sleep", "0.6"]) as child:
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
             Driver().hold(1000, child.pid)
+            wait_until_seen(child.pid)
         return 0.0
 
     assert run_cases(trial).gpu_process_mb[0] == CONTEXT_MIB + 1000
@@ -244,7 +266,9 @@ def test_the_whole_of_an_empty_gpu_may_be_the_budget(gpu):
 
 
 @pytest.mark.parametrize(("neighbour_mib", "runs"), [(7000, 2), (0, 1)])
-def test_a_trial_runs_once_more_only_if_a_neighbour_crowded_it_out(gpu, neighbour_mib, runs):
+def test_a_trial_runs_once_more_only_if_a_neighbour_crowded_it_out(
+    gpu, wait_until_seen, neighbour_mib, runs
+):
     neighbour = os.getppid()
 
     def trial(case):
@@ -254,7 +278,7 @@ def test_a_trial_runs_once_more_only_if_a_neighbour_crowded_it_out(gpu, neighbou
             file.write("x")
         if Path("runs.txt").read_text() == "x":
             Driver().hold(neighbour_mib, neighbour)
-            time.sleep(0.3)
+            wait_until_seen(os.getpid())
         raise tf.errors.InternalError(None, None, "cublas: CUBLAS_STATUS_ALLOC_FAILED")
 
     table = run_cases(trial, ["fits", "starved"], max_gpu_mb=4096)

@@ -256,7 +256,7 @@ def test_pytorchs_figures_tell_its_cap_from_a_neighbour_that_nvml_hides(
 def test_fragments_of_pytorchs_cache_are_named_with_their_remedy():
     error = native("1.00 GiB", "11.00 GiB", "2.00 GiB", cached="1.50 GiB")
     assert (
-        "1536 MiB in unused fragments. It may fit with PYTORCH" in judge(error, 4096).record.message
+        "1536 MiB in unused fragments. It may fit with PYTORCH" in judge(error, 4096).result.message
     )
 
 

@@ -83,6 +83,30 @@ def partly_frozen():
     return base, build
 
 
+def reset_in_build():
+    base = pretrained()
+    first = [one + 0.1 for one in base.get_weights()]
+
+    def build(hp):
+        base.set_weights(first)
+        return on_top_of(base)(hp)
+
+    return base, build
+
+
+def taken_when_built():
+    class Late(keras.Model):
+        def build(self, shape):
+            self.base, self.head = base, keras.layers.Dense(1)
+            self.head.build((None, 4))
+
+        def call(self, x):
+            return self.head(self.base(x))
+
+    base = pretrained()
+    return base, lambda hp: compiled(Late(), hp)
+
+
 def subclassed():
     class Headed(keras.Model):
         def __init__(self, base):
@@ -115,7 +139,11 @@ def searched(build, kind=memtune.Tuner):
 
 @pytest.mark.filterwarnings("error:This model shares")
 @pytest.mark.parametrize(
-    "make", [functional, continued, whole, unbuilt, unbuilt_with_input, partly_frozen, subclassed]
+    "make",
+    [
+        *(functional, continued, whole, unbuilt, unbuilt_with_input, partly_frozen),
+        *(reset_in_build, taken_when_built, subclassed),
+    ],
 )
 def test_models_built_on_the_users_layers_reproduce_their_scores_and_share_nothing(make):
     base, build = make()
@@ -133,10 +161,51 @@ def test_models_built_on_the_users_layers_reproduce_their_scores_and_share_nothi
     assert state_of(base) == before
     if make is partly_frozen:
         assert sorted(len(model.trainable_weights) for model in models) == [4, 6]
-    if make is not subclassed:
+    if make not in (subclassed, taken_when_built):
         models[0].save("best.keras")
         again = keras.saving.load_model("best.keras")
         assert again.evaluate(X, Y, verbose=0) == pytest.approx(trained, rel=1e-4)
+
+
+@pytest.fixture
+def global_base():
+    global BASE
+    BASE = pretrained()
+    yield BASE
+    del BASE
+
+
+class Holding(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.base, self.head = BASE, keras.layers.Dense(1)
+
+    def call(self, x):
+        return self.head(self.base(x))
+
+
+class Reaching(Holding):
+    def call(self, x):
+        return self.head(BASE(x))
+
+
+@pytest.mark.filterwarnings("error:This model shares")
+def test_a_global_that_only_the_constructor_reads_is_copied(global_base):
+    tuner = searched(lambda hp: compiled(Holding(), hp))
+    losses = [model.evaluate(X, Y, verbose=0) for model in tuner.get_best_models(2)]
+    assert losses == pytest.approx(sorted(tuner.memory_table().score), rel=1e-4)
+
+
+def test_models_that_call_a_global_are_loaded_only_one_at_a_time(global_base):
+    before = state_of(global_base)
+    tuner = searched(lambda hp: compiled(Reaching(), hp))
+    with pytest.raises(memtune.MemtuneError, match=r"reaches BASE \(used by Reaching.call\)"):
+        tuner.get_best_models(2)
+    assert state_of(global_base) == before
+    with pytest.warns(UserWarning, match="This model shares base"):
+        [model] = tuner.get_best_models()
+    best = tuner.memory_table().score.min()
+    assert model.evaluate(X, Y, verbose=0) == pytest.approx(best, rel=1e-4)
 
 
 def test_a_subclass_that_loads_models_its_own_way():

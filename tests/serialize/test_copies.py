@@ -66,6 +66,11 @@ def from_augmentation():
     return lambda: as_number(layer(np.full((1, 2, 2, 3), 0.5), training=True))
 
 
+def from_noise():
+    layer = keras.layers.GaussianNoise(1.0, seed=0)
+    return lambda: as_number(layer(np.zeros((1, 1)), training=True))
+
+
 def from_children():
     generator = np.random.default_rng(0)
     return lambda: generator.spawn(1)[0].random()
@@ -84,6 +89,7 @@ DRAWS = [
     from_bits,
     from_keras,
     from_augmentation,
+    from_noise,
     pytest.param(from_tensorflow, marks=only_on("tensorflow")),
     pytest.param(from_torch, marks=needs("torch")),
 ]
@@ -343,7 +349,16 @@ def test_a_script_that_assigns_to_a_library_and_appends_to_a_global():
         math.tau = 6
         losses = []
 
+        def set_up():
+            import string as text
+            from textwrap import TextWrapper as Wrapper
+            text.octdigits, Wrapper.unicode_whitespace_trans = "7", {}
+
+        set_up()
+
         def build(hp):
+            import string, textwrap
+            assert string.octdigits == "7" and not textwrap.TextWrapper.unicode_whitespace_trans
             print("seen", PIL.ImageFile.LOAD_TRUNCATED_IMAGES, math.tau)
             model = keras.Sequential([keras.layers.Dense(hp.Int("units", 1, 9))])
             model.compile("sgd", "mse")
@@ -479,7 +494,9 @@ def test_what_cannot_be_loaded_is_named(culprit, cause):
     with pytest.raises(memtune.MemtuneError) as raised:
         tuner.search(callbacks=[callback], verbose=0)
     assert raised.match(rf"kwargs\['callbacks'\]\[0\].bar.stream, a {cause}")
-    assert raised.match('cannot be loaded in a trial.*isolation="inline"')
+    assert raised.match("cannot be loaded in a trial.*create it in the fit method of a HyperModel")
+    with pytest.raises(memtune.MemtuneError, match=r'cannot be loaded.*isolation="inline"'):
+        tuner_for(lambda _, data: 0.0, overwrite=True).search(data=culprit, verbose=0)
 
 
 def test_running_out_of_memory_while_loading_prunes_the_trial():

@@ -14,7 +14,7 @@ from keras import layers
 
 import memtune
 from memtune.meters.machine import Machine
-from memtune.tools import progress
+from memtune.tools import fresh_process, progress
 from memtune.tools.size_search import find_largest
 from tests.estimated import compiled, trial_peak, wide
 from tests.support import MIB, only_on
@@ -99,6 +99,7 @@ def test_a_budget_beyond_the_machine_does_not_give_a_batch_beyond_it():
 def test_a_search_that_is_out_of_time_cuts_its_run_and_returns_the_best_so_far(monkeypatch, capsys):
     clock = types.SimpleNamespace(monotonic=lambda: 3599.5 * (count_runs() >= 2))
     monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(fresh_process, "time", clock)
     with pytest.warns(UserWarning, match="search_timeout of 3600 s.*a larger one may") as caught:
         rows = memtune.max_batch_size(noting_runs(3), max_ram_mb=400, search_timeout="1h")
     *_, best, cut = map(int, re.findall(r"with a batch of (\d+)", capsys.readouterr().err))

@@ -13,7 +13,7 @@ import pytest
 import memtune
 from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.preflight import doubts_about_share
-from memtune.tools import progress
+from memtune.tools import fresh_process, progress
 from tests.support import MIB, ROOT, classifier, digits, run_script, touch
 
 
@@ -106,6 +106,7 @@ def test_out_of_time_the_smallest_budget_so_far_is_returned(tmp_path, monkeypatc
 
     clock = types.SimpleNamespace(monotonic=lambda: 599.5 * (tmp_path / "ran").exists())
     monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(fresh_process, "time", clock)
     with pytest.warns(UserWarning, match="search_timeout of 600 s.*less may do"):
         assert 100 <= memtune.min_budget(work, search_timeout="10m") <= 110
 

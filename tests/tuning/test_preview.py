@@ -77,10 +77,23 @@ def test_a_custom_loop_is_not_previewed_and_every_view_says_why(capsys):
     assert not Path("trained").exists()
     assert f"for 2 trials, {reason}" in " ".join(capsys.readouterr().out.split())
 
-    tuner.search(verbose=0)
+    tuner.search()
     assert f"No peak was predicted for one trial, {reason}" in capsys.readouterr().err
     tuner.memory_summary()
     assert reason in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_preview_stops_if_each_candidate_would_do_all_its_work(monkeypatch):
+    class WithoutKeras(memtune.Tuner):
+        def run_trial(self, trial):
+            with open("runs.txt", "a") as file:
+                file.write("x")
+            return trial.hyperparameters.Float("depth", 0, 1)
+
+    monkeypatch.setattr("memtune.tuning.preview._MOST_WORK_SECONDS", 0)
+    with pytest.warns(UserWarning, match="ran to its end without training a Keras model"):
+        assert len(WithoutKeras().preview()) == 1
+    assert Path("runs.txt").read_text() == "x"
 
 
 def test_a_preview_of_candidates_that_fail(capsys):

@@ -64,3 +64,9 @@ def test_a_bug_in_it_fails_the_trial_and_only_a_full_disk_is_called_one():
     tuner = tuner_of(lambda model, path: Path("/dev/full").write_text("x"), overwrite=True)
     with pytest.raises(memtune.MemtuneError, match=r"No space left on device\. Make room"):
         search(tuner)
+
+
+def test_keep_checkpoints_deletes_weights_under_another_name():
+    tuner = tuner_of(lambda model, path: np.savez(f"{path}.npz", 0), keep_checkpoints=1)
+    search(tuner)
+    assert len(list(Path(tuner.project_dir).glob("trial_*/checkpoint*"))) == 1

@@ -129,12 +129,12 @@ class Bookkeeping(OracleHooks):
         self.memory_records[trial_id] = record
 
     def delete_checkpoint(self, trial_id: str) -> None:
-        """Deletes a trial's weights, if it has any."""
-        path = self.project_path / f"trial_{trial_id}" / records.CHECKPOINT_FILE
-        if path.is_dir() and not path.is_symlink():  # A model's own `save_weights` made it.
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        """Deletes a trial's weights, and what a model's own `save_weights` has named after them."""
+        for path in (self.project_path / f"trial_{trial_id}").glob(f"{records.CHECKPOINT_FILE}*"):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
 
     def save(self) -> None:
         """Saves the oracle's own state. Each trial is saved as it starts and ends."""
