@@ -7,11 +7,12 @@ TORCH ?= torch==2.13.0
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
 CONTRACT := $(addprefix tests/,backends/test_contract.py backends/test_other_backends.py \
-                               estimation/test_later_steps.py serialize/test_best_models.py)
+                               estimation/test_later_steps.py serialize/test_best_models.py \
+                               compat/test_probes.py compat/test_missing_hooks.py)
 CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tools/test_batch_size.py \
                            serialize/test_captured_objects.py estimation/test_estimate.py \
                            estimation/test_prediction.py estimation/test_later_steps.py \
-                           estimation/test_lower_bound.py)
+                           estimation/test_lower_bound.py compat/test_probes.py)
 QUICK := $(addprefix tests/,test_structure.py test_links.py core/test_budget.py \
                             executors/test_retry.py executors/test_scheduler.py \
                             estimation/test_liveness.py reporting/test_selection.py)

@@ -15,7 +15,7 @@ READING_BATCHES = Feature(
         "keras.src.trainers.data_adapters:get_data_adapter",
         "keras.src.trainers.data_adapters.data_adapter:DataAdapter.get_numpy_iterator",
     ),
-    "estimate and find_batch_size take only NumPy arrays or input_shape.",
+    "estimate and max_batch_size take only NumPy arrays or input_shape.",
 )
 
 CALLBACK_ORDER = Feature(

@@ -16,7 +16,8 @@ LARGE_GPU_CONTEXT = 768 * MIB
 """For a share of a GPU that Ray holds to for a whole search. A guess: the usual and a quarter."""
 
 LARGEST_GPU_CONTEXT = 1024 * MIB
-"""For advice. A guess between the 419 and 1357 MiB that one TensorFlow run had (xprof#378)."""
+"""For advice, and for blaming another process. A guess between the 419 and 1357 MiB that one
+TensorFlow run had (xprof#378)."""
 
 IDLE_PROCESS = 128 * MIB
 """Host memory of a trial before `peak_ram_mb` starts to count. An allowance, not a measurement."""

@@ -39,7 +39,7 @@ class MemoryChecks:
         judge: Takes each estimate, and says why the model is too large if it is. Where there is no
             prediction, it takes an estimate with a `reason` and no peak.
         savers: See `Inputs.of_fit`.
-        wait_for_room: Called before a model that has passed takes its memory.
+        wait_for_memory: Called before a model that has passed takes its memory.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ _MOST_DESCRIPTORS = 16
 
 def main(control: int, caller: int) -> None:
     """Answers the caller's requests, one at a time, until it goes."""
-    lifeline.hang_on(caller)
+    lifeline.end_with_caller(caller)
     gc.disable()  # Nearly all that importing allocates stays, so collecting is wasted time.
     backend = backends.current()
     backend.warm_up()

@@ -41,22 +41,22 @@ class Setup:
     shared_bytes: int
 
 
-_epilogue = contextlib.ExitStack()
+_after_task = contextlib.ExitStack()
 
 
 def afterwards(callback: Callable[[], None]) -> None:
     """Has a task's process call this once the task has ended, and its memory no longer counts."""
-    _epilogue.callback(callback)
+    _after_task.callback(callback)
 
 
 def main(requests: int, replies: int, caller: int, arrays: int) -> NoReturn:
     """Runs the task that the caller sends, and reports how that went."""
-    lifeline.hang_on(caller)
+    lifeline.end_with_caller(caller)
     for descriptor in (requests, replies, caller, arrays):
         os.set_inheritable(descriptor, False)
     output.open_streams()
     faulthandler.enable(all_threads=False)
-    _volunteer_for_the_kernel()
+    _be_killed_first()
     channel.connect(requests, replies)
     circumstances, setup, payload = (channel.receive(replies) for _ in range(3))
     try:
@@ -91,13 +91,13 @@ def _run(
     output.mark_start()
     measured.begin()
     # On any backend, Keras imports it where it is installed: at a model's first `x + y`, say.
-    measured.excuse_import("tensorflow")
+    measured.leave_import_uncounted("tensorflow")
 
     value, failure = None, None
     copies = Copies(payload, Proxy(channel.ORIGINALS))
     environment.report_to(Proxy(channel.INBOX))
     try:
-        with _epilogue, backend.arrays_on_host():
+        with _after_task, backend.arrays_on_host():
             afterwards(copies.report)
             try:
                 value = copies.task.call(place)
@@ -117,7 +117,7 @@ def import_all(modules: Iterable[str]) -> None:
             importlib.import_module(name)
 
 
-def _volunteer_for_the_kernel() -> None:
+def _be_killed_first() -> None:
     """Makes sure that if the kernel must kill something, it is the trial and not the search."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")

@@ -57,14 +57,14 @@ def _read_portably(pid: int) -> Reading | None:
     return Reading(held) if held else None
 
 
-class Witness(Protocol):
+class OpenMeter(Protocol):
     """A meter that must read this process's high-water mark before anything resets it."""
 
     def sample(self) -> object:
         """Reads the process's memory."""
 
 
-witnesses: "weakref.WeakSet[Witness]" = weakref.WeakSet()
+open_meters: "weakref.WeakSet[OpenMeter]" = weakref.WeakSet()
 
 
 class HostMeter:
@@ -94,7 +94,7 @@ class HostMeter:
             if reading := read_process(child.pid):
                 self._children[child.pid] = _Child(child.pid, reading, first_rollup=math.inf)
         if pid == os.getpid():
-            witnesses.add(self)
+            open_meters.add(self)
 
     @property
     def children(self) -> list[int]:
@@ -209,7 +209,7 @@ def _is_fork_server(pid: int) -> bool:
 def reset_high_water() -> bool:
     """Lowers this process's high-water mark to its present size. Tells whether the kernel let it.
 
-    Each meter in `witnesses` samples before and after, so that a nested block hides no spike.
+    Each meter in `open_meters` samples before and after, so that a nested block hides no spike.
     """
     _sample_all()
     try:
@@ -222,10 +222,10 @@ def reset_high_water() -> bool:
 
 
 def _sample_all() -> None:
-    for witness in list(witnesses):
-        witness.sample()
+    for meter in list(open_meters):
+        meter.sample()
 
 
 # After a fork, the meters would still measure the parent, and their locks may be held.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=witnesses.clear)
+    os.register_at_fork(after_in_child=open_meters.clear)

@@ -84,16 +84,16 @@ def answer(request: bytes, servers: Sequence[object]) -> bytes:
     return reply
 
 
-class _Line:
+class _Pipes:
     """A trial's end of the pipes to its caller."""
 
     def __init__(self, requests: int, replies: int) -> None:
         self._requests = requests
         self._replies = replies
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def exchange(self, request: bytes) -> bytes:
-        with self._turn:
+        with self._lock:
             send(self._requests, request)
             return receive(self._replies)
 
@@ -102,27 +102,27 @@ class _Line:
         os.close(self._replies)
 
 
-_line: _Line | None = None
+_pipes: _Pipes | None = None
 
 
 def connect(requests: int, replies: int) -> None:
     """Makes this process a trial whose proxies call through these pipes."""
-    global _line
-    _line = _Line(requests, replies)
+    global _pipes
+    _pipes = _Pipes(requests, replies)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_disconnect)
 
 
 def _disconnect() -> None:
-    global _line
-    if _line is not None:
-        _line.close()
-    _line = None
+    global _pipes
+    if _pipes is not None:
+        _pipes.close()
+    _pipes = None
 
 
 def is_connected() -> bool:
     """Tells whether this is a trial's own process, and not one that the trial forked."""
-    return _line is not None
+    return _pipes is not None
 
 
 @dataclass(frozen=True)
@@ -133,12 +133,12 @@ class Proxy:
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """See `Remote.call`."""
-        if _line is None:
+        if _pipes is None:
             raise TransferError(
                 "Only a trial's own process can reach the objects that stay in its caller, such "
                 "as a live generator or the oracle. Use threads for this work, not processes."
             )
-        reply = pickle.loads(_line.exchange(plain.dumps((self.index, method, args, kwargs))))
+        reply = pickle.loads(_pipes.exchange(plain.dumps((self.index, method, args, kwargs))))
         if isinstance(reply, Failure):
             raise reply.rebuild()
         return reply

@@ -41,7 +41,7 @@ class ForkServer:
 
     def __init__(self, backend_name: str) -> None:
         self.environment = _import_environment()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
         self._lifeline = Lifeline()
         self._control, far_end = socket.socketpair()
@@ -63,7 +63,7 @@ class ForkServer:
             return None
 
     def _ask(self, verb: str, argument: Any, descriptors: Sequence[int] = ()) -> int | None:
-        with self._turn:
+        with self._lock:
             try:
                 socket.send_fds(self._control, [b"?"], descriptors)
                 channel.send(self._control.fileno(), pickle.dumps((verb, argument)))
@@ -94,7 +94,7 @@ class Launcher:
     """Starts trials. All who hold it at one time share one fork server, which the last one ends."""
 
     def __init__(self) -> None:
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._holders = 0
         self._fork_server: ForkServer | None = None
         self._timer: threading.Timer | None = None
@@ -103,12 +103,12 @@ class Launcher:
 
     def hold(self) -> None:
         """Keeps the fork server, once there is one, until `release`."""
-        with self._turn:
+        with self._lock:
             self._holders += 1
 
     def release(self) -> None:
         """Undoes one `hold`."""
-        with self._turn:
+        with self._lock:
             self._holders -= 1
             if self._holders <= 0:
                 self._discard()
@@ -117,7 +117,7 @@ class Launcher:
 
     def linger(self, seconds: float) -> None:
         """Keeps the fork server for a while from now, whoever else holds it."""
-        with self._turn:
+        with self._lock:
             earlier, self._timer = self._timer, threading.Timer(seconds, self._time_is_up)
             self._timer.daemon = True
             self._timer.start()
@@ -127,13 +127,13 @@ class Launcher:
                 self.hold()
 
     def _time_is_up(self) -> None:
-        with self._turn:
+        with self._lock:
             if self._timer is threading.current_thread():
                 self.stop_lingering()
 
     def stop_lingering(self) -> None:
         """Undoes `linger` now."""
-        with self._turn:
+        with self._lock:
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
@@ -141,7 +141,7 @@ class Launcher:
 
     def expect_import(self, name: str) -> None:
         """Has the fork server import a module before it forks again."""
-        with self._turn:
+        with self._lock:
             self._expected.append(name)
 
     def launch(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
@@ -151,7 +151,7 @@ class Launcher:
             descriptors: Its standard output and error, then the arguments of `worker.main`.
             modules: What it will import, which a fork server can import once for all.
         """
-        with self._turn:
+        with self._lock:
             modules = [*modules, *self._expected]
             can_fork = start_method() == "fork" and self._may_fork
             if can_fork and (child := self._fork(backend_name, descriptors, modules)):
@@ -187,8 +187,8 @@ class Launcher:
         )
 
     def _discard(self) -> str:
-        template, self._fork_server = self._fork_server, None
-        return template.close() if template else ""
+        server, self._fork_server = self._fork_server, None
+        return server.close() if server else ""
 
 
 class ForkServerLease:

@@ -52,7 +52,7 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_drop_inherited)
 
 
-def hang_on(descriptor: int) -> None:
+def end_with_caller(descriptor: int) -> None:
     """Ties this process, which leads its own process group, to the far end of a lifeline."""
     if sys.platform == "linux":
         import fcntl

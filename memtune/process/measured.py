@@ -12,7 +12,7 @@ from memtune.process.channel import Proxy
 
 
 class _Watcher:
-    """The caller's watchdog, as a witness in this process."""
+    """Has the caller's watchdog take a sample whenever this process's own meters do."""
 
     def sample(self) -> None:
         Proxy(channel.RUN).call("sample")
@@ -26,7 +26,7 @@ def begin() -> None:
     """Tells the caller that this process is idle: from here on, its memory counts."""
     host.reset_high_water()
     Proxy(channel.RUN).call("start")
-    host.witnesses.add(_watcher)
+    host.open_meters.add(_watcher)
 
 
 def tell(method: str, *args: Any) -> None:
@@ -51,7 +51,7 @@ def uncounted() -> Iterator[None]:
             tell("discount", False)
 
 
-def excuse_import(name: str) -> None:
+def leave_import_uncounted(name: str) -> None:
     """Should a module get imported, leaves it uncounted and has later processes start with it."""
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from memtune.core.overheads import LARGEST_GPU_CONTEXT
 from memtune.core.units import MIB, format_size
 
 
@@ -214,8 +215,6 @@ _TORCH_FIGURES = {
     "tensors": (f"{_SIZE} is allocated by PyTorch", f"Currently allocated +: {_SIZE}"),
     "cached": (f"{_SIZE} is reserved by PyTorch but unallocated",),
 }
-# The most that a process is taken to hold of a GPU outside PyTorch's allocator.
-_TORCH_CONTEXT_BYTES = 1024 * MIB
 
 
 def _from_torch_allocator(text: str) -> Shortage:
@@ -236,7 +235,7 @@ def _from_torch_allocator(text: str) -> Shortage:
     rounding = min(cap // 100, 16 * MIB)  # The figures have two decimals, and may be in GiB.
     if held + request <= cap - rounding and ("cap" in figures or figures["free"] < request):
         others = total - figures["free"] - held
-        is_crowded = others > max(_TORCH_CONTEXT_BYTES, total // 20)
+        is_crowded = others > max(LARGEST_GPU_CONTEXT, total // 20)
         return dataclasses.replace(shortage, pool=Pool.GPU, is_crowded=is_crowded)
     if figures["tensors"] + request < cap < held + request:
         detail = (

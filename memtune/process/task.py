@@ -30,7 +30,7 @@ class Task:
         wants_place: Whether the function also takes its `Place`, as `place`.
         folder: Where it writes its files. From another machine, they are brought there.
         name: What sets its random numbers apart from another task's, where they cannot follow on.
-        in_company: Whether other tasks may run meanwhile.
+        is_parallel: Whether other tasks may run meanwhile.
         is_probe: Whether it only asks a question, and so leaves the caller's generators alone.
     """
 

@@ -85,7 +85,7 @@ class Watchdog:
         self._free_memory = _FreeMemory()
         self._gpus = _GpuWatch(budget, lambda: [meter.pid, *self.children])
         self._read_gpu = read_gpu or (lambda: self._gpus.held_bytes)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self.held_bytes = 0
         self.clock = _Clock()
         self._finished = threading.Event()
@@ -110,7 +110,7 @@ class Watchdog:
 
     def sample(self) -> int | None:
         """Returns the host memory held now; `None` once the process has ended."""
-        with self._turn:
+        with self._lock:
             before, held = self.peak_bytes, self._meter.sample()
             if held is not None:
                 self.held_bytes = held

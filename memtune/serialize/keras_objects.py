@@ -54,10 +54,10 @@ def parts_of(model: Any) -> list[Any]:
     """Returns a model's layers, itself included, its optimizer, and the variables of both."""
     optimizer = getattr(model, "optimizer", None)
     state = [optimizer, *optimizer.variables] if isinstance(optimizer, keras.Optimizer) else []
-    is_limited = (
-        keras_copying.COPYING.missing
-    )  # Then no inner layer is found, but its variables are.
-    layers = [model, *model.layers] if is_limited else keras_copying.all_layers(model)
+    if keras_copying.COPYING.missing:  # Then no inner layer is found, but its variables are.
+        layers = [model, *model.layers]
+    else:
+        layers = keras_copying.all_layers(model)
     return [*layers, *model.variables, *state]
 
 

@@ -1,1 +1,1 @@
-"""The keras-tuner face of memtune: tuners, oracles, and what passes between them and a trial."""
+"""The tuners, oracles, and what passes between them and a trial."""

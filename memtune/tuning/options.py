@@ -108,7 +108,7 @@ def _check_cluster(cluster: object, request: BudgetRequest, inline: bool) -> Non
     if not isinstance(cluster, str) or cluster != "ray":
         raise ArgumentError(f'cluster takes "ray" or None; got {cluster!r}.')
     if inline:
-        raise ArgumentError('cluster="ray" needs isolation="process": its trials run elsewhere.')
+        raise ArgumentError('cluster="ray" needs isolation="process": its trials run on the nodes.')
     if request.gpus:
         raise ArgumentError(
             'With cluster="ray", Ray chooses the GPUs. Leave gpus out, or pass [] for the CPU.'

@@ -157,7 +157,7 @@ def test_off_linux_a_thread_ends_a_trial_whose_caller_has_gone():
     far_end, near_end = os.pipe()
     source = (
         "import sys, time; from memtune.isolation import lifeline; sys.platform = 'darwin';"
-        f"lifeline.hang_on({far_end}); print(flush=True); time.sleep(600)"
+        f"lifeline.end_with_caller({far_end}); print(flush=True); time.sleep(600)"
     )
     with subprocess.Popen(
         [sys.executable, "-c", source], pass_fds=[far_end], stdout=subprocess.PIPE

@@ -117,7 +117,7 @@ def _budget_here(job: Job) -> Budget:
     if job.request.gpus is None and not budget.gpus:
         raise DeviceError(
             f"Ray gave a trial a GPU on node {ray.util.get_node_ip_address()}, where no NVIDIA "
-            "card is visible. Repair that node, or pass gpus=[] to search on the cluster's CPUs."
+            "GPU is visible. Repair that node, or pass gpus=[] to search on the cluster's CPUs."
         )
     return dataclasses.replace(job.attempt.applied_to(budget), threads=job.threads)
 
