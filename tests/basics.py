@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import types
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,18 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def jumping_clock(seconds, when):
+    """Returns a `time` that stands at zero, and jumps to `seconds` and runs on once `when()`."""
+    jumps = []
+
+    def monotonic():
+        if not jumps and when():
+            jumps.append(time.monotonic())
+        return seconds + time.monotonic() - jumps[0] if jumps else 0.0
+
+    return types.SimpleNamespace(monotonic=monotonic)
 
 
 def is_alive(pid):

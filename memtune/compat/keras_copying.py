@@ -94,6 +94,9 @@ def _node_keys(function: Any) -> set[str]:
     from keras.src.ops.function import make_node_key
 
     nodes = [node for level in function._nodes_by_depth.values() for node in level]
+    for node in nodes:
+        if node not in node.operation._inbound_nodes:  # Loading a best model has undone the call.
+            node.operation._inbound_nodes.append(node)
     return {make_node_key(one.operation, one.operation._inbound_nodes.index(one)) for one in nodes}
 
 

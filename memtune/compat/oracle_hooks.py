@@ -85,7 +85,7 @@ class OracleHooks(keras_tuner.Oracle):
             self._display: Any = display
 
     @property
-    def retry_queue(self) -> list[str]:
+    def queued_trial_ids(self) -> list[str]:
         """The trials to run next, the last one first."""
         queue: list[str] = self._retry_queue
         return queue
@@ -98,7 +98,7 @@ class OracleHooks(keras_tuner.Oracle):
         """Lets a trial's values be drawn again."""
         self._tried_so_far.discard(self._id_to_hash.pop(trial.trial_id, None))
 
-    def random_values(self) -> dict[str, Any] | None:
+    def draw_untried_values(self) -> dict[str, Any] | None:
         """Draws values that have not been tried; `None` if there seem to be none left."""
         values: dict[str, Any] | None = self._random_values()
         return values
@@ -142,10 +142,10 @@ class _Display(Display):
 class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
     """Gives a subclass access to Hyperband's brackets."""
 
-    may_close: Callable[[Bracket], bool]
+    may_close_bracket: Callable[[Bracket], bool]
 
     @property
-    def brackets(self) -> list[Bracket]:
+    def open_brackets(self) -> list[Bracket]:
         """The brackets that are open."""
         brackets: list[Bracket] = self._brackets
         return brackets
@@ -158,7 +158,7 @@ class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
     def shrinking_brackets(self) -> contextlib.AbstractContextManager[None]:
         """Within the block, no round takes more trials than its bracket's first round now has."""
         planned = self._get_size
-        sizes = {one["bracket_num"]: len(one["rounds"][0]) for one in self.brackets}
+        sizes = {one["bracket_num"]: len(one["rounds"][0]) for one in self.open_brackets}
 
         def shrunk(bracket_num: int, round_num: int) -> int:
             size: int = planned(bracket_num, round_num)
@@ -167,9 +167,11 @@ class HyperbandHooks(keras_tuner.oracles.HyperbandOracle):
         return patched(self, "_get_size", shrunk)
 
     def _remove_completed_brackets(self) -> None:
-        before = self.brackets
+        before = self.open_brackets
         super()._remove_completed_brackets()
-        self._brackets = [one for one in before if one in self.brackets or not self.may_close(one)]
+        self._brackets = [
+            one for one in before if one in self.open_brackets or not self.may_close_bracket(one)
+        ]
 
 
 class ExactValues(keras_tuner.Oracle):

@@ -1,4 +1,4 @@
-"""When a task runs again, and how. Every retry that memtune makes is decided here.
+"""Whether a run that has ended is repeated, and how.
 
 A trial that has failed is retried by keras-tuner's own rule, `max_retries_per_trial`.
 """

@@ -51,6 +51,7 @@ class Relay:
         self._started = False
         self._start_up = ""
         self._tail = ""
+        self._open_lines = {"stdout": "", "stderr": ""}
         self._line_is_open = False
         self._errors = ""
         self._signs = oom.Signs()
@@ -88,7 +89,10 @@ class Relay:
     def _remember(self, stream: str, text: str) -> None:
         if stream == "stderr" and _MODULE_LIST in self._errors:  # A crash's last, longest line.
             text = text.partition(_MODULE_LIST)[0] if _MODULE_LIST in text else ""
-        self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
+        # The two streams come through two pipes, so a line of one may arrive inside the other's.
+        whole, end, rest = (self._open_lines[stream] + text).rpartition("\n")
+        self._open_lines[stream] = rest[-_TAIL_CHARACTERS:]
+        self._tail = (self._tail + whole + end)[-_TAIL_CHARACTERS:]
 
     def _pass_on(self, stream: str, text: str) -> None:
         if self._label is None:
@@ -111,8 +115,8 @@ class Relay:
 
     def last_lines(self, count: int = 20) -> str:
         """Returns the end of the output, without colours and redrawn progress bars."""
-        text = self._tail if self._started else self._start_up
-        lines = _final_lines(text.partition(_MODULE_LIST)[0])
+        parts = [self._tail, *self._open_lines.values()] if self._started else [self._start_up]
+        lines = [line for part in parts for line in _final_lines(part.partition(_MODULE_LIST)[0])]
         return "\n".join(line[:300] for line in lines[-count:])
 
 

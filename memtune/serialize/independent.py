@@ -14,6 +14,7 @@ import pickle
 import sys
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -49,6 +50,21 @@ def load(make: Callable[[], T], is_only_one: bool = True) -> T:
     if _is_loading.get():
         return make()
     cleanup.unfreeze()
+    model, replaced = _load(make, is_only_one)
+    if replaced:
+        gc.collect()
+    if any(one() is not None for one in replaced):
+        warnings.warn(
+            "Your code has kept a part of the model that build made. That part computes with the "
+            "original weights of the layers made outside build, and only the returned model has "
+            "the trial's. Take the part from that model, for example with model.get_layer(name).",
+            stacklevel=3,
+        )
+    return model
+
+
+def _load(make: Callable[[], T], is_only_one: bool) -> tuple[T, list[weakref.ref[Any]]]:
+    """Also returns the new layers that the model's copy replaces, if they lack its weights."""
     earlier = {id(one): one for one in gc.get_objects() if issubclass(type(one), _WITH_WEIGHTS)}
     with contextlib.ExitStack() as undo:
         old_values: dict[int, Any] = {}
@@ -60,7 +76,7 @@ def load(make: Callable[[], T], is_only_one: bool = True) -> T:
         assigned = [earlier[key] for key in old_values]
         if not (shared := [part for part in parts if id(part) in earlier] or assigned):
             undo.pop_all()
-            return model
+            return model, []
         changed = [one for one in assigned if not np.array_equal(_read(one), old_values[id(one)])]
         new = [one for one in parts if isinstance(one, keras.Variable) and id(one) not in earlier]
         try:
@@ -77,8 +93,9 @@ def load(make: Callable[[], T], is_only_one: bool = True) -> T:
                 raise TransferError(problem) from error
             warnings.warn(problem, stacklevel=2)
             undo.pop_all()
-            return model
-        return copy
+            return model, []
+        made = (one for one in parts if isinstance(one, keras.Layer) and id(one) not in earlier)
+        return copy, list(map(weakref.ref, made)) if changed else []
 
 
 @contextlib.contextmanager

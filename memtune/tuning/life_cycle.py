@@ -1,4 +1,4 @@
-"""One trial, from the oracle's proposal to its result. Nothing else changes its status.
+"""One trial, from the oracle's proposal to its result. Until then nothing else changes it.
 
 ::
 

@@ -99,7 +99,7 @@ def test_the_terms_of_a_long_sum_need_not_exist_together():
 
 
 @pytest.mark.parametrize(("kind", "gates"), [(layers.LSTM, 4), (layers.GRU, 3)])
-def test_cudnns_reserve_space_is_likely_and_not_certain(kind, checks):
+def test_cudnns_reserve_space_is_likely_and_not_certain(kind, gates):
     def build():
         # Keras then traces cuDNN's kernel. Nothing runs it.
         sys.modules["keras.src.backend.tensorflow.rnn"]._is_gpu_available = lambda: True
@@ -109,5 +109,5 @@ def test_cudnns_reserve_space_is_likely_and_not_certain(kind, checks):
     output = 512 * 200 * 256 * 4 / MIB
     largest = result["tensors"][0]
     assert "CudnnRNN" in largest["name"]
-    assert largest["mb"] == (checks + 1) * output
-    assert result["lower_bound_mb"] < checks * output < result["peak_mb"]
+    assert largest["mb"] == (gates + 1) * output
+    assert result["lower_bound_mb"] < gates * output < result["peak_mb"]

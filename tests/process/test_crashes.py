@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from memtune.process import output
 from tests.support import is_alive, run_cases, start_script, wait_until
 
 
@@ -156,7 +157,7 @@ def test_nothing_outlives_a_caller_that_is_killed(start_method, stuck_search):
 def test_off_linux_a_thread_ends_a_trial_whose_caller_has_gone():
     far_end, near_end = os.pipe()
     source = (
-        "import sys, time; from memtune.isolation import lifeline; sys.platform = 'darwin';"
+        "import sys, time; from memtune.process import lifeline; sys.platform = 'darwin';"
         f"lifeline.end_with_caller({far_end}); print(flush=True); time.sleep(600)"
     )
     with subprocess.Popen(
@@ -173,3 +174,11 @@ def test_a_search_leaks_no_descriptors():
     before = psutil.Process().num_fds()
     run_cases(die, ["finish", "segfault", "finish"])
     wait_until(lambda: psutil.Process().num_fds() <= before, 5)
+
+
+def test_a_line_that_arrives_in_pieces_stays_whole_in_the_last_output():
+    relay = output.Relay()
+    relay.write("stderr", output._START.encode())
+    for stream, text in [("stdout", "about to"), ("stderr", "Fatal\n"), ("stdout", " crash\nend")]:
+        relay.write(stream, text.encode())
+    assert relay.last_lines() == "Fatal\nabout to crash\nend"

@@ -137,7 +137,7 @@ def searched(build, kind=memtune.Tuner):
     return tuner
 
 
-@pytest.mark.filterwarnings("error:This model shares")
+@pytest.mark.filterwarnings("error:This model shares", "error:Your code has kept")
 @pytest.mark.parametrize(
     "make",
     [
@@ -189,7 +189,7 @@ class Reaching(Holding):
         return self.head(BASE(x))
 
 
-@pytest.mark.filterwarnings("error:This model shares")
+@pytest.mark.filterwarnings("error:This model shares", "error:Your code has kept")
 def test_a_global_that_only_the_constructor_reads_is_copied(global_base):
     tuner = searched(lambda hp: compiled(Holding(), hp))
     losses = [model.evaluate(X, Y, verbose=0) for model in tuner.get_best_models(2)]
@@ -206,6 +206,22 @@ def test_models_that_call_a_global_are_loaded_only_one_at_a_time(global_base):
         [model] = tuner.get_best_models()
     best = tuner.memory_table().score.min()
     assert model.evaluate(X, Y, verbose=0) == pytest.approx(best, rel=1e-4)
+
+
+def test_a_part_that_build_keeps_is_named_and_does_not_stop_the_next_search():
+    base = pretrained()
+
+    class Keeping(keras_tuner.HyperModel):
+        def build(self, hp):
+            self.encoder = keras.Model(inputs := keras.Input((8,)), base(inputs))
+            return on_top_of(self.encoder)(hp)
+
+    tuner = searched(Keeping())
+    with pytest.warns(UserWarning, match="kept a part of the model.*get_layer"):
+        tuner.get_best_models()
+    again = memtune.Tuner(Scripted([0.1], objective="loss"), tuner.hypermodel, overwrite=True)
+    again.search(X, Y, verbose=0)
+    assert list(again.memory_table().status) == ["completed"]
 
 
 def test_a_subclass_that_loads_models_its_own_way():

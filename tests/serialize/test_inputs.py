@@ -186,7 +186,7 @@ def test_a_dataset_too_large_for_a_graph_is_fed_with_its_length_and_options():
     ids=["numbers", "a string", "strings"],
 )
 def test_a_trials_peak_does_not_depend_on_how_fast_its_feed_is(make, monkeypatch):
-    monkeypatch.setattr(feeds, "_RUN_SECONDS", math.inf)
+    monkeypatch.setattr(feeds, "_CHUNK_SECONDS", math.inf)
     dataset = calling_python(tf.data.Dataset.from_tensors(make()).repeat(100))
     assert observe(lambda: sum(1 for _ in dataset), max_ram_mb=100) == 100
 
@@ -271,7 +271,7 @@ def test_what_cannot_cross_is_refused_by_name_before_the_first_trial():
     with pytest.raises(memtune.MemtuneError) as raised:
         tuner.search(X, Y, callbacks=[keras.callbacks.History(), Noisy()])
     assert "kwargs['callbacks'][1].lock, a lock, cannot be sent" in str(raised.value)
-    assert 'isolation="inline"' in str(raised.value)
+    assert "Take kwargs['callbacks'][1] out of the arguments of search" in str(raised.value)
     assert tuner.memory_table().empty
 
 

@@ -2,7 +2,6 @@
 
 import re
 import time
-import types
 from pathlib import Path
 
 import keras
@@ -16,6 +15,7 @@ import memtune
 from memtune.meters.machine import Machine
 from memtune.tools import fresh_process, progress
 from memtune.tools.size_search import find_largest
+from tests.basics import jumping_clock
 from tests.estimated import compiled, trial_peak, wide
 from tests.support import MIB, only_on
 
@@ -97,7 +97,7 @@ def test_a_budget_beyond_the_machine_does_not_give_a_batch_beyond_it():
 
 
 def test_a_search_that_is_out_of_time_cuts_its_run_and_returns_the_best_so_far(monkeypatch, capsys):
-    clock = types.SimpleNamespace(monotonic=lambda: 3599.5 * (count_runs() >= 2))
+    clock = jumping_clock(3599.5, when=lambda: count_runs() >= 2)
     monkeypatch.setattr(progress, "time", clock)
     monkeypatch.setattr(fresh_process, "time", clock)
     with pytest.warns(UserWarning, match="search_timeout of 3600 s.*a larger one may") as caught:

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 import time
-import types
 
 import keras
 import numpy as np
@@ -14,6 +13,7 @@ import memtune
 from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.preflight import doubts_about_share
 from memtune.tools import fresh_process, progress
+from tests.basics import jumping_clock
 from tests.support import MIB, ROOT, classifier, digits, run_script, touch
 
 
@@ -104,7 +104,7 @@ def test_out_of_time_the_smallest_budget_so_far_is_returned(tmp_path, monkeypatc
         touch(100)
         (tmp_path / "ran").touch()
 
-    clock = types.SimpleNamespace(monotonic=lambda: 599.5 * (tmp_path / "ran").exists())
+    clock = jumping_clock(599.5, when=(tmp_path / "ran").exists)
     monkeypatch.setattr(progress, "time", clock)
     monkeypatch.setattr(fresh_process, "time", clock)
     with pytest.warns(UserWarning, match="search_timeout of 600 s.*less may do"):
@@ -193,6 +193,6 @@ def test_a_share_that_leaves_no_room_for_a_context_is_doubted(driver, size, take
     driver.add_gpu("GPU-a", 16384)
     driver.hold(taken, pid=1)
     request = BudgetRequest.parse(max_gpu_mb=size)
-    doubts = list(doubts_about_share(request.resolve(None).gpus, request.max_gpu))
+    doubts = list(doubts_about_share(request.resolve(None), request.max_gpu))
     assert len(doubts) == bool(doubt)
     assert not doubt or re.search(doubt, doubts[0])

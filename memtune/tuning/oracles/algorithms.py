@@ -34,11 +34,11 @@ class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
 
     def reload(self) -> None:
         super().reload()
-        for bracket in self.brackets:
+        for bracket in self.open_brackets:
             self._take_out_pruned(bracket["rounds"])
 
     def populate_space(self, trial_id: str) -> Proposal:
-        for bracket in self.brackets:
+        for bracket in self.open_brackets:
             self._take_out_pruned(bracket["rounds"])
         proposal: Proposal = super().populate_space(trial_id)
         if proposal["status"] == TrialStatus.STOPPED and self.uncounted_trials():
@@ -54,20 +54,20 @@ class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
             unwanted |= {entry["past_id"] for entry in entries if entry["id"] in unwanted}
             entries[:] = [entry for entry in entries if entry["id"] not in unwanted]
 
-    def may_close(self, bracket: Bracket) -> bool:
+    def may_close_bracket(self, bracket: Bracket) -> bool:
         """Tells whether a full bracket may be closed: its last round needs no replacement."""
         return all(self._is_final(entry["id"]) for entry in bracket["rounds"][-1])
 
     def _is_final(self, trial_id: str) -> bool:
         """Tells whether a trial is over, and will not be replaced."""
-        return self.has_ended(trial_id) and self.result_of(trial_id).counts
+        return self.trial_is_over(trial_id) and self.result_of(trial_id).counts
 
     def retry_pruned(self, trial: Trial) -> None:
         self.mark_untried(trial)  # It has lost its place in its bracket, but may be drawn anew.
 
     def weights_still_needed(self) -> set[str]:
         needed = set()
-        for bracket in self.brackets:
+        for bracket in self.open_brackets:
             rounds = bracket["rounds"]
             may_grow = len(rounds[0]) < self.planned_size(bracket, 0)
             for number, (earlier, later) in enumerate(itertools.pairwise(rounds), start=1):
@@ -125,7 +125,7 @@ class BayesianOptimizationOracle(
         """After the best point anywhere, yields the best of some that may fit."""
         yield first
         if not hasattr(self.gpr, "X_train_"):  # It is still drawing its first points at random.
-            yield from iter(self.random_values, None)
+            yield from iter(self.draw_untried_values, None)
             return
         space = self.hyperparameters.space
         places = np.random.default_rng([self.seed, len(self.trials)]).random(

@@ -104,18 +104,18 @@ class Oracle(Bookkeeping):
     @property
     def has_work_left(self) -> bool:
         """Whether a search might still run a trial."""
-        return bool(self.retry_queue) or self.remaining_trials() != 0
+        return bool(self.queued_trial_ids) or self.remaining_trials() != 0
 
     @_synchronized
     def create_trial(self, tuner_id: str) -> Trial:
         """See `keras_tuner.Oracle.create_trial`."""
-        if tuner_id not in self.ongoing_trials and not self.retry_queue:
+        if tuner_id not in self.ongoing_trials and not self.queued_trial_ids:
             if self.has_given_up:
                 self.tuner_ids.discard(tuner_id)
                 return Trial(self.get_space(), status=TrialStatus.STOPPED)
             if self._pruned_to_retry and self.remaining_trials() != 0:
-                self.retry_queue.append(self._pruned_to_retry.pop(0))
-                self.end_order.remove(self.retry_queue[-1])
+                self.queued_trial_ids.append(self._pruned_to_retry.pop(0))
+                self.end_order.remove(self.queued_trial_ids[-1])
         return super().create_trial(tuner_id)
 
     @_synchronized
@@ -144,8 +144,8 @@ class Oracle(Bookkeeping):
             earlier = self.result_of(trial.trial_id).unfinished_runs
             record = dataclasses.replace(record, unfinished_runs=earlier + 1)
             trial.metrics, trial.score, trial.message = type(trial.metrics)(), None, None
-            self.save_trial(trial)
-        self.save_record(trial.trial_id, record)
+            self.write_trial_file(trial)
+        self.write_record_file(trial.trial_id, record)
 
     @_synchronized
     def end_trial(self, trial: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -216,7 +216,7 @@ class Oracle(Bookkeeping):
         unpruned = (self.trials[key] for key in self.start_order if key not in pruned)
         runs = (list(run) for _, run in itertools.groupby(unpruned, _is_failure))
         if any(last in run and len(run) >= most for run in runs):
-            self.save_trial(last)
+            self.write_trial_file(last)
             # These are keras-tuner's words, which users' programs and web searches look for.
             raise RuntimeError(
                 f"Number of consecutive failures exceeded the limit of {most}.\n"

@@ -33,31 +33,38 @@ class Bookkeeping(OracleHooks):
     trials: dict[str, Trial]
     start_order: list[str]
     end_order: list[str]
+    max_trials: int | None
+    _added_trials = 0
 
     def result_of(self, trial_id: str) -> TrialResult:
         """Returns a trial's result, which has no figures if memtune did not run the trial."""
         return self.memory_records.get(trial_id, _NO_RESULT)
 
-    def has_ended(self, trial_id: str) -> bool:
+    def trial_is_over(self, trial_id: str) -> bool:
         """Tells whether a trial is over. Until then, its result may be that of an earlier run."""
         return self.trials[trial_id].status in records.FINISHED
 
     def pruned_records(self) -> dict[str, TrialResult]:
         """Returns the results of the trials that did not fit, by trial id."""
         results = self.memory_records.items()
-        return {key: result for key, result in results if result.is_pruned and self.has_ended(key)}
+        return {
+            key: result for key, result in results if result.is_pruned and self.trial_is_over(key)
+        }
 
     def uncounted_trials(self) -> set[str]:
         """Returns the ids of the trials that do not use up `max_trials`."""
         results = self.memory_records.items()
-        uncounted = {key for key, result in results if not result.counts and self.has_ended(key)}
+        uncounted = {
+            key for key, result in results if not result.counts and self.trial_is_over(key)
+        }
         return uncounted | self.lost_trials
 
     def remaining_trials(self) -> int | None:
         """Returns how many more trials may be run, not counting those that get pruned."""
         if not self.max_trials:
             return None
-        return max(0, int(self.max_trials) + len(self.uncounted_trials()) - len(self.trials))
+        counted = len(self.trials) - len(self.uncounted_trials())
+        return max(0, int(self.max_trials) - self._added_trials - counted)
 
     def needs_objective(self) -> bool:
         """Tells whether the metrics that a trial reports must include the objective."""
@@ -67,7 +74,7 @@ class Bookkeeping(OracleHooks):
         """See `keras_tuner.Oracle.create_trial`."""
         # keras-tuner would stop at `max_trials` trials, counted or not, but it starts a queued one
         # whatever their number. So each new trial is proposed here, and queued.
-        if tuner_id not in self.ongoing_trials and not self.retry_queue:
+        if tuner_id not in self.ongoing_trials and not self.queued_trial_ids:
             self.tuner_ids.add(tuner_id)
             trial = self._propose_trial()
             if trial.status == TrialStatus.STOPPED:
@@ -77,17 +84,29 @@ class Bookkeeping(OracleHooks):
             self.mark_tried(trial)
             self.trials[trial.trial_id] = trial
             self.start_order.append(trial.trial_id)
-            self.retry_queue.append(trial.trial_id)
-            self.save_trial(trial)
+            self.queued_trial_ids.append(trial.trial_id)
+            self.write_trial_file(trial)
         return super().create_trial(tuner_id)
 
     def _propose_trial(self) -> Trial:
         trial_id = str(len(self.trials)).zfill(len(str(self.max_trials)))
         is_over = self.remaining_trials() == 0
-        proposal = {"status": TrialStatus.STOPPED} if is_over else self.populate_space(trial_id)
+        proposal = {"status": TrialStatus.STOPPED} if is_over else self._ask_algorithm(trial_id)
         hp = self.hyperparameters.copy()
         hp.values = proposal.get("values") or {}
         return Trial(hp, trial_id, proposal["status"])
+
+    def _ask_algorithm(self, trial_id: str) -> Any:
+        """An algorithm may compare `max_trials` with `len(self.trials)`, so it sees them alike."""
+        if not self.max_trials:
+            return self.populate_space(trial_id)
+        self._added_trials = len(self.uncounted_trials())
+        self.max_trials += self._added_trials
+        try:
+            return self.populate_space(trial_id)
+        finally:
+            self.max_trials -= self._added_trials
+            self._added_trials = 0
 
     def update_trial(self, trial_id: str, metrics: Mapping[str, Any], step: float = 0) -> Trial:
         """See `keras_tuner.Oracle.update_trial`."""
@@ -99,12 +118,12 @@ class Bookkeeping(OracleHooks):
         self.save_if_ended(trial)
         return trial
 
-    def check_score(self, trial: Trial) -> None:
+    def fail_unless_finite(self, trial: Trial) -> None:
         """Fails a completed trial whose score is not finite, which keras-tuner would rank."""
         if trial.status == TrialStatus.COMPLETED and (fault := records.fault_of_score(trial.score)):
             trial.status, trial.message = TrialStatus.FAILED, fault
 
-    def trial_path(self, trial_id: str) -> Path:
+    def trial_folder_path(self, trial_id: str) -> Path:
         """Returns a trial's folder, which is created if need be."""
         path = self.project_path / f"trial_{trial_id}"
         try:
@@ -113,19 +132,21 @@ class Bookkeeping(OracleHooks):
             raise files.cannot_write(path, error) from error
         return path
 
-    def save_trial(self, trial: Trial) -> None:
+    def write_trial_file(self, trial: Trial) -> None:
         """Replaces a trial's ``trial.json``."""
-        files.write_json(self.trial_path(trial.trial_id) / records.TRIAL_FILE, trial.get_state())
+        files.write_json(
+            self.trial_folder_path(trial.trial_id) / records.TRIAL_FILE, trial.get_state()
+        )
 
     def save_if_ended(self, trial: Trial) -> None:
         """Saves a trial unless it is running: one that never ends starts over without metrics."""
         if trial.status != TrialStatus.RUNNING:
-            self.check_score(trial)
-            self.save_trial(trial)
+            self.fail_unless_finite(trial)
+            self.write_trial_file(trial)
 
-    def save_record(self, trial_id: str, record: TrialResult) -> None:
+    def write_record_file(self, trial_id: str, record: TrialResult) -> None:
         """Replaces a trial's ``memtune.json``."""
-        records.write_record(self.trial_path(trial_id), record)
+        records.write_record(self.trial_folder_path(trial_id), record)
         self.memory_records[trial_id] = record
 
     def delete_checkpoint(self, trial_id: str) -> None:

@@ -147,11 +147,13 @@ def choose(
     if not anywhere:
         return next(filter(oracle.is_untried, dropped), None)
     if model is None:
-        return oracle.random_values()
+        return oracle.draw_untried_values()
     smaller = (one for values in dropped for one in model.nearest_that_fit(values))
     if nearest := next(filter(oracle.is_untried, smaller), None):
         return nearest
-    others: list[Values] = list(itertools.islice(iter(oracle.random_values, None), _RANDOM_DRAWS))
+    others: list[Values] = list(
+        itertools.islice(iter(oracle.draw_untried_values, None), _RANDOM_DRAWS)
+    )
     return others[np.maximum(model.chances(others), model.threshold).argmin()] if others else None
 
 

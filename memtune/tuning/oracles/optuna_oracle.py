@@ -134,7 +134,7 @@ class OptunaOracle(Oracle, ExactValues):
     def populate_space(self, trial_id: str) -> dict[str, Any]:
         # A grid that resumes proposes what it has had already, at most once each.
         for _ in range(len(self.trials) + 1):
-            spare = self.random_values()
+            spare = self.draw_untried_values()
             is_queued = bool(self.study.get_trials(deepcopy=False, states=(TrialState.WAITING,)))
             if not is_queued and (spare is None or self._is_exhausted):
                 break

@@ -33,7 +33,7 @@ def reload(oracle: "Bookkeeping") -> None:
     for path in records.trial_files(oracle.project_path):
         with records.reading_trial(path) as state:
             trial = Trial.from_state(state)
-        oracle.check_score(trial)
+        oracle.fail_unless_finite(trial)
         oracle.trials[trial.trial_id] = trial
         record = records.read_record(path.parent)
         oracle.memory_records[trial.trial_id] = records.reconcile(record, trial.status)
@@ -103,17 +103,17 @@ def _set_aside_lost_trials(oracle: "Bookkeeping") -> None:
 def _agree_with_trials(oracle: "Bookkeeping") -> None:
     started, ended = set(oracle.start_order), set(oracle.end_order)
     last = max(oracle.trials, key=lambda one: (len(one.lstrip("0")), one.lstrip("0")), default="")
-    oracle.retry_queue.clear()
+    oracle.queued_trial_ids.clear()
     for trial_id, trial in list(oracle.trials.items()):
         if trial_id in oracle.lost_trials:
             continue
-        if not oracle.has_ended(trial_id) and trial_id not in started and trial_id == last:
+        if not oracle.trial_is_over(trial_id) and trial_id not in started and trial_id == last:
             # The oracle will propose it again.
             del oracle.trials[trial_id], oracle.memory_records[trial_id]
             continue
         oracle.start_order += [trial_id] * (trial_id not in started)
-        if not oracle.has_ended(trial_id):
-            oracle.retry_queue.insert(0, trial_id)
+        if not oracle.trial_is_over(trial_id):
+            oracle.queued_trial_ids.insert(0, trial_id)
         elif trial_id not in ended:
             _count_as_ended(oracle, trial)
 
@@ -133,8 +133,8 @@ def recover(oracle: "Bookkeeping") -> None:
         saved = {path.parent.name for path in records.trial_files(oracle.project_path)}
         if any(f"trial_{one}" not in saved for one in oracle.start_order):
             oracle.reload()  # A file has gone since the project was opened.
-    for trial_id in list(oracle.retry_queue):
-        files.remove_partial_files(oracle.trial_path(trial_id))
+    for trial_id in list(oracle.queued_trial_ids):
+        files.remove_partial_files(oracle.trial_folder_path(trial_id))
         record = oracle.result_of(trial_id)
         if record.unfinished_runs >= _MOST_UNFINISHED_RUNS:
             _give_up(oracle, oracle.trials[trial_id], record)
@@ -147,7 +147,7 @@ def _give_up(oracle: "Bookkeeping", trial: Trial, record: TrialResult) -> None:
         "so it is not run again."
     )
     crashed = record.ended_by(Reason.CRASHED, trial.message)
-    oracle.save_record(trial.trial_id, crashed)
-    oracle.save_trial(trial)
-    oracle.retry_queue.remove(trial.trial_id)
+    oracle.write_record_file(trial.trial_id, crashed)
+    oracle.write_trial_file(trial)
+    oracle.queued_trial_ids.remove(trial.trial_id)
     _count_as_ended(oracle, trial)

@@ -107,7 +107,8 @@ def test_a_users_oracle_follows_the_rules_in_its_own_methods():
     scoring(None)(oracle)
     end(oracle, PRUNED, "STOPPED")
     assert oracle.create_trial("0").status == "RUNNING"
-    assert oracle.seen == ([], 1, 1)
+    assert oracle.seen == ([], 2, 1)
+    assert oracle.max_trials == 1
 
 
 def test_another_thread_can_use_an_oracle_after_an_exception():
@@ -118,3 +119,25 @@ def test_another_thread_can_use_an_oracle_after_an_exception():
     thread.start()
     thread.join(30)
     assert list(oracle.trials) == ["0"]
+
+
+def test_an_oracle_that_counts_its_own_trials_gets_as_many_as_it_asked_for():
+    class Counting(keras_tuner.Oracle):
+        def has_ended(self):
+            return len(self.trials) >= self.max_trials
+
+        def populate_space(self, trial_id):
+            assert self.remaining_trials() == self.max_trials - len(self.trials)
+            if self.has_ended():
+                return {"status": "STOPPED"}
+            return {"status": "RUNNING", "values": {"case": len(self.trials)}}
+
+    def score(hp):
+        if hp.values["case"] % 3 == 0:
+            raise MemoryError
+        return 0.0
+
+    tuner = scoring(score)(Counting(max_trials=3))
+    tuner.search(verbose=0)
+    assert list(tuner.memory_table().status).count("completed") == 3
+    assert tuner.oracle.max_trials == 3
