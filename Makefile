@@ -8,7 +8,8 @@ TORCH ?= torch==2.13.0
 PYTEST := pytest --numprocesses 2 --dist worksteal
 CONTRACT := $(addprefix tests/,backends/test_contract.py backends/test_other_backends.py \
                                estimation/test_later_steps.py serialize/test_best_models.py \
-                               compat/test_probes.py compat/test_missing_hooks.py)
+                               compat/test_probes.py compat/test_missing_hooks.py \
+                               training/test_same_result.py training/test_fitting.py)
 CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tools/test_batch_size.py \
                            serialize/test_captured_objects.py estimation/test_estimate.py \
                            estimation/test_prediction.py estimation/test_later_steps.py \

@@ -5,6 +5,10 @@ from .tools.batch_size import max_batch_size as max_batch_size
 from .tools.callback import MemoryCallback as MemoryCallback
 from .tools.configuring import configure as configure
 from .tools.estimating import estimate as estimate
+from .tools.fitting import evaluate as evaluate
+from .tools.fitting import fit as fit
+from .tools.fitting import plan as plan
+from .tools.fitting import predict as predict
 from .tools.isolated import min_budget as min_budget
 from .tools.isolated import run_isolated as run_isolated
 from .tools.releasing import release as release

@@ -1,5 +1,7 @@
 """The errors that memtune raises."""
 
+from typing import Any
+
 
 class MemtuneError(Exception):
     """The base of every error that memtune raises."""
@@ -7,6 +9,14 @@ class MemtuneError(Exception):
 
 class BudgetError(MemtuneError):
     """Nothing fits the budget, or the budget cannot be met on this machine."""
+
+
+class NoPlanError(BudgetError):
+    """No way to run a step is predicted to fit. `estimate` is that of the leanest."""
+
+    def __init__(self, message: str, estimate: Any = None) -> None:
+        super().__init__(message)
+        self.estimate = estimate
 
 
 class ArgumentError(MemtuneError, ValueError):

@@ -8,8 +8,8 @@ import pytest
 from tests.basics import ROOT
 
 LAYERS = (
-    "__main__ cli tuning tools reporting executors estimation serialize backends compat process "
-    "meters storage core errors"
+    "__main__ cli tuning tools reporting executors training estimation serialize backends compat "
+    "process meters storage core errors"
 )
 MODULES = sorted((ROOT / "memtune").rglob("*.py"))
 
@@ -51,7 +51,15 @@ def test_imports_point_down():
         (
             "keras",
             (
-                *("tuning/", "tools/", "estimation/", "serialize/", "backends/", "compat/"),
+                *(
+                    "tuning/",
+                    "tools/",
+                    "training/",
+                    "estimation/",
+                    "serialize/",
+                    "backends/",
+                    "compat/",
+                ),
                 *("executors/inline.py", "cli/demo.py"),
             ),
         ),

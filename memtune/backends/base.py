@@ -22,6 +22,7 @@ from memtune.meters.nesting import GpuUse
 
 if TYPE_CHECKING:  # It imports Keras, which a script under `memtune run` must be the first to do.
     from memtune.backends.keras_weights import Weight
+    from memtune.backends.steps import Steps
 
 
 class Tracer(abc.ABC):
@@ -255,6 +256,17 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def _accelerator(self) -> str | None:
         """Names what the started backend computes on, unless that is the CPU."""
+
+    def steps(self) -> "Steps":
+        """Returns what runs a model's step in less memory.
+
+        Raises:
+            MemtuneError: If the installed libraries lack a name that this needs.
+        """
+        steps: Steps = importlib.import_module(f"memtune.backends.{self.name}.steps").Steps()
+        for feature in (self._prediction(), *steps.features):
+            feature.require()
+        return steps
 
     def arrays_on_host(self) -> AbstractContextManager[object]:
         """Makes `fit` and `evaluate` keep whole input arrays off the GPU."""

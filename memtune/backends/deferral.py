@@ -15,9 +15,17 @@ from typing import Any
 import keras
 
 from memtune.backends.base import Tracer
-from memtune.backends.keras_weights import Copies, Weight, naming_from_the_start
+from memtune.backends.dataflow import Step
+from memtune.backends.keras_weights import (
+    Copies,
+    Weight,
+    layer_paths,
+    naming_from_the_start,
+    outer_layers,
+)
 from memtune.compat import keras_tracing
 from memtune.compat.keras_tracing import Deferred
+from memtune.core.patching import patched
 
 # Smaller ones are counters, seeds and statistics, which a build may well read or set.
 _DEFERRED_FROM_BYTES = 64 * 1024
@@ -39,6 +47,20 @@ class DeferredWeights(Tracer):
         self._created: list[tuple[weakref.ref[Any], Weight]] = []
         self._deferred: list[weakref.ref[Any]] = []
         self._lock = threading.RLock()
+        self._by_path = False
+
+    def trace_by_path(self, model: Any, mode: str, batch: Any) -> Step:
+        """Traces the step "train", "test" or "predict", and calls each layer by its path."""
+        with patched(self, "_by_path", True):
+            if mode == "test":
+                return self.trace_validation(model, batch)
+            return self.trace(model, batch, training=mode == "train")
+
+    def _labels(self, model: Any) -> dict[int, str]:
+        """Returns what buffers call each layer, by its `id`."""
+        if self._by_path:
+            return layer_paths(model)
+        return {id(layer): layer.name for layer in outer_layers(model)}
 
     @abc.abstractmethod
     def allows_placeholders(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
-from memtune.compat import keras_state, keras_tracing
+from memtune.compat import keras_state, keras_steps, keras_tracing
 
 
 class Copies(NamedTuple):
@@ -54,6 +54,20 @@ def outer_layers(model: Any) -> Iterator[Any]:
         yield from outer_layers(layer) if isinstance(layer, keras.Model) else [layer]
 
 
+def layer_paths(model: Any) -> dict[int, str]:
+    """Returns the path of each layer in a model, at any depth, such as "encoder/dense", by `id`."""
+    paths: dict[int, str] = {}
+
+    def add_inside(layer: Any, prefix: str) -> None:
+        for inner in keras_steps.sublayers(layer):
+            if id(inner) not in paths and inner is not model:
+                paths[id(inner)] = prefix + inner.name
+                add_inside(inner, f"{prefix}{inner.name}/")
+
+    add_inside(model, "")
+    return paths
+
+
 def naming_from_the_start() -> contextlib.AbstractContextManager[None]:
     """Has Keras number new layers as in a program's first model: `dense`, `dense_1` and so on.
 
@@ -68,11 +82,15 @@ def naming_from_the_start() -> contextlib.AbstractContextManager[None]:
     return keras_state.numbering_layers_from(counts)
 
 
-def _optimizer_state(model: Any) -> list[Any]:
-    """Returns the variables of all of a model's optimizers: a GAN keeps several."""
+def optimizers_of(model: Any) -> list[Any]:
+    """Returns all of a model's optimizers: a GAN keeps several."""
     held = keras.tree.flatten([one for name, one in vars(model).items() if name[0] != "_"])
-    optimizers = (one for one in held if isinstance(one, keras.Optimizer))
-    return list({id(one): one for each in optimizers for one in each.variables}.values())
+    return list({id(one): one for one in held if isinstance(one, keras.Optimizer)}.values())
+
+
+def optimizer_state(model: Any) -> list[Any]:
+    """Returns their variables."""
+    return list({id(one): one for each in optimizers_of(model) for one in each.variables}.values())
 
 
 def state_of(
@@ -80,6 +98,6 @@ def state_of(
 ) -> tuple[list[Weight], list[Weight]]:
     """Returns a model's weights and its optimizers' state, as `created` knows them."""
     known = {one.key: one for one in created}
-    groups = model.weights, _optimizer_state(model) if training else []
+    groups = model.weights, optimizer_state(model) if training else []
     weights, slots = ([known.get(id(one)) or Weight.of(one) for one in group] for group in groups)
     return weights, slots

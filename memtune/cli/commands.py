@@ -8,6 +8,7 @@ import os
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from memtune.cli.streams import quiet_unless_failing
 from memtune.core.flags import in_flags
@@ -96,23 +97,37 @@ def estimate(arguments: Namespace) -> int:
             f'{as_text(path)} {found}. Write one with model.save("model.keras").'
         )
     from memtune.core.arguments import parse_count
+    from memtune.core.units import parse_size
 
     batch_size = parse_count("--batch-size", arguments.batch_size)
+    budgets = {"max_gpu_mb": arguments.max_gpu_mb, "max_ram_mb": arguments.max_ram_mb}
+    has_budget = any(map(parse_size, budgets, budgets.values()))
+    if arguments.approximate and not has_budget:
+        raise ArgumentError("--approximate needs a budget. Add --max-gpu-mb or --max-ram-mb.")
     _load_keras()
-    from memtune.tools.saved_model import estimate_saved
+    from memtune.tools import estimating, fitting, saved_model
 
+    build = saved_model.loader(path, not arguments.inference, arguments.modules)
     shapes = arguments.input_shape
-    result = estimate_saved(
-        path,
-        batch_size=batch_size,
-        modules=arguments.modules,
-        input_shape=shapes[0] if shapes and len(shapes) == 1 else shapes,
-        training=not arguments.inference,
-        device=arguments.device,
-    )
+    shared: dict[str, Any] = {
+        "batch_size": batch_size,
+        "input_shape": shapes[0] if shapes and len(shapes) == 1 else shapes,
+        "training": not arguments.inference,
+        "device": arguments.device,
+    }
+    result = estimating.estimate(build, **shared)
     if result.reason:
         result = dataclasses.replace(result, reason=in_flags("estimate", result.reason))
-    print(json.dumps(result.as_plain_data()) if arguments.json else result)
+    figures = result.as_plain_data()
+    if not arguments.json:
+        print(result, flush=True)
+    if has_budget and result.peak_mb is not None:
+        plan = fitting.plan(build, approximate=arguments.approximate, **budgets, **shared)
+        figures["plan"] = plan.as_plain_data()
+        if not arguments.json:
+            print(f"\n{plan}")
+    if arguments.json:
+        print(json.dumps(figures))
     return int(result.peak_mb is None)
 
 

@@ -1,4 +1,4 @@
-"""A real search under a budget, on the handwritten digits that come with scikit-learn."""
+"""A real search, and a model that is too large, under a budget on scikit-learn's digits."""
 
 import tempfile
 import warnings
@@ -12,6 +12,9 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 from memtune.core.flags import in_flags
+from memtune.errors import BudgetError
+from memtune.tools import fitting
+from memtune.tools.isolated import run_isolated
 from memtune.tuning.oracles.base import describe
 from memtune.tuning.tuner import Tuner
 
@@ -28,6 +31,34 @@ def build_model(hp: keras_tuner.HyperParameters) -> keras.Model:
     return model
 
 
+def _train_large_model(x: Any, y: Any, budget: dict[str, Any]) -> Any:
+    """Trains a convolutional network on whole batches, and returns its weights."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    enlarging = [keras.Input((64,)), layers.Reshape((8, 8, 1)), layers.UpSampling2D(3)]
+    hidden = [layers.Conv2D(16, 3, padding="same", activation="relu") for _ in range(6)]
+    model = keras.Sequential([*enlarging, *hidden, layers.Flatten(), layers.Dense(10, "softmax")])
+    model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
+    fit: Callable[..., Any] = fitting.fit if budget else keras.Model.fit
+    fit(model, x, y, batch_size=len(x), epochs=2, shuffle=False, verbose=0, **budget)
+    return model.get_weights()
+
+
+def _show_fit(x: Any, y: Any, max_gpu_mb: str) -> None:
+    print(f"\nTraining a convolutional network on batches of all {len(x)} digits.", flush=True)
+    try:
+        plain = run_isolated(_train_large_model, x, y, {})
+        budget = {"max_gpu_mb" if plain.peak_gpu_mb else "max_ram_mb": max_gpu_mb}
+        lean = run_isolated(_train_large_model, x, y, budget, max_gpu_mb=max_gpu_mb)
+    except BudgetError as error:
+        print(in_flags("demo", str(error)))
+        return
+    for name, run in {"model.fit": plain, "memtune.fit": lean}.items():
+        print(f"{name} took {run.peak_gpu_mb or run.peak_ram_mb:.0f} MiB.")
+    difference = max(abs(a - b).max() for a, b in zip(plain.value, lean.value, strict=True))
+    print(f"Their weights differ by at most {difference:.0e}.")
+
+
 class _BriefTuner(Tuner):
     """Prints memtune's line for each trial, without the progress of keras-tuner and Keras."""
 
@@ -40,7 +71,7 @@ class _BriefTuner(Tuner):
 def run(
     max_gpu_mb: str, directory: str | None, starting: Callable[[], AbstractContextManager[None]]
 ) -> None:
-    """Searches, then prints the memory table and the best model's accuracy on unseen digits.
+    """Searches and prints the results, and then trains a model that needs more than the budget.
 
     Args:
         starting: Returns a context manager, inside which the backend starts in this process.
@@ -70,3 +101,4 @@ def run(
             [best] = tuner.get_best_models()
         _, accuracy = best.evaluate(x_test, y_test, verbose=0)
     print(f"\nThe best model's accuracy on {len(x_test)} unseen digits: {accuracy:.1%}")
+    _show_fit(x, y, max_gpu_mb)

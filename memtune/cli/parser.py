@@ -111,6 +111,11 @@ def _estimate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", type=str.lower, choices=("cpu", "gpu"), help="default: where it would run"
     )
+    for flag in ("--max-gpu-mb", "--max-ram-mb"):
+        parser.add_argument(flag, metavar="SIZE", help="also print how the model would fit this")
+    parser.add_argument(
+        "--approximate", action="store_true", help="let that plan split batch statistics"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 

@@ -28,15 +28,19 @@ def _before(owner: object, name: str, act: Callable[..., None]) -> AbstractConte
     return patched(owner, name, act_and_call)
 
 
-def around_fit(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Turns every `model.fit(*args, **kwargs)` into `wrapper(fit, model, *args, **kwargs)`."""
-    fit = keras.Model.fit
+def around_fit(wrapper: Callable[..., Any], name: str = "fit") -> AbstractContextManager[None]:
+    """Turns every `model.fit(*args, **kwargs)` into `wrapper(fit, model, *args, **kwargs)`.
 
-    @functools.wraps(fit)
+    Args:
+        name: Another method to wrap instead, such as "evaluate".
+    """
+    method = getattr(keras.Model, name)
+
+    @functools.wraps(method)
     def wrapped(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(fit, model, *args, **kwargs)
+        return wrapper(method, model, *args, **kwargs)
 
-    return patched(keras.Model, "fit", wrapped)
+    return patched(keras.Model, name, wrapped)
 
 
 def before_test_step(

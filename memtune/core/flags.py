@@ -22,6 +22,9 @@ _REPLACEMENTS = {
         "max_trials": "the number of trials",
     },
     "estimate": {
+        **_BUDGETS,
+        "approximate=True": "--approximate",
+        'device="gpu"': "--device gpu",
         r"gpus=\[\]": "--device cpu",
         "training=False": "--inference",
         "Pass input_shape=(.*), or some data as x=": r"Pass --input-shape\1",

@@ -48,6 +48,9 @@ class TrialResult:
         counts: Whether the trial uses up one of `max_trials`.
         estimated_gpu_bytes: What was predicted before earlier trials corrected it; RAM likewise.
         least_bytes: What the model was known to need for certain, of the memory that it lives in.
+        leanest_bytes: Roughly what it would need of that memory with the leanest plan.
+        rescue: Whether it could follow a plan.
+        plan: The one that it followed, in a few words; `None` if it needed none.
         no_prediction: A clause that says why no peak could be predicted.
         device: The GPU's name, or `CPU`.
         signal: The name of the signal that ended a crashed trial.
@@ -69,6 +72,9 @@ class TrialResult:
     estimated_gpu_bytes: int | None = None
     estimated_ram_bytes: int | None = None
     least_bytes: int | None = None
+    leanest_bytes: int | None = None
+    rescue: bool = False
+    plan: str | None = None
     no_prediction: str | None = None
     device: str | None = None
     gpu_budget_bytes: int | None = None
@@ -120,6 +126,13 @@ class TrialResult:
         if self.reason is Reason.PREDICTED:
             return self.least_bytes
         return self.peak_ram_bytes if self.ran_out_of_ram else self.peak_gpu_bytes
+
+    @property
+    def could_be_rescued(self) -> bool:
+        """Whether it was pruned without `rescue`, and a plan would probably have fitted."""
+        budget = self.gpu_budget_bytes if self.on_gpu else self.ram_budget_bytes
+        fits = self.leanest_bytes is not None and self.leanest_bytes < (budget or 0)
+        return self.is_pruned and not self.rescue and fits and self.on_gpu != self.ran_out_of_ram
 
     @property
     def budget_bytes(self) -> int | None:

@@ -15,3 +15,9 @@ def as_text(value: object) -> str:
 def without_controls(text: str) -> str:
     """Spells out the characters that a terminal would act on, and keeps lines and all else."""
     return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def describe_error(error: BaseException) -> str:
+    """Writes an error's type and the start of its message as a clause, without Keras's colours."""
+    text = " ".join(re.sub(r"\x1b\[\d*m", "", str(error)).split())
+    return f"{type(error).__name__}: {text[:400].rstrip('.')}"

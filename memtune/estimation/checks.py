@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import gc
 import logging
-import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,18 +17,18 @@ import keras
 
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Step, Untraceable
+from memtune.backends.steps import as_symbolic
 from memtune.compat import keras_fit
 from memtune.core.budget import Budget
 from memtune.core.result import PrunedBeforeTraining
+from memtune.core.text import describe_error
 from memtune.estimation import forecast
-from memtune.estimation.inputs import Inputs, as_symbolic, batch_bytes
+from memtune.estimation.inputs import Inputs, batch_bytes
 from memtune.estimation.result import Estimate
 
 _log = logging.getLogger("memtune")
 
 CUSTOM_LOOP = "Model.fit is not called, and a custom training loop cannot be traced"
-
-_MOST_CHARACTERS = 400
 
 
 class MemoryChecks:
@@ -77,13 +76,15 @@ class MemoryChecks:
             raise PrunedBeforeTraining(self._too_large)
         if not self._has_reported:
             untraced = "its call of Model.fit came to no training step that could be traced"
-            self._say_why_not(untraced if self._has_seen_fit else CUSTOM_LOOP)
+            self.say_why_not(untraced if self._has_seen_fit else CUSTOM_LOOP)
 
     def _fit(
         self, fit: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
     ) -> Any:
         self._has_seen_fit = True
         self.check_weights()
+        if getattr(model.train_function, "is_planned", False):
+            return fit(model, *args, **kwargs)
         with self._watching(model, Inputs.of_fit(args, kwargs, self._savers)):
             return fit(model, *args, **kwargs)
 
@@ -93,7 +94,7 @@ class MemoryChecks:
             gc.collect()  # Those of a model that has been dropped do not count.
             estimate = forecast.of_weights(self._tracer.alive(), self._budget.device)
             if estimate.why_too_large(self._budget):
-                self._report(estimate)
+                self.report(estimate)
 
     def _before_allocating(self) -> None:
         self.check_weights()
@@ -149,7 +150,7 @@ class MemoryChecks:
             if step.is_training:  # The compiler would keep the model alive.
                 earlier[:] = [*earlier[-1:], dataclasses.replace(step, ask_compiler=None)]
         if estimate is not None:
-            self._report(estimate)
+            self.report(estimate)
 
     def _check_validation(self, model: keras.Model, inputs: Inputs, batch: Any) -> None:
         """Tracing takes time, and a batch that is no larger than the training step's needs less."""
@@ -157,14 +158,16 @@ class MemoryChecks:
         if steps and batch_bytes(shapes) > steps[-1].batch_bytes:
             self._check_step(model, inputs, lambda: self._tracer.trace_validation(model, shapes))
 
-    def _report(self, estimate: Estimate) -> None:
+    def report(self, estimate: Estimate) -> None:
+        """Passes an estimate to the judge, and ends the run if the model is too large."""
         self._has_reported = True
         self._too_large = self._judge(estimate)
         if self._too_large is not None:
             raise PrunedBeforeTraining(self._too_large)
 
-    def _say_why_not(self, reason: str) -> None:
-        self._report(Estimate(self._budget.device, reason=reason))
+    def say_why_not(self, reason: str) -> None:
+        """Tells the judge, as a clause, why there is no estimate."""
+        self.report(Estimate(self._budget.device, reason=reason))
 
     @contextlib.contextmanager
     def _never_failing(self) -> Iterator[None]:
@@ -173,8 +176,7 @@ class MemoryChecks:
             yield
         except Untraceable as reason:
             _log.info("No estimate for this model: %s.", reason)
-            self._say_why_not(str(reason))
+            self.say_why_not(str(reason))
         except Exception as error:
             _log.info("No estimate for this model.", exc_info=True)
-            text = " ".join(re.sub(r"\x1b\[\d*m", "", str(error)).split())[:_MOST_CHARACTERS]
-            self._say_why_not(f"tracing its step raised {type(error).__name__}: {text.rstrip('.')}")
+            self.say_why_not(f"tracing its step raised {describe_error(error)}")

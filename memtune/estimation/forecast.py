@@ -5,6 +5,7 @@ peak simulates all of that; the lower bound counts only what no order of work co
 """
 
 import collections
+import dataclasses
 import heapq
 import itertools
 import math
@@ -14,6 +15,7 @@ import keras
 
 from memtune.backends.dataflow import Buffer, Runtime, Step
 from memtune.backends.keras_weights import Weight, outer_layers, state_of
+from memtune.compat import keras_copying
 from memtune.core.budget import Budget
 from memtune.core.result import CPU
 from memtune.core.units import MIB
@@ -28,6 +30,8 @@ _CERTAIN_SHARE_OF_STEP = 0.95
 _BATCHES_IN_FLIGHT = 3
 _XLA_COMPILER_BYTES = 25 * MIB  # To compile one layer, such as a grouped convolution.
 _LISTED = 5
+_USUAL_ROWS = 32
+_LEFT_BY_RECOMPUTING = 0.4
 
 
 def of_weights(weights: Sequence[Weight], device: str) -> Estimate:
@@ -79,6 +83,15 @@ def of_step(
     return estimate
 
 
+def of_events(
+    model: keras.Model, step: Step, events: list[Event], inputs: Inputs, device: str
+) -> Estimate:
+    """Returns the likely peak of a step whose allocations are `events`. It has no lower bound."""
+    step = dataclasses.replace(step, operations=())
+    estimate = _Run(model, (), step, inputs, device, (), events).estimate()
+    return dataclasses.replace(estimate, least_bytes=None)
+
+
 class _Run:
     def __init__(
         self,
@@ -88,13 +101,14 @@ class _Run:
         inputs: Inputs,
         device: str,
         earlier: Sequence[Step],
+        events: list[Event] | None = None,
     ) -> None:
         self._model, self._step, self._inputs, self._device = model, step, inputs, device
         self._earlier = earlier
         self._weights, self._slots = state_of(model, created, step.is_training or bool(earlier))
         known = {one.key for one in created}
         self._certain = [one for one in (*self._weights, *self._slots) if one.key in known]
-        self._events = list(liveness.likely_events(step.operations))
+        self._events = events or list(liveness.likely_events(step.operations))
         self._at_peak = liveness.fullest(self._events)
         largest = max((one.size for one in self._weights), default=0)
         self._is_compiled = step.ask_compiler is not None or device == ABSENT_GPU
@@ -136,20 +150,37 @@ class _Run:
         peak = max(peak, least)
         margin = _LEAST_OVERHEAD_BYTES * on_host
         low, high = (int(share * peak) for share in overheads.spread)
+        breakdown = self._breakdown(peak, step_bytes, data_bytes)
         return Estimate(
             self._device,
             peak_bytes=peak,
             least_bytes=least,
             range_bytes=(max(min(low, peak - margin), least), max(high, peak + margin)),
             host_bytes=host,
+            leanest_bytes=self._leanest_bytes(breakdown, graph_bytes * on_host),
             calibrated=overheads.is_fitted,
             parameters=sum(math.prod(one.shape) for one in self._weights),
             operations=step.traced,
-            breakdown=self._breakdown(peak, step_bytes, data_bytes),
+            breakdown=breakdown,
             layers=_costliest_layers(self._model, self._at_peak),
             tensors=_largest_tensors(self._weights, self._tensors_to_name()),
             overhead_terms={**graph_terms, **step_terms},
         )
+
+    def _leanest_bytes(self, breakdown: dict[str, float], graph_bytes: int) -> int:
+        """Goes by the kinds of the layers, since this must cost a trial nothing."""
+        model, rows = self._model, self._inputs.rows or _USUAL_ROWS
+        has_statistics = any(
+            isinstance(one, keras.layers.BatchNormalization) and one.trainable
+            for one in keras_copying.all_layers(model)
+        )
+        is_whole = has_statistics or type(model).train_step is not keras.Model.train_step
+        share = 1 / rows if not (is_whole and self._step.is_training) else _LEFT_BY_RECOMPUTING
+        if is_whole and self._step.is_training and self._is_compiled and self._device == CPU:
+            share = 1.0
+        fixed = breakdown["weights"] + breakdown["optimizer state"] + 2 * breakdown["gradients"]
+        of_rows = breakdown["activations"] + breakdown["backward pass"]
+        return int(MIB * (fixed + share * of_rows)) + graph_bytes + self._checkpoint_bytes
 
     def _tensors_to_name(self) -> list[Buffer]:
         """Adds the step's first huge tensor, of which only gradients may be left at the peak."""

@@ -12,6 +12,7 @@ import pandas as pd
 
 from memtune import backends
 from memtune.backends.keras_weights import item_bytes
+from memtune.backends.steps import as_symbolic
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -111,28 +112,6 @@ def _first_batch(data: Any, size: int, samples: int | None) -> Any:
     parts = keras.utils.unpack_x_y_sample_weight(data)
     batch = keras.utils.pack_x_y_sample_weight(*parts)
     return as_symbolic(keras.tree.map_structure(like, batch)) if rows else None
-
-
-def as_symbolic(batch: Any) -> Any:
-    """Returns `KerasTensor`s like a batch's, or `None` unless all are dense and of known shape."""
-
-    def like(tensor: Any) -> Any:
-        if tensor is None:
-            return None
-        if _is_sparse(tensor) or None in tuple(tensor.shape):
-            raise ValueError
-        return keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
-
-    try:
-        return keras.tree.map_structure(like, batch)
-    except (AttributeError, TypeError, ValueError):
-        return None
-
-
-def _is_sparse(tensor: Any) -> bool:
-    """Goes by what TensorFlow's, JAX's and PyTorch's sparse tensors have."""
-    has_indices = hasattr(tensor, "dense_shape") or hasattr(tensor, "nse")
-    return has_indices or getattr(tensor, "is_sparse", False) is True
 
 
 def batch_bytes(batch: Any) -> int:

@@ -31,6 +31,7 @@ class Estimate:
 
     Attributes:
         device: The GPU's name, "cpu", or "gpu" for a GPU that is not there.
+        leanest_bytes: Roughly the peak with the leanest plan, which nothing has checked.
         reason: Why the peak is unknown, if it is.
         calibrated: Whether the method has been checked against measurements of this kind.
         breakdown: The peak's parts, in MiB.
@@ -43,6 +44,7 @@ class Estimate:
     least_bytes: int | None = None
     range_bytes: tuple[int, int] | None = None
     host_bytes: int | None = None
+    leanest_bytes: int | None = None
     reason: str | None = None
     calibrated: bool = False
     parameters: int | None = None

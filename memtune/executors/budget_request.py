@@ -9,6 +9,7 @@ from memtune.core.arguments import is_whole, parse_choice
 from memtune.core.budget import Budget, Gpu
 from memtune.core.units import MIB, Size, parse_size
 from memtune.errors import ArgumentError, DeviceError
+from memtune.estimation.result import ABSENT_GPU
 from memtune.meters import devices as visibility
 from memtune.meters import nvml
 from memtune.meters.machine import Machine
@@ -84,6 +85,18 @@ class BudgetRequest:
             machine_bytes=total,
             seconds=self.seconds,
         )
+
+    def for_absent_gpu(self) -> Budget:
+        """Returns the budget of a GPU that this machine does not have.
+
+        Raises:
+            ArgumentError: Unless `max_gpu` says how large that GPU's budget is.
+        """
+        if self.max_gpu is None or self.max_gpu.is_percent:
+            raise ArgumentError('There is no GPU here, so device="gpu" needs max_gpu_mb in MiB.')
+        ram_bytes = self.max_ram.bytes_of(Machine().total_bytes) if self.max_ram else None
+        gpu = Gpu("", ABSENT_GPU, None)
+        return Budget((gpu,), (0,), (self.max_gpu.bytes_of(0),), ram_bytes=ram_bytes)
 
     def _choose(self, visible: list[Gpu], left_visible: list[int] | None) -> tuple[int, ...]:
         allowed = [i for i in range(len(visible)) if left_visible is None or i in left_visible]

@@ -59,6 +59,7 @@ class Outcome:
             grows takes memory in separate pieces, and can refuse a model that would fit.
         ran_beside_others: Whether another of the executor's runs shared its GPU or machine.
         is_lost: Whether its node gave no report.
+        planned_share: The share of the budget that its plan was to take, if a leaner one may exist.
     """
 
     result: TrialResult
@@ -69,6 +70,7 @@ class Outcome:
     may_fit_reserved: bool = False
     ran_beside_others: bool = False
     is_lost: bool = False
+    planned_share: float | None = None
 
 
 def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Outcome:

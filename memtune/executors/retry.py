@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from memtune.core.budget import Budget
 from memtune.core.result import Reason
 from memtune.executors.diagnosis import Outcome
+from memtune.training.plan import LEANER
 
 RUNS_AGAIN_RESERVED = (
     "was refused GPU memory, which may only have been fragmented. It runs once more, with the "
     "memory reserved in one piece."
 )
 """Ends the sentence that tells the user of a second run."""
+
+RUNS_AGAIN_LEANER = "needed more memory than was predicted. It runs again, with a leaner plan."
 
 # The time that another program gets to finish in, after it has taken a trial's memory.
 _NEIGHBOUR_SECONDS = 2.0
@@ -32,6 +35,8 @@ class Attempt:
         delay: The seconds to wait first.
         crowded_retries: How often it may yet run again because another process took its memory.
         lost_retries: How often it may yet run again because its node was lost.
+        aim: The share of the budget that its plan may take, if an earlier plan took too much.
+        leaner_retries: How often it may yet run again for that reason.
     """
 
     reserve: bool = False
@@ -40,6 +45,8 @@ class Attempt:
     delay: float = 0.0
     crowded_retries: int = 1
     lost_retries: int = 3
+    aim: float | None = None
+    leaner_retries: int = 2
 
     def applied_to(self, budget: Budget) -> Budget:
         """Returns the budget of this attempt."""
@@ -69,4 +76,8 @@ def next_attempt(attempt: Attempt, outcome: Outcome) -> Attempt | None:
         )
     if outcome.may_fit_reserved and not attempt.reserve:
         return dataclasses.replace(attempt, reserve=True, own_ram=False)
+    was_too_large = ran_out or outcome.result.reason is Reason.OVER_BUDGET
+    if was_too_large and outcome.planned_share and attempt.leaner_retries:
+        aim = LEANER * outcome.planned_share
+        return dataclasses.replace(attempt, aim=aim, leaner_retries=attempt.leaner_retries - 1)
     return None

@@ -37,6 +37,7 @@ _OWN_MODULES = (
     "memtune.estimation.result",
     "memtune.executors.",
     "memtune.process.",
+    "memtune.training.plan",
 )
 
 

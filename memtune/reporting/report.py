@@ -63,6 +63,7 @@ def _facts(project: Project, view: View) -> Iterator[str]:
                 f"The best is trial {as_text(trial.trial_id)}: {as_text(project.objective.name)} "
                 f"{as_text(trial.score)}{peak}, with {wording.values(trial.values) or 'no values'}."
             )
+    yield from wording.advice_to_rescue(trial.record for trial in project.trials)
     yield from (f"Warning: {problem}" for problem in project.problems)
     if view.device is None and project.trials:
         yield "No trial has memory figures. They come from searching with memtune.Tuner."
@@ -123,6 +124,7 @@ def _rows(project: Project, shown: pd.DataFrame, front: Sequence[str]) -> Iterat
         styles = (
             trial.status,
             "front" * (trial.trial_id in front),
+            "planned" * bool(record.plan),
             "best" * (trial.trial_id == best_id),
         )
         yield {"style": " ".join(filter(None, styles)), "cells": cells.values()}

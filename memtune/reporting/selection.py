@@ -38,6 +38,8 @@ _HEADINGS = {
     "time": "seconds",
     "hyperparameters": "hyperparameters",
 }
+# A hyperparameter could be meant by one of these names before the table had such a column.
+_LATER_COLUMNS = {"plan"}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 # A spreadsheet runs a cell that begins with one of these.
@@ -164,6 +166,8 @@ def _resolve(table: pd.DataFrame, name: str) -> str:
     """
     columns = {one: one for one in table.columns}
     bare = {one.removeprefix("hp_"): one for one in _hyperparameters(table)}
+    for later in bare.keys() & _LATER_COLUMNS:
+        del columns[later]
     as_written = [(one, False) for one in (columns, bare, _HEADINGS)]
     for known, any_case in [*as_written, *((one, True) for one in (bare, columns, _HEADINGS))]:
         keys = (key for key in known if key == name or (any_case and key.lower() == name.lower()))

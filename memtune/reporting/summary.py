@@ -52,7 +52,9 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
     for trial in trials:
         is_best, reason = trial.trial_id == best_id, trial.record.reason
         cells = (
-            as_text(trial.trial_id) + "*" * is_best,
+            as_text(trial.trial_id)
+            + "*" * is_best
+            + "+" * (bool(trial.record.plan) and not reason),
             f"{trial.status}: {reason.replace('_', ' ')}" if reason else trial.status,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(read(trial.record) for read in figures.values()),
@@ -93,4 +95,6 @@ def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -
         lines.append(f"The memory figures of {bare} of the {len(trials)} trials are missing.")
     if error := wording.prediction_error(trials, "Predicted peaks (pred.)"):
         lines.append(error)
-    return Text("\n".join(["", *lines, *wording.missing_predictions(records)]))
+    return Text(
+        "\n".join(["", *lines, *wording.rescues(records), *wording.missing_predictions(records)])
+    )

@@ -24,6 +24,7 @@ _COLUMNS: dict[str, tuple[type, Callable[[SavedTrial], object]]] = {
     "parameters": (float, lambda trial: trial.record.parameters),
     "seconds": (float, lambda trial: trial.record.seconds),
     "message": (object, lambda trial: trial.record.message),
+    "plan": (object, lambda trial: trial.record.plan),
 }
 
 

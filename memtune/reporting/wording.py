@@ -29,6 +29,8 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Trial
         parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
     if not record.on_gpu or record.ram_budget_bytes:
         parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
+    if record.plan:
+        parts.append(f"with {as_text(record.plan)}")
     if record.reason is Reason.PREDICTED:  # It never trained, so it has no peak.
         parts = [record.message or ""]
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
@@ -80,6 +82,23 @@ def missing_predictions(records: Iterable[TrialResult]) -> list[str]:
         f"because {as_text(reason)}."
         for reason, count in reasons.most_common(_MOST_REASONS)
     ]
+
+
+def rescues(records: Sequence[TrialResult]) -> list[str]:
+    """Says how many trials followed a plan, and how many pruned ones could have."""
+    lines = []
+    plans = [one.plan for one in records if one.plan and one.status is Status.COMPLETED]
+    if plans:
+        rough = sum("approximate" in one for one in plans)
+        caveat = f" For {rough} of them, batch statistics were approximate." * bool(rough)
+        lines.append(f"+ marks the {len(plans)} that trained in less memory, by a plan.{caveat}")
+    return lines + advice_to_rescue(records)
+
+
+def advice_to_rescue(records: Iterable[TrialResult]) -> list[str]:
+    """Says how many pruned trials would probably fit by a plan, if any would."""
+    count = sum(one.could_be_rescued for one in records)
+    return [f"{count} of the pruned trials would probably fit with rescue=True."] * bool(count)
 
 
 def smallest_need(pruned: Mapping[str, TrialResult]) -> str:

@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -15,6 +14,7 @@ from memtune.backends.keras_weights import Weight, state_of
 from memtune.compat import keras_2
 from memtune.core.arguments import parse_choice, parse_count, parse_flag
 from memtune.core.budget import Budget
+from memtune.core.text import describe_error
 from memtune.errors import ArgumentError
 from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs
@@ -198,8 +198,7 @@ def _estimate(
 def _why(error: Exception, example: Example) -> str:
     if isinstance(error, Untraceable):
         return str(error)
-    text = " ".join(re.sub(r"\x1b\[\d*m", "", str(error)).split())
-    reason = f"tracing its step raised {type(error).__name__}: {text[:400].rstrip('.')}"
+    reason = f"tracing its step raised {describe_error(error)}"
     if example.y is None and isinstance(error, ValueError):
         reason += ". If the data is to blame, pass arrays as x= and y=, or a dataset of batches"
     return reason

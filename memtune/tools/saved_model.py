@@ -1,4 +1,4 @@
-"""The estimate of a model in a file."""
+"""Loading a model from a file, to estimate it."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -19,8 +19,6 @@ import keras
 
 from memtune.core.text import as_text
 from memtune.errors import ArgumentError, MemtuneError
-from memtune.estimation.result import Estimate
-from memtune.tools.estimating import estimate
 
 _KINDS = re.compile("layer|loss|metric|optimizer|activation|initializer|regularizer|constraint")
 _IN_PYTHON = "load it in Python, and pass the model to memtune.estimate"
@@ -45,10 +43,8 @@ class _Custom:
         return f"the {self.kind} {as_text(self.name)}"
 
 
-def estimate_saved(
-    path: Path, training: bool, modules: Sequence[str] = (), **arguments: Any
-) -> Estimate:
-    """Returns `estimate`'s answer for a ``.keras`` file, in which no code is run.
+def loader(path: Path, training: bool, modules: Sequence[str] = ()) -> Callable[[], keras.Model]:
+    """Returns a function that loads a ``.keras`` file, in which no code is run.
 
     Args:
         modules: Those that define its custom objects, by name or as the paths of Python files.
@@ -61,8 +57,7 @@ def estimate_saved(
             f"Keras cannot load {as_text(path.name)}, because it is damaged or is no Keras 3 "
             'model. Write it again with model.save("model.keras").'
         )
-    load = functools.partial(_load, path.resolve(), training, modules)
-    return estimate(load, training=training, **arguments)
+    return functools.partial(_load, path.resolve(), training, modules)
 
 
 def _load(path: Path, training: bool, names: Sequence[str]) -> keras.Model:

@@ -23,6 +23,7 @@ from memtune.process.channel import Handle, Remote
 from memtune.process.task import Place
 from memtune.tuning import attributes, epoch_logs, trial_server
 from memtune.tuning.oracles.objectives import MemoryObjective
+from memtune.tuning.rescue import Rescue, planning
 
 _WAITING_SECONDS = 0.02
 
@@ -33,6 +34,7 @@ def run_trial(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     predict: bool,
+    rescue: Rescue | None,
     is_parallel: bool,
     caller: Handle,
     place: Place,
@@ -47,16 +49,11 @@ def run_trial(
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
     _return_attributes(tuner, caller, is_parallel)
 
-    def wait_for_memory() -> None:
-        while not caller.call("may_allocate"):
-            time.sleep(_WAITING_SECONDS)
-
-    judge = functools.partial(caller.call, "judge", place.budget)
     with (
         _reporting_writes(trial, tuner.oracle.objective, caller),
         _declaring(trial.hyperparameters, caller),
         epoch_logs.reporting(tuner, caller),
-        _checking(tuner, place.budget, judge, wait_for_memory) if predict else nullcontext(),
+        _checking(tuner, place.budget, caller, rescue) if predict else nullcontext(),
         _counting_parameters(tuner, caller),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
@@ -223,16 +220,20 @@ def _declaring(hp: keras_tuner.HyperParameters, caller: Handle) -> Iterator[None
 
 @contextlib.contextmanager
 def _checking(
-    tuner: keras_tuner.Tuner,
-    budget: Budget,
-    judge: Callable[[Estimate], str | None],
-    wait_for_memory: Callable[[], None],
+    tuner: keras_tuner.Tuner, budget: Budget, caller: Handle, rescue: Rescue | None
 ) -> Iterator[None]:
-    checks = MemoryChecks(
-        backends.current(), budget, judge, tuner_files.checkpoint_callbacks(), wait_for_memory
+    def wait_for_memory() -> None:
+        while not caller.call("may_allocate"):
+            time.sleep(_WAITING_SECONDS)
+
+    judge, savers = (
+        functools.partial(caller.call, "judge", budget),
+        tuner_files.checkpoint_callbacks(),
     )
+    checks = MemoryChecks(backends.current(), budget, judge, savers, wait_for_memory)
     with (
         checks.guarding(),
+        planning(rescue, budget, checks, caller, wait_for_memory) if rescue else nullcontext(),
         trial_hooks.around_build(tuner, _then(lambda model: checks.check_weights())),
         trial_hooks.around_execution(tuner, _then(lambda results: checks.allocate_weights())),
     ):

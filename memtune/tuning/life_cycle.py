@@ -77,10 +77,11 @@ class ActiveTrial:
         # Hyperband's later rounds go on from the weights of an earlier trial.
         earlier = trial.hyperparameters.values.get("tuner/trial_id")
         needed = [] if earlier is None else [f"trial_{earlier}"]
+        arguments: dict[str, Any] = {**self._arguments, "trial": trial, "is_parallel": is_parallel}
+        if self._attempt.aim:
+            arguments["rescue"] = dataclasses.replace(arguments["rescue"], aim=self._attempt.aim)
         task = dataclasses.replace(
-            self._server.task(
-                jobs.run_trial, **self._arguments, trial=trial, is_parallel=is_parallel
-            ),
+            self._server.task(jobs.run_trial, **arguments),
             folder=Folder(Path(self._tuner.project_dir), f"trial_{trial.trial_id}", needed),
             name=trial.trial_id,
             is_parallel=is_parallel,
@@ -109,17 +110,23 @@ class ActiveTrial:
         if self._run is None or (outcome := self._run.outcome) is None:
             return
         raise_if_fatal(outcome)
+        outcome = dataclasses.replace(outcome, planned_share=self._server.planned_share)
         if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
             self._end(self._server.with_reports(outcome.result), outcome.error)
             return
         if attempt.reserve and not self._attempt.reserve:
             message = f"memtune: Trial {self.trial.trial_id} {retry.RUNS_AGAIN_RESERVED}"
             print(message, file=sys.stderr)
+        elif attempt.aim != self._attempt.aim:
+            print(
+                f"memtune: Trial {self.trial.trial_id} {retry.RUNS_AGAIN_LEANER}", file=sys.stderr
+            )
         self.cancel()
         self._attempt, self._due = attempt, time.monotonic() + attempt.delay
 
     def _end(self, result: TrialResult, error: BaseException | None) -> None:
         self._tidy_up()
+        result = dataclasses.replace(result, rescue=self._arguments["rescue"] is not None)
         done, planned = self._server.executions, self._tuner.executions_per_trial
         if is_left_behind := result.is_pruned and 0 < done < planned:
             result = dataclasses.replace(result, message=_left_behind(done, planned, result))

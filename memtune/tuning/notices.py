@@ -63,10 +63,11 @@ def after_search(oracle: Oracle) -> None:
     # Where candidates fitted and then failed, their tracebacks have said what is wrong.
     if too_large and oracle.best_trial_id is None and (oracle.has_given_up or not failures):
         others = f", and {failures} failed for another reason" if failures else ""
+        advice = wording.advice_to_rescue(too_large.values())
         raise BudgetError(
             f"No candidate fitted {budget}: {len(too_large)} needed more{others}. "
             f"{wording.smallest_need(too_large)}\nRaise the budget, or add smaller models or "
-            "batch sizes to the search space."
+            + " ".join(["batch sizes to the search space.", *advice])
         )
     if oracle.has_given_up and oracle.remaining_trials() != 0:
         warnings.warn(

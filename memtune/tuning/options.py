@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from memtune import backends
 from memtune.compat import tuner_hooks
 from memtune.core.arguments import (
@@ -23,6 +25,7 @@ from memtune.core.arguments import (
 from memtune.core.budget import Budget
 from memtune.errors import ArgumentError
 from memtune.executors.budget_request import BudgetRequest
+from memtune.tuning.rescue import Rescue
 
 
 class Default(enum.Enum):
@@ -45,6 +48,7 @@ class Options:
     most_pruned_in_a_row: int | None
     keep_checkpoints: int | None
     on_cluster: bool
+    rescue: Rescue | None
 
     @property
     def trains_here(self) -> bool:
@@ -67,6 +71,7 @@ class Options:
         trial_timeout: object,
         keep_checkpoints: object,
         cluster: object,
+        rescue: object,
         is_grid: bool,
         **budget: Any,
     ) -> Self:
@@ -100,8 +105,24 @@ class Options:
         kept = parse_optional_count("keep_checkpoints", keep_checkpoints)
         if cluster is not None:
             _check_cluster(cluster, request, inline)
-        predict = parse_flag("predict", predict) and backends.current().can_predict()
-        return cls(request, inline, predict, slots, most_pruned, kept, cluster is not None)
+        predict = parse_flag("predict", predict)
+        planning = _parse_rescue(rescue, predict)
+        predict = predict and backends.current().can_predict()
+        return cls(
+            request, inline, predict, slots, most_pruned, kept, cluster is not None, planning
+        )
+
+
+def _parse_rescue(value: object, predict: bool) -> Rescue | None:
+    is_approximate = isinstance(value, str) and value.strip().lower() == "approximate"
+    if not (is_approximate or isinstance(value, bool | np.bool_)):
+        raise ArgumentError(f'rescue takes True, False or "approximate"; got {value!r}.')
+    if not value:
+        return None
+    if not predict:
+        raise ArgumentError("rescue needs predict=True, because a plan is made from a prediction.")
+    backends.current().steps()  # It refuses if the installed libraries lack something.
+    return Rescue(is_approximate)
 
 
 def _check_cluster(cluster: object, request: BudgetRequest, inline: bool) -> None:

@@ -62,7 +62,7 @@ def sample(
             trial.status = TrialStatus.FAILED  # It has no score.
             tuner.oracle.end_trial(trial)
             candidates.append(
-                Candidate(trial.hyperparameters.values, record, _fits(record, budget))
+                Candidate(trial.hyperparameters.values, record, _fits(record, budget, options))
             )
             if outcome.error and not record.is_pruned:
                 errors.append(outcome.error)
@@ -100,9 +100,11 @@ def _in_scratch_project(tuner: keras_tuner.Tuner, count: int) -> Iterator[None]:
         yield
 
 
-def _fits(record: TrialResult, budget: Budget) -> bool | None:
+def _fits(record: TrialResult, budget: Budget, options: Options) -> bool | None:
     if record.is_pruned:
         return False
     if record.model_predicted_bytes is None:
         return None
+    if options.rescue and record.leanest_bytes and budget.fits(model=record.leanest_bytes):
+        return True
     return budget.fits(model=record.model_predicted_bytes, ram=record.predicted_ram_bytes)

@@ -68,7 +68,7 @@ def check_arguments(
     kwargs: dict[str, Any],
 ) -> None:
     """Raises if the arguments of `search` are over the budget, or cannot be sent to a trial."""
-    if tuner_hooks.passes_arguments_to_fit(tuner) and options.trains_here:
+    if tuner_hooks.passes_arguments_to_fit(tuner) and options.trains_here and not options.rescue:
         inputs = Inputs.of_fit(args, kwargs)
         copied_bytes = inputs.training_bytes + inputs.validation_bytes
         preflight.check_data(executor.budget, copied_bytes, inputs.copies)

@@ -21,7 +21,7 @@ from memtune.tuning import attributes
 
 _PREDICTIONS = (
     *("estimated_gpu_bytes", "estimated_ram_bytes", "predicted_gpu_bytes", "predicted_ram_bytes"),
-    *("least_bytes", "no_prediction"),
+    *("least_bytes", "leanest_bytes", "no_prediction"),
 )
 # The search sets a trial's status and id, and the others are sent in forms of their own.
 _NOT_NOTES = ("status", "trial_id", "metrics", "hyperparameters")
@@ -38,6 +38,8 @@ class TrialServer:
     Attributes:
         declared: The hyperparameters as last heard of, if the run declared or changed any.
         executions: How many calls of the hypermodel's `fit` have returned.
+        planned_share: The share of the budget that its largest plan was to take, if a leaner one
+            may exist.
     """
 
     def __init__(
@@ -55,6 +57,8 @@ class TrialServer:
     def start_over(self) -> None:
         """Forgets the figures that an earlier run reported."""
         self.executions = 0
+        self.planned_share: float | None = None
+        self._plans: dict[str, None] = {}
         self._parameters: int | None = None
         self._largest: Estimate | None = None
         self._predicted = TrialResult()
@@ -69,7 +73,8 @@ class TrialServer:
     def with_reports(self, measured: TrialResult) -> TrialResult:
         """Adds the model's size and the predictions to what was measured of the run."""
         predictions = {name: getattr(self._predicted, name) for name in _PREDICTIONS}
-        return dataclasses.replace(measured, parameters=self._parameters, **predictions)
+        plan = "; ".join(self._plans) or None
+        return dataclasses.replace(measured, parameters=self._parameters, plan=plan, **predictions)
 
     # What the trial's process calls.
 
@@ -94,12 +99,20 @@ class TrialServer:
                 estimated_gpu_bytes=estimate.peak_bytes if budget.gpus else None,
                 estimated_ram_bytes=estimate.host_bytes,
                 least_bytes=estimate.least_bytes,
+                leanest_bytes=estimate.leanest_bytes,
                 no_prediction=estimate.reason,
             )
             self._predicted = self._calibration.predict(estimated)
         # The message gives the prediction that the table does, which earlier trials have corrected.
         corrected = dataclasses.replace(estimate, peak_bytes=self._predicted.model_predicted_bytes)
         return corrected.why_too_large(budget)
+
+    def note_plan(self, summary: str | None, share: float | None) -> None:
+        """Takes note of how a step is about to run."""
+        if share is not None:
+            self.planned_share = max(share, self.planned_share or 0)
+        if summary:
+            self._plans[summary] = None
 
     def end_epoch(self, execution: int, epoch: int, logs: dict[str, Any]) -> None:
         """Saves an epoch's logs."""

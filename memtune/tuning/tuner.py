@@ -13,7 +13,7 @@ from keras_tuner.engine.trial import Trial
 
 from memtune.compat import keras_state, tuner_files, tuner_hooks
 from memtune.core.arguments import parse_count
-from memtune.errors import MissingFileError, ProjectError
+from memtune.errors import ArgumentError, MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
 from memtune.reporting import epochs, summary, table
 from memtune.reporting import preview as preview_table
@@ -60,6 +60,8 @@ class Tuner(tuner_hooks.TunerHooks):
         parallel: How many trials may run at once, as far as memory allows, or "auto".
         cluster: "ray" runs the trials on the connected Ray cluster.
         keep_checkpoints: Keep only this many of the best trials' weights; by default, all.
+        rescue: Whether a candidate that is too large trains in less memory, as with `memtune.fit`.
+            "approximate" also lets it split batch statistics.
 
     Raises:
         ValueError: If an argument is wrong. Nothing on disk has been touched.
@@ -80,6 +82,7 @@ class Tuner(tuner_hooks.TunerHooks):
         parallel: int | Literal["auto"] = 1,
         cluster: Literal["ray"] | None = None,
         keep_checkpoints: int | None = None,
+        rescue: bool | Literal["approximate"] = False,
         **kwargs: Any,
     ) -> None:
         tuner_hooks.check()
@@ -97,8 +100,11 @@ class Tuner(tuner_hooks.TunerHooks):
             parallel=parallel,
             cluster=cluster,
             keep_checkpoints=keep_checkpoints,
+            rescue=rescue,
             is_grid=isinstance(given["oracle"], keras_tuner.oracles.GridSearchOracle),
         )
+        if options.rescue and given.get("distribution_strategy") is not None:
+            raise ArgumentError("rescue does not work with a distribution_strategy. Leave one out.")
         path = project_path(given.get("directory"), given.get("project_name"))
         # These names are mangled, so that a subclass's own attributes cannot clash with them.
         self.__options, self.__budget = options, options.resolve()
@@ -132,6 +138,7 @@ class Tuner(tuner_hooks.TunerHooks):
 
     def _share_budget(self, oracle: Any) -> None:
         oracle.memory_budget = self.__budget if self.__options.trains_here else None
+        oracle.rescues_trials = self.__options.rescue is not None
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
@@ -198,9 +205,8 @@ class Tuner(tuner_hooks.TunerHooks):
             if not is_worker:  # Its oracle is the chief's.
                 self.oracle.verbose = kwargs.get("verbose", self.oracle.verbose)
                 self.oracle.is_brief = executor.slots > 1
-            Search(
-                self, executor, {"args": args, "kwargs": kwargs, "predict": options.predict}
-            ).run()
+            settings = {"predict": options.predict, "rescue": options.rescue}
+            Search(self, executor, {"args": args, "kwargs": kwargs, **settings}).run()
 
     def preview(self, *fit_args: Any, num_samples: int = 20, **fit_kwargs: Any) -> pd.DataFrame:
         """Prints the predicted peaks of a random sample of the space, and the share that fits.

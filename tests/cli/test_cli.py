@@ -21,6 +21,9 @@ def test_the_demo_prunes_some_candidates_and_ends_in_a_good_model():
     assert done.returncode == 0, done.stderr
     assert re.search(r"8 completed, [1-9]\d* pruned", done.stdout)
     assert float(re.search(r"unseen digits: ([\d.]+)%", done.stdout)[1]) > 93
+    plain, lean = map(int, re.findall(r"fit took (\d+) MiB", done.stdout))
+    assert lean <= 200 < plain
+    assert float(re.search(r"differ by at most (\S+)\.", done.stdout)[1]) < 1e-5
     [notice] = done.stderr.splitlines()
     assert notice.startswith("memtune: No GPU, so --max-gpu-mb")
     assert "max_gpu_mb" not in done.stdout

@@ -30,6 +30,7 @@ from tests.support import (
     tuner_for,
     wait_until,
 )
+from tests.training.models import BATCH_SIZE, sequences, wide
 
 assert private_network.is_inside(), "run this through tests/executors/test_cluster.py"
 
@@ -84,6 +85,14 @@ def test_records_and_weights_come_back_and_earlier_weights_are_sent_out():
         assert seen == ([f"trial_{earlier}"] if isinstance(earlier, str) else [])
     loss, _ = tuner.get_best_models()[0].evaluate(x, y, verbose=0)
     assert loss == pytest.approx(table.score.min(), rel=1e-4)
+
+
+def test_a_trial_is_rescued_on_a_node():
+    tuner = memtune.Tuner(lambda hp: wide(), "loss", 1, max_ram_mb=300, rescue=True, **ON_RAY)
+    tuner.search(*sequences(), batch_size=BATCH_SIZE, verbose=0)
+    [row] = tuner.memory_table().itertuples()
+    assert row.status == "completed"
+    assert row.plan.startswith("micro-batches of")
 
 
 def test_the_manuals_page(monkeypatch):

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 
+import pandas as pd
 import pytest
 
 from memtune.core.result import Reason, Status, TrialResult
@@ -112,3 +113,8 @@ def test_csv_spells_out_what_a_terminal_would_act_on_and_keeps_the_rest():
         ("hp_b", "'\\r\\x9b\\x00\\u202e"),
         ("hp_c", values["c"]),
     ]
+
+
+def test_a_hyperparameter_called_plan_keeps_its_name():
+    table = pd.DataFrame({"trial_id": ["0", "1"], "plan": [None, None], "hp_plan": ["a", "b"]})
+    assert list(selection.select(table, ["plan=b"], None, False).trial_id) == ["1"]

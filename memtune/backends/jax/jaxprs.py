@@ -74,7 +74,10 @@ class _Reader:
         is_call = len(inner) == 1 and len(inner[0].invars) == len(inputs)
         if is_call and kind not in _LOOPS_AND_BRANCHES:
             return self.read(inner[0], inputs, scope)
-        layer = next((name for name in re.split(r"[/()]", scope) if name in self._layers), "")
+        layer = ""
+        for name in re.split(r"[/()]", scope):
+            if (path := f"{layer}/{name}".removeprefix("/")) in self._layers:
+                layer = path
         writes = [self._buffer(one.aval, kind, layer) for one in equation.outvars]
         reads = dict.fromkeys(one.buffer for one in inputs if one.buffer)
         after = [one.source for one in inputs if one.source]

@@ -10,7 +10,6 @@ import keras
 from memtune.backends.dataflow import Runtime, Step, Untraceable
 from memtune.backends.deferral import DeferredWeights
 from memtune.backends.jax import jaxprs
-from memtune.backends.keras_weights import outer_layers
 from memtune.compat import keras_tracing
 from memtune.compat.jax import tracing
 from memtune.core.patching import patched
@@ -83,7 +82,7 @@ class StepTracer(DeferredWeights):
         data = jax.tree.map(_like, batch)
         with patched(self, "_is_tracing", True):
             traced = jax.jit(step, donate_argnums=0, out_shardings=None).trace(state, data)
-        layers = {layer.name for layer in outer_layers(model)}
+        layers = set(self._labels(model).values())
         operations, equations = jaxprs.operations_of(traced.jaxpr, layers)
         batch_bytes = sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(data))
 

@@ -12,7 +12,6 @@ import keras
 import tensorflow as tf
 
 from memtune.backends.dataflow import Runtime, Step, Untraceable
-from memtune.backends.keras_weights import outer_layers
 from memtune.backends.tensorflow import graphs
 from memtune.backends.tensorflow.weights import TensorFlowWeights
 from memtune.compat.tensorflow import tracing
@@ -138,7 +137,7 @@ class StepTracer(TensorFlowWeights):
         self, model: keras.Model, step: Callable[[Any], Any], layers: dict[str, str]
     ) -> Callable[[Any], Any]:
         """Lets a step be traced without its weights, and notes each layer's name scope."""
-        names = {id(model): "", **{id(layer): layer.name for layer in outer_layers(model)}}
+        names = {id(model): "", **self._labels(model)}
 
         def note_scope(layer: keras.Layer) -> None:
             if id(layer) in names:

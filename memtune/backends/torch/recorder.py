@@ -26,7 +26,7 @@ _DispatchMode: Any = tracing.dispatch_mode()
 
 
 class Recorder(_DispatchMode):
-    """Records each kernel of a step that runs in a fake mode, and the tensors that it makes.
+    """Records each kernel of a step, in a fake mode or with none, and the tensors that it makes.
 
     Attributes:
         layer: The layer that is being called.
@@ -47,7 +47,7 @@ class Recorder(_DispatchMode):
     ) -> Any:
         if len(self.operations) > _MOST_OPERATIONS:
             raise Untraceable(f"its step has over {_MOST_OPERATIONS:,} operations")
-        if func is not torch.ops.aten.lift_fresh.default:
+        if self._fake_mode and func is not torch.ops.aten.lift_fresh.default:
             # Left to itself, the fake mode does some arithmetic on real tensors for real.
             args, kwargs = tracing.as_fakes((args, kwargs), self._fake_mode)
         try:
@@ -59,7 +59,9 @@ class Recorder(_DispatchMode):
                 raise Untraceable(f"the result of {func} depends on the data") from None
             return self.guess(args[0])
         kind = func.__name__.partition(".")[0]
-        result, reserve = _with_reserve_space(kind, args, result)
+        reserve = None
+        if self._fake_mode:
+            result, reserve = _with_reserve_space(kind, args, result)
         if fresh := self._fresh_storages(result, (args, kwargs)):
             self._note(kind, fresh, reserve)
         return result

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from memtune.backends.dataflow import Runtime, Step, Untraceable
-from memtune.backends.keras_weights import outer_layers
+from memtune.backends.keras_weights import layer_paths
 from memtune.backends.torch import dry_run
 from memtune.backends.torch.recorder import Recorder
 from memtune.backends.torch.weights import TorchWeights
-from memtune.compat import keras_tracing
+from memtune.compat import keras_steps, keras_tracing
 from memtune.compat.torch import runtime, tracing
 from memtune.core.patching import patched
 
@@ -76,7 +76,7 @@ class StepTracer(TorchWeights):
 
         with (
             tracing.without_values(model, weights, as_array),
-            _naming_layers(model, recorder),
+            _naming_layers(self._labels(model), recorder),
             recorder,
             torch.set_grad_enabled(training),
         ):
@@ -89,6 +89,17 @@ class StepTracer(TorchWeights):
         with patched(recorder, "is_sure", False):  # A real run collects at other times.
             gc.collect(0)
         recorder.finish()
+
+
+def follow_real_step(model: keras.Model, mode: str, batch: Any) -> Step:
+    """Runs the step "train", "test" or "predict", and calls each layer by its path."""
+    recorder, training = Recorder(None), mode == "train"
+    with _naming_layers(layer_paths(model), recorder), recorder, torch.set_grad_enabled(training):
+        getattr(model, f"{mode}_step")(batch)
+    recorder.finish()
+    batch_bytes = sum(one.nbytes for one in tracing.tensors_in(batch))
+    operations = recorder.operations
+    return Step(operations, len(operations), batch_bytes, training, Runtime.TORCH)
 
 
 def _check_traceable(model: keras.Model) -> None:
@@ -116,13 +127,13 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _naming_layers(model: Any, recorder: Recorder) -> contextlib.AbstractContextManager[object]:
-    names = {id(layer): layer.name for layer in outer_layers(model)}
-
-    def call_by_name(layer: Any, call: Callable[[], Any]) -> Any:
+def _naming_layers(
+    names: dict[int, str], recorder: Recorder
+) -> contextlib.AbstractContextManager[object]:
+    def call_by_name(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         with patched(recorder, "layer", names.get(id(layer), recorder.layer)):
-            outputs = call()
+            outputs = call(layer, *args, **kwargs)
             recorder.claim_gradients(outputs)
             return outputs
 
-    return tracing.around_layers(call_by_name)
+    return keras_steps.around_layers(call_by_name)

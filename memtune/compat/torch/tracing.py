@@ -179,18 +179,6 @@ def before_creating_variables(refuse: Callable[[], None]) -> AbstractContextMana
     return patched(keras.Variable, "__init__", lambda *args, **kwargs: refuse())
 
 
-def around_layers(
-    around: Callable[[Any, Callable[[], Any]], Any],
-) -> AbstractContextManager[object]:
-    """Turns each call of a layer into `around(layer, call)`, where `call()` is the usual one."""
-    call = keras.Layer.__call__
-
-    def call_inside(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(layer, lambda: call(layer, *args, **kwargs))
-
-    return patched(keras.Layer, "__call__", call_inside)
-
-
 def dispatch_mode() -> Any:
     """Returns the base class of modes that see every kernel."""
     from torch.utils._python_dispatch import TorchDispatchMode

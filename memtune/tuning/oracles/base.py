@@ -77,7 +77,7 @@ class Oracle(Bookkeeping):
         self._pruned_to_retry: list[str] = []
         self._keep_checkpoints: int | None = None
         self._without_weights: set[str] = set()
-        self.is_brief = False
+        self.is_brief = self.rescues_trials = False
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
@@ -249,7 +249,11 @@ class Oracle(Bookkeeping):
         if self.memory_budget is None or record.device is None:
             return False
         budget = self.memory_budget.for_device(record.device)
-        if budget is None or record.crowded_out:
+        if (
+            budget is None
+            or record.crowded_out
+            or (self.rescues_trials and record.could_be_rescued)
+        ):
             return True
         was = record.ram_budget_bytes if record.ran_out_of_ram else record.gpu_budget_bytes
         now = budget.ram_bytes if record.ran_out_of_ram else budget.gpu_bytes

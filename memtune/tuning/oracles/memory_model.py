@@ -42,6 +42,9 @@ def load_of(record: TrialResult, budget: Budget | None) -> float | None:
         gpu = max(gpu, record.predicted_gpu_bytes or 0)
         ram = max(ram, record.predicted_ram_bytes or 0)
     load = budget.share_used(gpus=[gpu], ram=ram)
+    if record.rescue and record.leanest_bytes and not record.is_pruned:
+        # A plan fills the budget whatever the model, so what matters is how small it could be.
+        load = min(load, budget.share_used(model=record.leanest_bytes) or load)
     if record.reason is Reason.OUT_OF_MEMORY and not record.crowded_out:
         return max(load, 1.0)  # Of the GPU or the machine, whatever the budget.
     return load or None

@@ -1,0 +1,225 @@
+"""What training in less memory needs of Keras: a model's graph, call and step functions."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from memtune.compat.features import Feature
+from memtune.core.patching import patched
+
+_COMMON = "keras.src.backend.common"
+_SIZED_DRAWS = ("normal", "uniform", "truncated_normal", "randint", "gamma", "binomial", "beta")
+# What Keras keeps for each thread while one layer calls another.
+_CALL, _OF_A_CALL = "current_call_ctx", ("autocast_scope", "torch_device")
+
+PLANS = Feature(
+    "train a model in less memory",
+    (
+        "keras:Function._run_through_graph",
+        "keras:Layer._clear_losses",
+        "keras:Layer._flatten_layers",
+        "keras:Model._compute_loss",
+        f"{_COMMON}.global_state:get_global_attribute",
+        f"{_COMMON}.global_state:set_global_attribute",
+        f"{_COMMON}.masking:get_keras_mask",
+        f"{_COMMON}.masking:set_keras_mask",
+        f"{_COMMON}.stateless_scope:get_stateless_scope",
+        *(f"keras.src.backend:random.{name}" for name in ("dropout", *_SIZED_DRAWS)),
+        "keras.src.ops.symbolic_arguments:SymbolicArguments.fill_in",
+        "_call_has_training_arg in keras:Layer",
+        "_functional in keras:Sequential",
+        "_loss_tracker in keras:Model",
+        "_nodes_by_depth in keras:Function",
+        "_value in keras:Variable",
+        f"{_CALL} in keras:Layer",
+        "autocast_scope in keras.src.backend.common.variables:get_autocast_scope",
+        "seed_generator_state in keras:random.SeedGenerator",
+    ),
+    "fit, evaluate, predict, plan and rescue= refuse to run.",
+)
+
+
+def call(model: Any, x: Any, training: bool) -> Any:
+    """Calls a model as its own steps do."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def compute_loss(model: Any, x: Any, y: Any, outputs: Any, weight: Any, training: bool) -> Any:
+    """Returns a batch's loss, and adds it to the metric "loss"."""
+    loss = model._compute_loss(x, y, outputs, sample_weight=weight, training=training)
+    first = next(one for one in keras.tree.flatten(x) if one is not None)
+    model._loss_tracker.update_state(loss, sample_weight=keras.ops.shape(first)[0])
+    return loss
+
+
+def set_losses(model: Any, losses: list[Any]) -> None:
+    """Makes it as if a call of the model had added these losses, and no others."""
+    model._clear_losses()
+    keras.Layer.add_loss(model, losses)
+
+
+def stored_value(variable: Any) -> Any:
+    """Returns the backend's own variable or array, whatever scope is open."""
+    return variable._value
+
+
+def is_seed(variable: Any) -> bool:
+    """Tells whether a variable is the state of a `SeedGenerator`."""
+    return str(variable.name) == "seed_generator_state"
+
+
+def open_scope() -> Any:
+    """Returns the innermost `StatelessScope`, if one is open."""
+    from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+    return get_stateless_scope()
+
+
+def mask_of(tensor: Any) -> Any:
+    """Returns the mask that a layer has attached to a tensor, if any."""
+    from keras.src.backend.common.masking import get_keras_mask
+
+    return get_keras_mask(tensor)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    """Attaches a mask to a tensor."""
+    from keras.src.backend.common.masking import set_keras_mask
+
+    set_keras_mask(tensor, mask)
+
+
+def call_context() -> Callable[[], AbstractContextManager[None]]:
+    """Returns a function that lets a later block see what a layer sees now, such as `training`."""
+    from keras.src.backend.common import global_state
+
+    read, write = global_state.get_global_attribute, global_state.set_global_attribute
+    values, context = {name: read(name) for name in _OF_A_CALL}, copy.copy(read(_CALL))
+
+    @contextlib.contextmanager
+    def entered() -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for name, value in {**values, _CALL: copy.copy(context)}.items():
+                undo.callback(write, name, read(name))
+                write(name, value)
+            yield
+
+    return entered
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """Returns the layers that a layer or model holds directly."""
+    if isinstance(layer, keras.Model):
+        return list(layer.layers)
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def graph_of(layer: Any) -> Any:
+    """Returns the `keras.Function` that a Sequential or Functional model runs, or else `None`."""
+    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
+    return graph if isinstance(graph, keras.Function) else None
+
+
+def nodes_of(graph: Any) -> list[Any]:
+    """Returns a graph's calls, in the order in which Keras makes them.
+
+    Each has an `operation`, and the `KerasTensor`s `input_tensors` and `outputs`.
+    """
+    levels = (nodes for _, nodes in sorted(graph._nodes_by_depth.items(), reverse=True))
+    return [node for nodes in levels for node in nodes if node.operation and not node.is_input]
+
+
+def run_node(node: Any, tensors: dict[int, Any], wrap: Callable[[Any], Any]) -> None:
+    """Makes one of those calls, and adds its outputs to `tensors`, by their symbols' `id`."""
+    args, kwargs = node.arguments.fill_in(tensors)
+    outputs = keras.tree.flatten(wrap(node.operation)(*args, **kwargs))
+    tensors.update(zip(map(id, node.outputs), outputs, strict=False))
+
+
+def around_graphs(run: Callable[[Any, Any, Any], Any]) -> AbstractContextManager[None]:
+    """Has `run(graph, inputs, wrap)` return each graph's flat outputs, or `None` to leave it be."""
+    run_as_usual = keras.Function._run_through_graph
+
+    def run_graph(graph: Any, inputs: Any, operation_fn: Any = lambda one: one, **more: Any) -> Any:
+        outputs = None if more else run(graph, inputs, operation_fn)
+        if outputs is None:
+            return run_as_usual(graph, inputs, operation_fn, **more)
+        return keras.tree.pack_sequence_as(graph.output, outputs)
+
+    return patched(keras.Function, "_run_through_graph", run_graph)
+
+
+def around_layers(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Turns each `layer(*args, **kwargs)` into `wrapper(call, layer, *args, **kwargs)`."""
+    call_as_usual = keras.Layer.__call__
+
+    def call_layer(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(call_as_usual, layer, *args, **kwargs)
+
+    return patched(keras.Layer, "__call__", call_layer)
+
+
+def before_losses(act: Callable[[Any, Any, Any], None]) -> AbstractContextManager[None]:
+    """Calls `act(loss, y_true, y_pred)` whenever one of a model's losses is computed."""
+    call_as_usual = keras.losses.Loss.__call__
+
+    def act_and_call(loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
+        act(loss, y_true, y_pred)
+        return call_as_usual(loss, y_true, y_pred, *args, **kwargs)
+
+    return patched(keras.losses.Loss, "__call__", act_and_call)
+
+
+@contextlib.contextmanager
+def same_noise_in_every_row() -> Iterator[None]:
+    """Makes random layers repeatable whatever the batch. Dropout drops nothing."""
+    from keras.src.backend import random
+
+    def fixed(draw: Callable[..., Any]) -> Callable[..., Any]:
+        def draw_one_row(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(draw).bind(*args, **kwargs).arguments
+            shape = tuple(map(int, given["shape"]))
+            one_row = {"shape": (1, *shape[1:]) if shape else (), "seed": 0}
+            return keras.ops.broadcast_to(draw(**given | one_row), shape)
+
+        return draw_one_row
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(patched(random, "dropout", lambda inputs, *_, **__: inputs))
+        for name in _SIZED_DRAWS:
+            patches.enter_context(patched(random, name, fixed(getattr(random, name))))
+        yield
+
+
+@contextlib.contextmanager
+def replacing_updates(optimizer: Any, method: str, replacement: Any) -> Iterator[None]:
+    """Replaces the method by which an optimizer applies gradients, and turns loss scaling off."""
+    with patched(optimizer, method, replacement), patched(optimizer, "scale_loss", lambda one: one):
+        yield
+
+
+def make_function(model: Any, mode: str, step: Callable[..., Any] | None = None) -> Any:
+    """Returns a new `train_function`, say, for the model's `train_step` or for another."""
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(patched(model, f"{mode}_function", None))
+        if step is not None:
+            patches.enter_context(patched(model, f"{mode}_step", step))
+        getattr(model, f"make_{mode}_function")()
+        return getattr(model, f"{mode}_function")
+
+
+@contextlib.contextmanager
+def replacing_function(model: Any, mode: str, replacement: Any) -> Iterator[None]:
+    """Replaces `train_function`, say, and afterwards gives the model `replacement.plain`."""
+    name = f"{mode}_function"
+    setattr(model, name, replacement)
+    try:
+        yield
+    finally:
+        if getattr(model, name) is replacement:  # A callback may have compiled the model again.
+            setattr(model, name, replacement.plain)

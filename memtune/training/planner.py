@@ -1,0 +1,317 @@
+"""Choosing the fastest way to run a step that is predicted to fit and gives the same result."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memtune.backends.dataflow import Untraceable
+from memtune.backends.steps import Mode, Steps, as_symbolic, map_tensors, rows_of
+from memtune.core.budget import Budget
+from memtune.core.text import as_text, describe_error
+from memtune.core.units import format_size
+from memtune.errors import NoPlanError
+from memtune.estimation.inputs import Inputs
+from memtune.estimation.result import Estimate
+from memtune.training import equivalence
+from memtune.training.equivalence import Check
+from memtune.training.peaks import Peaks
+from memtune.training.plan import AIM, Plan
+from memtune.training.recomputing import Recomputer
+from memtune.training.segments import Segment
+from memtune.training.splitting import OnePass, WholeLoss, micro_batches, take
+
+_FORWARD_SHARE = 1 / 3  # Of a training step's time.
+_SLOWDOWN_A_HALVING = 0.02
+_MOST_SEGMENTS = (2, 3, 4, 6, 9, 13, 20, 32, 64)
+_CHECK_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Way:
+    """One way to run a step. The default is the plain one.
+
+    Attributes:
+        rows: The size of a micro-batch.
+    """
+
+    rows: int | None = None
+    has_whole_loss: bool = False
+    segments: tuple[Segment, ...] = ()
+    is_approximate: bool = False
+
+
+class Planner:
+    """Plans one of a model's steps, for batches like one.
+
+    Raises:
+        Untraceable: If the step's memory cannot be predicted.
+    """
+
+    def __init__(
+        self,
+        steps: Steps,
+        model: Any,
+        mode: Mode,
+        batch: Any,
+        budget: Budget,
+        inputs: Inputs,
+        approximate: bool,
+    ) -> None:
+        if as_symbolic(batch) is None:
+            raise Untraceable("its inputs are ragged or sparse")
+        self._steps, self._model, self._mode, self._batch = steps, model, mode, batch
+        self._budget, self._approximate, self._rows = budget, approximate, rows_of(batch)
+        with equivalence.undone(steps, model) if steps.is_eager else contextlib.nullcontext():
+            step, step_rows = steps.describe(model, mode, batch)
+        self._peaks = Peaks(steps, model, step, step_rows, self._rows, inputs, budget)
+        self._estimates: dict[Way, Estimate] = {}
+        self._plain = self._estimate(Way())
+        self._notes: list[str] = []
+        self._has_batch_statistics = False
+
+    def choose(self, aim: float = AIM, most: float = 1.0) -> tuple[Way, Plan]:
+        """Returns the fastest way that takes at most `aim` of the budget, or else the leanest.
+
+        Raises:
+            NoPlanError: If even that takes more than `most` of it.
+        """
+        if self._peaks.share(self._plain) <= aim:
+            return Way(), self._describe(Way())
+        ways = [Way(), *self._split_ways(aim)]
+        # No recomputation is faster than splitting in one pass.
+        if not any(self._share(way) <= aim and not way.has_whole_loss for way in ways):
+            ways += self._recomputing_ways(aim, ways[-1])
+
+        def rank(way: Way) -> tuple[float, float]:
+            return max(aim, self._share(way)), self._slowdown(way)
+
+        ways.sort(key=rank)
+        way = next(way for way in ways if not way.segments or self._recomputes_alike(way))
+        plan = self._describe(way)
+        if self._peaks.share(plan.estimate) > most:
+            raise NoPlanError(self._why_nothing_fits(plan), plan.estimate)
+        return way, plan
+
+    def split_step(self, way: Way, plain: Callable[[Any], Any], is_kept: bool = True) -> Any:
+        """Returns the function that runs a batch in micro-batches.
+
+        Args:
+            plain: Runs a batch as Keras does.
+        """
+        steps, rows = self._steps, way.rows
+        assert rows is not None
+
+        def predict(batch: Any) -> Any:
+            parts = (plain(take(batch, one)) for one, _ in micro_batches(batch, rows))
+            on_host = [map_tensors(steps.to_host, part) for part in parts]
+            return map_tensors(lambda *outputs: steps.join_on_host(outputs), *on_host)
+
+        if self._mode is Mode.PREDICT:
+            return predict
+        kind = WholeLoss if way.has_whole_loss else OnePass
+        return kind(steps, self._model, self._mode, rows, self.recomputer(way), is_kept)
+
+    def recomputer(self, way: Way) -> Recomputer:
+        """Returns what applies a way's segments."""
+        return Recomputer(self._steps, self._model, way.segments)
+
+    # Finding the ways.
+
+    def _estimate(self, way: Way) -> Estimate:
+        if way not in self._estimates:
+            self._estimates[way] = self._peaks.estimate(way.rows, way.segments, way.has_whole_loss)
+        return self._estimates[way]
+
+    def _share(self, way: Way) -> float:
+        return self._peaks.share(self._estimate(way))
+
+    def _split_ways(self, aim: float) -> Iterator[Way]:
+        if self._splitting is not None:
+            yield self._with_most_rows(self._splitting, aim)
+
+    def _with_most_rows(self, way: Way, aim: float) -> Way:
+        """A size that divides the batch needs one trace fewer, so it wins if it is not far off."""
+
+        def largest_fitting(sizes: Sequence[int]) -> int:
+            def is_over(rows: int) -> bool:
+                return self._share(dataclasses.replace(way, rows=rows)) > aim
+
+            return sizes[max(0, bisect.bisect_left(sizes, True, key=is_over) - 1)]
+
+        counts = range(2, self._rows + 1)
+        even = sorted({math.ceil(self._rows / count) for count in counts})
+        exact = largest_fitting([rows for rows in even if self._rows % rows == 0])
+        larger = largest_fitting([exact, *(rows for rows in even if rows > 2 * exact)])
+        return dataclasses.replace(way, rows=larger)
+
+    def _recomputing_ways(self, aim: float, split: Way) -> list[Way]:
+        if not self._peaks.can_recompute:
+            if self._mode is Mode.TRAIN:
+                self._note("Recomputing saves nothing under XLA on a CPU.")
+            return []
+        segmenter, total = self._peaks.segmenter()
+        divisions = [tuple(segmenter.divide(total / count)) for count in _MOST_SEGMENTS]
+        bases = [Way()] if split.rows is None or self._share(split) <= aim else [Way(), split]
+        return [
+            self._with_fewest_segments(dataclasses.replace(base, segments=segments), aim)
+            for base in bases
+            for segments in divisions
+            if segments
+        ]
+
+    def _with_fewest_segments(self, way: Way, aim: float) -> Way:
+        """The last layers' activations are needed first, so those are the ones to keep."""
+        if self._share(way) > aim:
+            return way
+        options = [
+            dataclasses.replace(way, segments=way.segments[:count])
+            for count in range(1, len(way.segments) + 1)
+        ]
+        return options[bisect.bisect_left(options, True, key=lambda one: self._share(one) <= aim)]
+
+    def _slowdown(self, way: Way) -> float:
+        slowdown = 1.0
+        if way.rows:
+            slowdown += _SLOWDOWN_A_HALVING * math.log2(self._rows / way.rows)
+            slowdown += _FORWARD_SHARE * (way.has_whole_loss and self._mode is Mode.TRAIN)
+        if way.segments:
+            recomputed = sum(one.saved_bytes for one in way.segments)
+            slowdown += _FORWARD_SHARE * min(1, recomputed / self._activation_bytes)
+        return slowdown
+
+    @functools.cached_property
+    def _activation_bytes(self) -> int:
+        return self._peaks.segmenter()[1]
+
+    # Checking them.
+
+    def _check_rows(self, least: int) -> int:
+        """Returns how many rows the check has room for. It runs eagerly, which takes more."""
+        fitting = (
+            rows
+            for rows in range(_CHECK_ROWS, least, -1)
+            if 2 * rows < self._rows and self._share(Way(2 * rows)) <= AIM
+        )
+        return next(fitting, least)
+
+    def _check(self, mode: Mode, rows: int, has_fixed_noise: bool) -> Check:
+        batch = equivalence.varied_rows(self._batch, rows)
+        return Check(
+            self._steps, self._model, mode, batch, has_fixed_noise, bool(self._budget.gpus)
+        )
+
+    @functools.cached_property
+    def _splitting(self) -> Way | None:
+        """The way to split a batch that has passed the check, if any has."""
+        name = f"{self._mode}_step"
+        if self._rows == 1:
+            return None
+        if self._mode is not Mode.PREDICT and equivalence.is_overridden(self._model, name):
+            self._note(f"The batch is not split, because the model has its own {name}.")
+            return None
+        way, difference = self._try_splitting(self._mode)
+        may_differ = way is None and self._mode is Mode.TRAIN and self._approximate
+        # What differs only in training is taken to be batch statistics.
+        if may_differ and (way := self._try_splitting(Mode.TEST)[0]):
+            return dataclasses.replace(way, is_approximate=True)
+        if way is None:
+            self._note(f"The batch is not split, because then {difference}.")
+        return way
+
+    def _try_splitting(self, mode: Mode) -> tuple[Way | None, str | None]:
+        rows = self._check_rows(least=2)
+        steps, model, difference = self._steps, self._model, None
+        try:
+            check = self._check(mode, rows, has_fixed_noise=True)
+            kinds = [OnePass] * check.averages_rows + [WholeLoss]
+            for kind in kinds:
+                if mode is Mode.PREDICT:
+                    step = self.split_step(
+                        Way(rows - 1),
+                        lambda one: steps.run_once(model, mode, model.predict_step, one),
+                    )
+                else:
+                    step = kind(steps, model, mode, rows - 1, self.recomputer(Way()), is_kept=False)
+                is_whole = kind is WholeLoss and mode is not Mode.PREDICT
+                if not (difference := check.difference(step, is_whole and mode is Mode.TRAIN)):
+                    return Way(1, is_whole), None
+                self._has_batch_statistics |= check.has_other_state
+                if mode is Mode.PREDICT or check.has_other_state:
+                    break
+        except Exception as error:
+            difference = f"it raises {describe_error(error)}"
+        return None, difference
+
+    def _recomputes_alike(self, way: Way) -> bool:
+        if self._recomputing_check is None:
+            return False
+        steps, model = self._steps, self._model
+        step = self.recomputer(way).wrap(model.train_step)
+        try:
+            difference = self._recomputing_check.difference(
+                lambda batch: steps.run_once(model, Mode.TRAIN, step, batch), repeats_calls=True
+            )
+        except Exception as error:
+            difference = f"it raises {describe_error(error)}"
+        if difference:
+            self._note(f"Recomputing was ruled out, because then {difference}.")
+        return difference is None
+
+    @functools.cached_property
+    def _recomputing_check(self) -> Check | None:
+        try:
+            return self._check(Mode.TRAIN, self._check_rows(least=1), has_fixed_noise=False)
+        except Exception as error:
+            self._note(
+                f"Recomputing cannot be checked: on a few rows, it raises {describe_error(error)}."
+            )
+            return None
+
+    # Describing them.
+
+    def _note(self, text: str) -> None:
+        if (text := as_text(text)) not in self._notes:
+            self._notes.append(text)
+
+    def _describe(self, way: Way) -> Plan:
+        is_plain = way == Way()
+        estimate = self._plain if is_plain else self._estimate(way)
+        if not is_plain:
+            of_check = self._estimate(Way(min(self._rows, 2 if way.rows else 1)))
+            estimate = max(estimate, of_check, key=self._peaks.share)
+            estimate = dataclasses.replace(estimate, leanest_bytes=self._plain.leanest_bytes)
+        return Plan(
+            self._rows,
+            self._plain,
+            estimate,
+            way.rows,
+            way.has_whole_loss,
+            tuple((one.paths[0], one.paths[-1]) for one in way.segments),
+            way.is_approximate,
+            checked=not is_plain,
+            slowdown=self._slowdown(way),
+            notes=tuple(self._notes),
+        )
+
+    def _why_nothing_fits(self, plan: Plan) -> str:
+        estimate, budget = plan.estimate, self._budget
+        peak, limit = estimate.peak_bytes or 0, budget.describe_model_limit()
+        if budget.fits(model=peak):
+            peak = estimate.host_bytes or 0
+            limit = f"the {format_size(budget.ram_bytes or 0)} that {budget.ram_argument} allows"
+        part, mb = max(estimate.breakdown.items(), key=lambda item: item[1])
+        way = f"with {plan.summary}" if plan.summary else "as it is"
+        remedy = "Raise the budget, or use a smaller model or batch."
+        if self._mode is Mode.TRAIN and self._has_batch_statistics and not self._approximate:
+            remedy += " With approximate=True, batch statistics may be split too."
+        facts = (
+            f"A batch of {plan.batch_size} does not fit {limit}. The smallest peak that can be "
+            f"reached is about {format_size(peak)}, {way}, and its largest part is the {part}, "
+            f"{mb:.0f} MiB."
+        )
+        return " ".join([facts, *plan.notes, remedy])

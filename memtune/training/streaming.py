@@ -1,0 +1,62 @@
+"""Keeping whole input arrays from being copied, as Keras does with them on TensorFlow.
+
+Keras is given each row's number in place of the row. It shuffles, splits and batches those as it
+would the data, and each step then looks its rows up.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+_PREFIX = "memtune_rows_of_"
+
+
+class Arrays:
+    """The arrays that one call of `fit`, `evaluate` or `predict` does not pass on to Keras."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, tuple[Any, Any]] = {}
+
+    def replace_in(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the arguments, by name, with row numbers in place of NumPy arrays."""
+        arguments = dict(arguments)
+        keeps_y = arguments.get("class_weight") is not None  # Keras makes weights of the targets.
+        x, y = self._replace("x", arguments.get("x"), arguments.get("y"), keeps_y)
+        arguments |= {name: one for name, one in (("x", x), ("y", y)) if one is not None}
+        held_out = arguments.get("validation_data")
+        if isinstance(held_out, tuple | list) and len(held_out) in (2, 3):
+            replaced = self._replace("validation_data", held_out[0], held_out[1], keeps_y=False)
+            arguments["validation_data"] = (*replaced, *held_out[2:])
+        return arguments
+
+    def _replace(self, name: str, x: Any, y: Any, keeps_y: bool) -> tuple[Any, Any]:
+        held = keras.tree.lists_to_tuples((x, None if keeps_y else y))
+        arrays = keras.tree.flatten([one for one in held if one is not None])
+        if x is None or not all(map(_is_numeric, arrays)) or len(set(map(len, arrays))) != 1:
+            return x, y
+        self._held[_PREFIX + name] = held
+        numbers = np.arange(len(arrays[0]))
+        return {_PREFIX + name: numbers}, y if held[1] is None else numbers
+
+    def look_up(self, batch: Any) -> Any:
+        """Returns a batch with the rows themselves in place of any numbers of rows."""
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+        if not (isinstance(x, dict) and len(x) == 1 and x.keys() <= self._held.keys()):
+            return batch
+        [(name, numbers)] = x.items()
+        places = keras.ops.convert_to_numpy(numbers)
+
+        def rows(array: Any) -> Any:
+            taken = array[places]
+            kind = keras.config.floatx() if array.dtype.kind == "f" else array.dtype
+            return keras.ops.convert_to_tensor(taken.astype(kind, copy=False))
+
+        all_x, all_y = self._held[name]
+        y = y if all_y is None else keras.tree.map_structure(rows, all_y)
+        return keras.utils.pack_x_y_sample_weight(keras.tree.map_structure(rows, all_x), y, weight)
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"

@@ -1,0 +1,123 @@
+"""Small models and data, and a way to train them under a chosen plan."""
+
+import contextlib
+from unittest import mock
+
+import keras
+import numpy as np
+from keras import layers
+
+import memtune
+from memtune.training.planner import Planner, Way
+
+RANDOM = np.random.default_rng(0)
+ROWS = 22  # Two batches of eight, and a short one.
+BATCH_SIZE = 512  # For `wide`.
+X = RANDOM.normal(size=(ROWS, 6)).astype("float32")
+Y = RANDOM.normal(size=(ROWS, 2)).astype("float32")
+CLASSES = RANDOM.integers(0, 2, ROWS)
+WEIGHTS = RANDOM.random(ROWS).astype("float32")
+IMAGES = RANDOM.normal(size=(ROWS, 12, 12, 2)).astype("float32")
+# The first batch has no padding, so a check on it alone would not see the mask.
+LENGTHS = np.concatenate([np.full(8, 7), RANDOM.integers(1, 8, ROWS - 8)])
+TOKENS = RANDOM.integers(1, 9, (ROWS, 7)) * (np.arange(7) < LENGTHS[:, None])
+
+
+def compiled(model, loss="mse", optimizer=None, **arguments):
+    model.compile(optimizer or keras.optimizers.SGD(0.1), loss, **arguments)
+    return model
+
+
+def dense(*middle, outputs=2, activation=None, **arguments):
+    hidden = [layers.Dense(64, "tanh"), *middle, layers.Dense(64, "tanh")]
+    model = keras.Sequential([keras.Input((6,)), *hidden, layers.Dense(outputs, activation)])
+    return compiled(model, **arguments)
+
+
+def block(*middle, name=None):
+    first = [layers.Conv2D(8, 3, padding="same"), layers.BatchNormalization()]
+    return keras.Sequential(
+        [*first, layers.ReLU(), *middle, layers.Conv2D(8, 1, activation="tanh")], name=name
+    )
+
+
+def head(x):
+    return layers.Dense(2)(layers.GlobalAveragePooling2D()(x))
+
+
+def residual(**arguments):
+    inputs = keras.Input(IMAGES.shape[1:])
+    x = layers.Conv2D(8, 1)(inputs)
+    for _ in range(2):
+        x = x + block(layers.Dropout(0.3))(x)
+    return compiled(keras.Model(inputs, head(x)), **arguments)
+
+
+def wide(statistics=False, depth=12):
+    """With 512 rows, each layer's output takes 32 MiB."""
+    stack = [keras.Input((512, 4))]
+    for _ in range(depth):
+        stack += [layers.Dense(32, "tanh"), *[layers.BatchNormalization()] * statistics]
+    return compiled(keras.Sequential([*stack, layers.GlobalAveragePooling1D(), layers.Dense(2)]))
+
+
+def sequences(rows=2 * BATCH_SIZE):
+    random = np.random.default_rng(0)
+    return random.random((rows, 512, 4), np.float32), random.random((rows, 2), np.float32)
+
+
+@contextlib.contextmanager
+def forcing(rows=None, recompute=None):
+    """Has the planner take these ways if they pass its check. Yields the list of its plans.
+
+    Args:
+        recompute: Into about how many segments a model is divided.
+    """
+    plans = []
+
+    def choose(planner, aim, most):
+        way = Way()
+        if rows and (splitting := planner._splitting):
+            way = Way(rows, splitting.has_whole_loss, is_approximate=splitting.is_approximate)
+        if recompute and planner._mode == "train":
+            segmenter, total = planner._peaks.segmenter()
+            segments = tuple(segmenter.divide(total / recompute))
+            both = Way(way.rows, way.has_whole_loss, segments, way.is_approximate)
+            way = both if planner._recomputes_alike(both) else way
+        plans.append(planner._describe(way))
+        return way, plans[-1]
+
+    with (
+        mock.patch.object(Planner, "choose", choose),
+        mock.patch("memtune.backends.tensorflow.graph_facts.SMALL_BYTES", 1)
+        if keras.config.backend() == "tensorflow"
+        else contextlib.nullcontext(),
+    ):
+        yield plans
+
+
+def seeded(build):
+    keras.utils.set_random_seed(0)
+    return build()
+
+
+def train_both(build, *data, tolerance=1e-5, memtune_only=None, **arguments):
+    """Checks that `memtune.fit` ends with the weights and the history of `Model.fit`."""
+    arguments = {"epochs": 2, "shuffle": False, "verbose": 0, **arguments}
+    if isinstance(data[0], np.ndarray | list | dict):
+        arguments.setdefault("batch_size", 8)
+    plain = seeded(build)
+    before = plain.get_weights()
+    expected = plain.fit(*data, **arguments).history
+    model = seeded(build)
+    history = memtune.fit(model, *data, **arguments, **memtune_only or {}).history
+    assert history.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(history[name], values, rtol=100 * tolerance, err_msg=name)
+    for mine, theirs in zip(model.weights, plain.weights, strict=True):
+        np.testing.assert_allclose(mine.numpy(), theirs.numpy(), 0, tolerance, err_msg=mine.path)
+    moved = [abs(new - old).max() for new, old in zip(plain.get_weights(), before, strict=False)]
+    assert not before or max(moved) > min(100 * tolerance, 0.02)
+    if plain.optimizer:
+        assert int(model.optimizer.iterations.numpy()) == int(plain.optimizer.iterations.numpy())
+    return model

@@ -1,0 +1,216 @@
+"""`memtune.fit` and its like, with the plans that they choose and real memory."""
+
+import json
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import memtune
+from memtune import backends
+from memtune.cli import main
+from memtune.core.budget import Budget, Gpu
+from memtune.training import functions
+from tests.support import BACKEND, MIB, needs, only_on
+from tests.training.models import (
+    BATCH_SIZE,
+    IMAGES,
+    X,
+    Y,
+    compiled,
+    dense,
+    forcing,
+    residual,
+    seeded,
+    sequences,
+    train_both,
+    wide,
+)
+
+not_on_jax = pytest.mark.skipif(BACKEND == "jax", reason="XLA on a CPU undoes recomputation")
+
+
+def train(statistics, **budget):
+    model = seeded(lambda: wide(statistics))
+    fit = memtune.fit if budget else keras.Model.fit
+    fit(model, *sequences(), batch_size=BATCH_SIZE, shuffle=False, verbose=0, **budget)
+    return model.get_weights()
+
+
+@pytest.mark.parametrize(
+    ("statistics", "share"), [(False, 0.5), pytest.param(True, 0.6, marks=not_on_jax)]
+)
+def test_a_model_trains_within_a_share_of_its_plain_peak_and_ends_the_same(statistics, share):
+    plain = memtune.run_isolated(train, statistics)
+    budget = share * plain.peak_ram_mb
+    lean = memtune.run_isolated(lambda: train(statistics, max_ram_mb=budget), max_ram_mb=budget)
+    for mine, theirs in zip(lean.value, plain.value, strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-5)
+
+
+def test_a_model_that_fits_trains_as_with_keras(capsys):
+    train_both(residual, IMAGES, Y, tolerance=1e-7, shuffle=True, memtune_only={"max_ram_mb": 4000})
+    assert "memtune" not in capsys.readouterr().err
+
+
+def test_a_looser_budget_gets_a_faster_plan():
+    plans = [memtune.plan(wide, batch_size=BATCH_SIZE, max_ram_mb=mib) for mib in (200, 380, 4000)]
+    assert plans[0].micro_batch_size < plans[1].micro_batch_size
+    assert plans[0].slowdown > plans[1].slowdown > plans[2].slowdown == 1
+    assert plans[0].peak_mb < 200 < 380 < plans[0].plain_peak_mb
+    assert "has passed the check" in str(plans[0])
+    assert plans[2].summary is None
+
+
+def test_a_plan_for_a_gpu_that_is_not_there_recomputes():
+    plan = memtune.plan(lambda: wide(True), batch_size=BATCH_SIZE, max_gpu_mb=600, device="gpu")
+    assert plan.segments
+    assert plan.peak_mb < 600 < plan.plain_peak_mb
+
+
+def test_when_nothing_fits_the_error_comes_before_any_training():
+    model = wide(statistics=True, depth=2)
+    before = model.get_weights()
+    expected = r"smallest peak .* about \d+ MiB.*largest part.*moving_.*approximate=True"
+    with pytest.raises(memtune.BudgetError, match=expected):
+        memtune.fit(model, *sequences(), batch_size=BATCH_SIZE, max_ram_mb=30, verbose=0)
+    for old, new in zip(before, model.get_weights(), strict=True):
+        np.testing.assert_array_equal(old, new)
+    assert model.optimizer.iterations.numpy() == 0
+
+
+@pytest.mark.parametrize("way", [{"rows": 3}, {"recompute": 1}])
+def test_after_ctrl_c_the_model_is_an_ordinary_one(way):
+    def interrupt(batch, logs):
+        stop.model.save("during.keras")  # On JAX, only a callback's `model` has the weights.
+        if batch == 1:
+            raise KeyboardInterrupt
+
+    model, expected = seeded(dense), seeded(dense)
+    attributes, config = set(vars(model)), model.get_config()
+    stop = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    with forcing(**way), pytest.raises(KeyboardInterrupt):
+        memtune.fit(model, X, Y, batch_size=8, shuffle=False, verbose=0, callbacks=[stop])
+    assert model.get_config() == config
+    assert not {"train_step", "call"} & (vars(model).keys() - attributes)
+    assert "memtune" not in repr([model.train_function, model.test_function, keras.Layer.__call__])
+    model.fit(X[16:], Y[16:], verbose=0)
+    expected.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], atol=1e-5)
+    assert b"memtune" not in zipfile.ZipFile("during.keras").read("config.json")
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return X[8 * index :][:8], Y[8 * index :][:8]
+
+
+def pipeline():
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
+
+
+@pytest.mark.parametrize("make", [Batches, pytest.param(pipeline, marks=needs("tensorflow"))])
+def test_datasets(make):
+    with forcing(rows=3) as plans:
+        train_both(dense, make(), validation_data=make())
+    assert [plan.micro_batch_size for plan in plans] == [3, 3]
+
+
+def test_a_longer_batch_is_planned_anew():
+    model = compiled(keras.Sequential([keras.Input((None, 4)), layers.Dense(4)]))
+    batches = ((np.ones((4, length, 4)),) * 2 for length in (3, 2, 30, 29))
+    with forcing(rows=2) as plans:
+        memtune.fit(model, batches, steps_per_epoch=4, shuffle=False, verbose=0)
+    assert len(plans) == 2
+
+
+@only_on("tensorflow")
+def test_arrays_are_not_copied_and_are_shuffled_and_split_as_usual():
+    def fit(function, **budget):
+        model = seeded(
+            lambda: compiled(
+                keras.Sequential([keras.Input((2**14,)), layers.Dense(1)]),
+                optimizer=keras.optimizers.SGD(1e-5),
+            )
+        )
+        options = {"validation_split": 0.25, "sample_weight": y, "epochs": 2, "verbose": 0}
+        return function(model, x, y, batch_size=64, **options, **budget).history
+
+    random = np.random.default_rng(0)
+    x, y = random.random((4096, 2**14), np.float32), random.random(4096)
+    plain = memtune.run_isolated(fit, keras.Model.fit)
+    lean = memtune.run_isolated(lambda: fit(memtune.fit, max_ram_mb=150))
+    assert lean.peak_ram_mb < 150 < x.nbytes / MIB < plain.peak_ram_mb
+    for name, values in plain.value.items():
+        np.testing.assert_allclose(lean.value[name], values, rtol=1e-5)
+
+
+def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan(monkeypatch):
+    """No GPU is used. The first step really runs, and so updates or donates the model's state."""
+    steps = type(backends.current().steps())
+    call, events, plans = steps.call, [], []
+
+    def run_out(*args):
+        call(*args)
+        raise MemoryError
+
+    def build():
+        return compiled(wide(depth=2), optimizer=keras.optimizers.SGD(0.1, momentum=0.9))
+
+    monkeypatch.setattr(steps, "call", run_out)
+    budget = Budget(gpus=(Gpu("GPU-a", "StandIn", 2**33),), gpu_limits=(2**33,))
+    request = functions.Request(budget, on_plan=lambda _, plan: plans.append(plan))
+    noting = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda logs: events.append("begin"),
+        on_train_batch_end=lambda batch, logs: events.append(batch),
+    )
+    options = {"batch_size": 64, "shuffle": False, "verbose": 0}
+    model, expected, data = seeded(build), seeded(build), sequences(128)
+    arguments = {**options, "callbacks": [noting]}
+    functions.call(backends.current(), request, keras.Model.fit, model, data, arguments)
+    expected.fit(*data, **options)
+    assert [bool(plan.summary) for plan in plans] == [False, True]
+    assert events == ["begin", 0, 1]
+    for mine, theirs in zip(model.get_weights(), expected.get_weights(), strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-5)
+
+
+def test_a_model_whose_memory_is_unknown_trains_with_a_warning():
+    options = {"jit_compile": True} if BACKEND == "torch" else {"run_eagerly": True}
+    model = dense(**options)
+    if BACKEND == "torch":  # Compiling would take minutes.
+        model.train_function = lambda batches: model.train_step(batches[0])
+    with pytest.warns(UserWarning, match="cannot predict this model's memory, because"):
+        assert memtune.fit(model, X, Y, max_ram_mb=500, verbose=0).history["loss"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: memtune.fit(X, Y), "takes a keras.Model first"),
+        (lambda: memtune.fit(dense(), X, Y, max_gpu_mb="lots"), "max_gpu_mb takes"),
+        (lambda: memtune.fit(dense(), X, Y, approximate="yes"), "approximate takes"),
+        (lambda: memtune.fit(dense(steps_per_execution=2), X, Y), "steps_per_execution above 1"),
+        (lambda: memtune.plan(dense, batch_size=8, device="gpu"), "needs max_gpu_mb in MiB"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_the_command_prints_a_saved_models_plan(capsys):
+    wide().save("wide.keras")
+    command = ["estimate", "wide.keras", "--batch-size", str(BATCH_SIZE), "--max-gpu-mb"]
+    assert main([*command, "300", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["plan"]["peak_mb"] < 300 < figures["peak_mb"]
+    assert main([*command, "2"]) == 1
+    assert "2 MiB that --max-gpu-mb allows. The smallest peak" in capsys.readouterr().err
