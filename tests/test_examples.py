@@ -87,3 +87,10 @@ def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
     assert "progress of crash" in printed
     assert "crashed error None 2.0" in text_of(extra[2])
     assert 'assert case != "bug"' in text_of(extra[2])
+
+
+def test_a_unet_trains_in_a_quarter_of_its_memory():
+    output = run_example("unet_in_a_quarter.py")
+    plain, lean = map(int, re.search(r"took (\d+) MiB, and memtune.fit (\d+)", output).groups())
+    assert lean <= plain / 4
+    assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-5
