@@ -207,7 +207,7 @@ def as_symbolic(batch: Any) -> Any:
     def like(tensor: Any) -> Any:
         if tensor is None:
             return None
-        if _is_sparse(tensor) or None in tuple(tensor.shape):
+        if is_sparse(tensor) or None in tuple(tensor.shape):
             raise ValueError
         return keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
 
@@ -217,7 +217,7 @@ def as_symbolic(batch: Any) -> Any:
         return None
 
 
-def _is_sparse(tensor: Any) -> bool:
+def is_sparse(tensor: Any) -> bool:
     """Goes by what TensorFlow's, JAX's and PyTorch's sparse tensors have."""
     has_indices = hasattr(tensor, "dense_shape") or hasattr(tensor, "nse")
     return has_indices or getattr(tensor, "is_sparse", False) is True

@@ -12,7 +12,7 @@ import pandas as pd
 
 from memtune import backends
 from memtune.backends.keras_weights import item_bytes
-from memtune.backends.steps import as_symbolic
+from memtune.backends.steps import as_symbolic, is_sparse
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -95,7 +95,7 @@ def _first_batch(data: Any, size: int, samples: int | None) -> Any:
     kinds = np.ndarray | pd.DataFrame | pd.Series
     if not arrays or not all(isinstance(one, kinds) or keras.ops.is_tensor(one) for one in arrays):
         return None
-    if any(_is_sparse(one) for one in arrays if not isinstance(one, kinds)):
+    if any(is_sparse(one) for one in arrays if not isinstance(one, kinds)):
         return None
     rows = min(size, arrays[0].shape[0] if samples is None else samples)
 
