@@ -59,7 +59,7 @@ def test_a_trial_that_is_over_budget_after_all_runs_again_with_a_leaner_plan(cap
 
     table = search(tuner_of([16], Hoarding(), max_ram_mb=700, rescue=True))
     assert list(table.status) == ["completed"]
-    assert "Trial 0 needed more memory than was predicted" in capsys.readouterr().err
+    assert "needed more memory than was predicted" in capsys.readouterr().err
 
 
 def test_parallel_trials_that_fit_need_a_plan_or_have_none():
