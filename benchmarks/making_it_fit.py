@@ -1,8 +1,9 @@
 """The peak and the time of `memtune.fit`, beside `Model.fit` and Keras's own two options.
 
-Each run is a fresh process under `run_isolated`, and trains five steps of SGD. Its time is the
-median of the last three. Its error is the largest difference of any weight from that of the plain
-run, beside the largest change of any weight. No model has dropout, so the runs can be compared.
+Each run is a fresh process under `run_isolated`, and trains five steps of SGD on one batch. Its
+peak includes that batch, and its time is the median of the last three steps. Its error is the
+largest difference of any weight from that of the plain run, beside the largest change of any
+weight. No model has dropout, so the runs can be compared.
 Keras's options are `gradient_accumulation_steps=8` for a model that can be split, and `RematScope`
 for one with batch statistics.
 
@@ -25,8 +26,8 @@ import memtune
 STEPS, PARTS = 5, 8
 
 
-def application(kind, **options):
-    return lambda: kind(weights=None, input_shape=(128, 128, 3), classes=10, **options)
+def application(kind):
+    return lambda: kind(weights=None, input_shape=(128, 128, 3), classes=10)
 
 
 def efficient_net():
@@ -50,7 +51,7 @@ def unet():
         x = layers.MaxPooling2D()(x)
     x = convolutions(x, 128)
     for skip in reversed(skips):
-        x = layers.Conv2DTranspose(skip.shape[-1], 2, 2)(x)
+        x = layers.UpSampling2D()(layers.Conv2D(skip.shape[-1], 1)(x))
         x = convolutions(layers.Concatenate()([x, skip]), skip.shape[-1])
     return keras.Model(inputs, layers.Conv2D(3, 1, activation="softmax")(x))
 
@@ -72,9 +73,9 @@ def stacked_lstm():
 
 # The model, its batch size, and whether it has batch statistics.
 MODELS = {
-    "ResNet50": (application(keras.applications.ResNet50), 48, True),
-    "EfficientNetB0": (efficient_net, 48, True),
-    "U-Net": (unet, 96, False),
+    "ResNet50": (application(keras.applications.ResNet50), 88, True),
+    "EfficientNetB0": (efficient_net, 88, True),
+    "U-Net": (unet, 128, False),
     "transformer": (transformer, 64, False),
     "LSTM": (stacked_lstm, 1024, False),
 }
@@ -84,18 +85,15 @@ class Clock(keras.callbacks.Callback):
     def on_train_begin(self, logs=None):
         self.times = [time.perf_counter()]
 
-    def on_train_batch_end(self, batch, logs=None):
+    def on_epoch_end(self, epoch, logs=None):
         self.times.append(time.perf_counter())
 
 
-def batches(model, rows, parts):
-    random = np.random.default_rng(0)
-    for _ in range(STEPS):
-        shape = (rows, *model.input_shape[1:])
-        is_text = model.inputs[0].dtype == "int32"
-        x = random.integers(0, 1000, shape, "int32") if is_text else random.random(shape, "float32")
-        y = random.integers(0, 3, (rows, *model.output_shape[1:-1]), "int32")
-        yield from zip(np.split(x, parts), np.split(y, parts), strict=True)
+def one_batch(model, rows):
+    random, shape = np.random.default_rng(0), (rows, *model.input_shape[1:])
+    is_text = model.inputs[0].dtype == "int32"
+    x = random.integers(0, 1000, shape, "int32") if is_text else random.random(shape, "float32")
+    return x, random.integers(0, 3, (rows, *model.output_shape[1:-1]), "int32")
 
 
 def train(name, way):
@@ -109,15 +107,15 @@ def train(name, way):
     accumulation = parts if parts > 1 else None
     optimizer = keras.optimizers.SGD(0.01, gradient_accumulation_steps=accumulation)
     model.compile(optimizer, "sparse_categorical_crossentropy")
-    clock = Clock()
-    arguments = {"steps_per_epoch": STEPS * parts, "callbacks": [clock], "shuffle": False}
+    clock, data = Clock(), one_batch(model, rows)
+    arguments = {"batch_size": rows // parts, "epochs": STEPS, "shuffle": False, "verbose": 0}
     model.save_weights("before.weights.h5")
     if isinstance(way, str):
-        model.fit(batches(model, rows, parts), verbose=0, **arguments)
+        model.fit(*data, callbacks=[clock], **arguments)
     else:
-        memtune.fit(model, batches(model, rows, parts), max_ram_mb=way, verbose=2, **arguments)
+        memtune.fit(model, *data, callbacks=[clock], max_ram_mb=way, **arguments)
     model.save_weights(f"{way}.weights.h5")
-    return np.diff(clock.times[::parts])
+    return np.diff(clock.times)
 
 
 def largest_difference(first, second):

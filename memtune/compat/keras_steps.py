@@ -32,6 +32,7 @@ PLANS = Feature(
         *(f"keras.src.backend:random.{name}" for name in ("dropout", *_SIZED_DRAWS)),
         "keras.src.ops.symbolic_arguments:SymbolicArguments.fill_in",
         "_call_has_training_arg in keras:Layer",
+        "_fn_kwargs in keras.src.losses.losses:LossFunctionWrapper",
         "_functional in keras:Sequential",
         "_loss_tracker in keras:Model",
         "_nodes_by_depth in keras:Function",
@@ -55,6 +56,11 @@ def compute_loss(model: Any, x: Any, y: Any, outputs: Any, weight: Any, training
     first = next(one for one in keras.tree.flatten(x) if one is not None)
     model._loss_tracker.update_state(loss, sample_weight=keras.ops.shape(first)[0])
     return loss
+
+
+def ignores_a_class(loss: Any) -> bool:
+    """Tells whether a loss has an `ignore_class`. Its `get_config` would import TensorFlow."""
+    return getattr(loss, "_fn_kwargs", {}).get("ignore_class") is not None
 
 
 def set_losses(model: Any, losses: list[Any]) -> None:

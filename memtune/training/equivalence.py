@@ -141,7 +141,7 @@ class Check:
         self.averages_rows &= (
             _is_of_keras(loss)
             and loss.reduction in ("sum_over_batch_size", "mean")
-            and loss.get_config().get("ignore_class") is None
+            and not keras_steps.ignores_a_class(loss)
             and all(keras_steps.mask_of(one) is None for one in keras.tree.flatten(y_pred))
         )
 
@@ -153,6 +153,10 @@ class Check:
         ):
             effects.results = map_tensors(_read, step(self._batch))
         return effects
+
+    def updates(self, variable: Any) -> bool:
+        """Tells whether the plain step has assigned to a variable."""
+        return id(variable) in self._plain.changes
 
     def difference(self, step: Callable[[Any], Any], repeats_calls: bool) -> str | None:
         """Says, as a clause, how another way differs. Returns `None` if it does not.

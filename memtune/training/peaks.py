@@ -57,7 +57,8 @@ class Peaks:
             copies = self._resized(rows / step_rows)
             self._events = [(copies.get(one, one), is_taken) for one, is_taken in events]
             self._with_rows = set(copies.values())
-        self._turn = self._end_of_forward_pass()
+        self._needed = self._without_idle_outputs() if steps.is_eager else self._events
+        self._turn = self._end_of_forward_pass(self._needed)
         self._compiled_share: float | None = None
         is_here = budget.device != ABSENT_GPU
         if step.ask_compiler and is_here and self.share(self.estimate()) > _CLEARLY_FITTING:
@@ -79,10 +80,32 @@ class Peaks:
             one: dataclasses.replace(one, size=int(one.size * factor)) for one in self._with_rows
         }
 
-    def _end_of_forward_pass(self) -> int:
+    def _without_idle_outputs(self) -> list[Event]:
+        """Returns the events as `Recomputer` runs a graph, which drops an output once it is read.
+
+        Keras itself holds every layer's output until the model returns. Most are read by the next
+        layer.
+        """
+        events = self._events
+        turn = self._end_of_forward_pass(events)
+        before_gradients = itertools.takewhile(lambda one: not one[0].is_gradient, events[turn:])
+        made = {one for one, _ in events[:turn] if one.layer}
+        idle = made & {one for one, is_taken in before_gradients if not is_taken}
+        needed: list[Event] = []
+        layer, last, present = "", list[Buffer](), list[Buffer]()
+        for buffer, is_taken in events[:turn]:
+            if is_taken and buffer.layer != layer:
+                needed += [(one, False) for one in last]
+                layer, last, present = buffer.layer, present, []
+            needed.append((buffer, is_taken))
+            present += [buffer] * (buffer in idle)
+        needed += [(one, False) for one in (*last, *present)]
+        return needed + [one for one in events[turn:] if one[0] not in idle]
+
+    def _end_of_forward_pass(self, events: Sequence[Event]) -> int:
         """Returns the place among the events at which the most activations are held."""
         held = most = end = 0
-        for place, (buffer, is_taken) in enumerate(self._events):
+        for place, (buffer, is_taken) in enumerate(events):
             if buffer.layer and not buffer.is_gradient and buffer in self._with_rows:
                 held += buffer.size if is_taken else -buffer.size
                 if is_taken and held >= most:
@@ -93,7 +116,7 @@ class Peaks:
         """Returns what divides the model, and the size of all of its activations."""
         saved: dict[str, int] = collections.defaultdict(int)
         outputs: dict[str, int] = {}
-        for buffer, is_held in dict(self._events[: self._turn]).items():
+        for buffer, is_held in dict(self._needed[: self._turn]).items():
             if buffer in self._with_rows and not buffer.is_gradient:
                 for path in _enclosing(buffer.layer):
                     saved[path] += buffer.size * is_held
@@ -147,7 +170,7 @@ class Peaks:
             of_loss = [
                 one for one in self._events if one[0] in self._with_rows and not one[0].layer
             ]
-            last = self._events[self._turn - 1][0].size if self._turn else 0
+            last = self._needed[self._turn - 1][0].size if self._turn else 0
             held.append(Buffer(last, "the outputs of the whole batch"))
             after += _for_a_moment(_fullest(of_loss) + 2 * last)
         return held, after
@@ -159,7 +182,7 @@ class Peaks:
         def segment_of(buffer: Buffer) -> Segment | None:
             return next((by_path[one] for one in _enclosing(buffer.layer) if one in by_path), None)
 
-        forward, backward = self._events[: self._turn], self._events[self._turn :]
+        forward, backward = self._needed[: self._turn], self._needed[self._turn :]
         owner = {
             buffer: segment
             for buffer, _ in forward

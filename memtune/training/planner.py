@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
+
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, as_symbolic, map_tensors, rows_of
+from memtune.compat import keras_copying
 from memtune.core.budget import Budget
 from memtune.core.text import as_text, describe_error
 from memtune.core.units import format_size
@@ -214,7 +217,12 @@ class Planner:
         if self._mode is not Mode.PREDICT and equivalence.is_overridden(self._model, name):
             self._note(f"The batch is not split, because the model has its own {name}.")
             return None
-        way, difference = self._try_splitting(self._mode)
+        difference: str | None
+        if self._updates_batch_normalization():
+            self._has_batch_statistics = True
+            way, difference = None, "BatchNormalization would compute other statistics"
+        else:
+            way, difference = self._try_splitting(self._mode)
         may_differ = way is None and self._mode is Mode.TRAIN and self._approximate
         # What differs only in training is taken to be batch statistics.
         if may_differ and (way := self._try_splitting(Mode.TEST)[0]):
@@ -222,6 +230,16 @@ class Planner:
         if way is None:
             self._note(f"The batch is not split, because then {difference}.")
         return way
+
+    def _updates_batch_normalization(self) -> bool:
+        """This is the usual reason not to split, and knowing it spares one of the two checks."""
+        means = [
+            one.moving_mean
+            for one in keras_copying.all_layers(self._model)
+            if isinstance(one, keras.layers.BatchNormalization) and one.built and one.trainable
+        ]
+        check = self._recomputing_check if means and self._mode is Mode.TRAIN else None
+        return check is not None and any(map(check.updates, means))
 
     def _try_splitting(self, mode: Mode) -> tuple[Way | None, str | None]:
         rows = self._check_rows(least=2)

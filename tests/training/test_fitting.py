@@ -50,6 +50,18 @@ def test_a_model_trains_within_a_share_of_its_plain_peak_and_ends_the_same(stati
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
+@only_on("torch")
+def test_the_outputs_that_keras_holds_without_need_do_not_count_against_recomputing():
+    def build():
+        stack = [keras.Input((512, 32))]
+        for _ in range(12):
+            stack += [layers.Dense(32), layers.BatchNormalization(), layers.ReLU()]
+        return compiled(keras.Sequential(stack))
+
+    plain = memtune.plan(build, batch_size=BATCH_SIZE, max_ram_mb=8000).peak_mb
+    assert memtune.plan(build, batch_size=BATCH_SIZE, max_ram_mb=0.4 * plain).segments
+
+
 def test_a_model_that_fits_trains_as_with_keras(capsys):
     train_both(residual, IMAGES, Y, tolerance=1e-7, shuffle=True, memtune_only={"max_ram_mb": 4000})
     assert "memtune" not in capsys.readouterr().err
@@ -73,7 +85,7 @@ def test_a_plan_for_a_gpu_that_is_not_there_recomputes():
 def test_when_nothing_fits_the_error_comes_before_any_training():
     model = wide(statistics=True, depth=2)
     before = model.get_weights()
-    expected = r"smallest peak .* about \d+ MiB.*largest part.*moving_.*approximate=True"
+    expected = r"smallest peak .* about \d+ MiB.*largest part.*BatchNormalization.*approximate=True"
     with pytest.raises(memtune.BudgetError, match=expected):
         memtune.fit(model, *sequences(), batch_size=BATCH_SIZE, max_ram_mb=30, verbose=0)
     for old, new in zip(before, model.get_weights(), strict=True):

@@ -161,7 +161,7 @@ class OwnStep(keras.Sequential):
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: dense(layers.BatchNormalization()), "moving_"),
+        (lambda: dense(layers.BatchNormalization()), "other statistics"),
         (lambda: dense(Centred()), "it gives"),
         (lambda: dense(Summed()), "it gives"),
         (lambda: compiled(OwnStep([keras.Input((6,)), *dense().layers])), "its own train_step"),
