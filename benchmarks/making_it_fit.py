@@ -51,9 +51,9 @@ def unet():
         x = layers.MaxPooling2D()(x)
     x = convolutions(x, 128)
     for skip in reversed(skips):
-        x = layers.UpSampling2D()(layers.Conv2D(skip.shape[-1], 1)(x))
+        x = layers.Conv2DTranspose(skip.shape[-1], 2, 2)(x)
         x = convolutions(layers.Concatenate()([x, skip]), skip.shape[-1])
-    return keras.Model(inputs, layers.Conv2D(3, 1, activation="softmax")(x))
+    return keras.Model(inputs, layers.Conv2D(1, 1, activation="sigmoid")(x))
 
 
 def transformer():
@@ -93,7 +93,7 @@ def one_batch(model, rows):
     random, shape = np.random.default_rng(0), (rows, *model.input_shape[1:])
     is_text = model.inputs[0].dtype == "int32"
     x = random.integers(0, 1000, shape, "int32") if is_text else random.random(shape, "float32")
-    return x, random.integers(0, 3, (rows, *model.output_shape[1:-1]), "int32")
+    return x, random.integers(0, 2, (rows, *model.output_shape[1:-1]), "int32")
 
 
 def train(name, way):
@@ -106,7 +106,8 @@ def train(name, way):
         model = build()
     accumulation = parts if parts > 1 else None
     optimizer = keras.optimizers.SGD(0.01, gradient_accumulation_steps=accumulation)
-    model.compile(optimizer, "sparse_categorical_crossentropy")
+    kind = "binary" if model.output_shape[-1] == 1 else "sparse_categorical"
+    model.compile(optimizer, f"{kind}_crossentropy")
     clock, data = Clock(), one_batch(model, rows)
     arguments = {"batch_size": rows // parts, "epochs": STEPS, "shuffle": False, "verbose": 0}
     model.save_weights("before.weights.h5")

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -91,10 +91,13 @@ class Steps(abc.ABC):
             optimizer, "apply", lambda grads, *_, **__: record(list(grads))
         )
 
-    @contextlib.contextmanager
-    def undoing_own_state(self, model: Any) -> Iterator[Callable[[], Tensors]]:
-        """Puts back what a model keeps outside Keras's variables. Yields a function to read it."""
-        yield list
+    def own_state(self, model: Any) -> Tensors:
+        """Returns what a model keeps outside Keras's variables."""
+        return []
+
+    def saving_own_state(self, model: Any) -> Callable[[], None]:
+        """Returns a function that puts that back as it is now."""
+        return lambda: None
 
     # Building a step.
 

@@ -29,7 +29,7 @@ PLANS = Feature(
         f"{_COMMON}.masking:get_keras_mask",
         f"{_COMMON}.masking:set_keras_mask",
         f"{_COMMON}.stateless_scope:get_stateless_scope",
-        *(f"keras.src.backend:random.{name}" for name in ("dropout", *_SIZED_DRAWS)),
+        *(f"keras.src.backend:random.{name}" for name in ("dropout", "shuffle", *_SIZED_DRAWS)),
         "keras.src.ops.symbolic_arguments:SymbolicArguments.fill_in",
         "_call_has_training_arg in keras:Layer",
         "_fn_kwargs in keras.src.losses.losses:LossFunctionWrapper",
@@ -58,9 +58,9 @@ def compute_loss(model: Any, x: Any, y: Any, outputs: Any, weight: Any, training
     return loss
 
 
-def ignores_a_class(loss: Any) -> bool:
-    """Tells whether a loss has an `ignore_class`. Its `get_config` would import TensorFlow."""
-    return getattr(loss, "_fn_kwargs", {}).get("ignore_class") is not None
+def options_of(wrapper: Any) -> dict[str, Any]:
+    """Returns what a loss or metric passes to its function. `get_config` imports TensorFlow."""
+    return {**getattr(wrapper, "_fn_kwargs", {}), **vars(wrapper)}
 
 
 def set_losses(model: Any, losses: list[Any]) -> None:
@@ -181,24 +181,42 @@ def before_losses(act: Callable[[Any, Any, Any], None]) -> AbstractContextManage
     return patched(keras.losses.Loss, "__call__", act_and_call)
 
 
+def before_added_losses(act: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls `act` whenever a layer adds a loss."""
+    add_as_usual = keras.Layer.add_loss
+
+    def act_and_add(layer: Any, loss: Any) -> None:
+        act()
+        add_as_usual(layer, loss)
+
+    return patched(keras.Layer, "add_loss", act_and_add)
+
+
 @contextlib.contextmanager
-def same_noise_in_every_row() -> Iterator[None]:
-    """Makes random layers repeatable whatever the batch. Dropout drops nothing."""
+def replacing_noise(
+    draw: Callable[[tuple[int, ...], Callable[[tuple[int, ...]], Any]], Any],
+    shuffle: Callable[..., Any],
+) -> Iterator[None]:
+    """Replaces what `keras.random` does, and has dropout drop nothing.
+
+    Args:
+        draw: Gets the shape that is asked for, and a function that draws any shape repeatably.
+    """
     from keras.src.backend import random
 
-    def fixed(draw: Callable[..., Any]) -> Callable[..., Any]:
-        def draw_one_row(*args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(draw).bind(*args, **kwargs).arguments
+    def replaced(as_usual: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(as_usual).bind(*args, **kwargs).arguments
             shape = tuple(map(int, given["shape"]))
-            one_row = {"shape": (1, *shape[1:]) if shape else (), "seed": 0}
-            return keras.ops.broadcast_to(draw(**given | one_row), shape)
+            return draw(shape, lambda other: as_usual(**given | {"shape": other, "seed": 0}))
 
-        return draw_one_row
+        return call
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(patched(random, "dropout", lambda inputs, *_, **__: inputs))
+        patches.enter_context(patched(random, "shuffle", shuffle))
         for name in _SIZED_DRAWS:
-            patches.enter_context(patched(random, name, fixed(getattr(random, name))))
+            patches.enter_context(patched(random, name, replaced(getattr(random, name))))
         yield
 
 
@@ -215,17 +233,32 @@ def make_function(model: Any, mode: str, step: Callable[..., Any] | None = None)
         patches.enter_context(patched(model, f"{mode}_function", None))
         if step is not None:
             patches.enter_context(patched(model, f"{mode}_step", step))
-        getattr(model, f"make_{mode}_function")()
+        getattr(type(model), f"make_{mode}_function")(model)
         return getattr(model, f"{mode}_function")
 
 
 @contextlib.contextmanager
 def replacing_function(model: Any, mode: str, replacement: Any) -> Iterator[None]:
-    """Replaces `train_function`, say, and afterwards gives the model `replacement.plain`."""
+    """Replaces `train_function`, say, and afterwards gives the model `replacement.plain`.
+
+    If a callback has the function made anew, as after `compile`, `replacement.reset` is called.
+    """
     name = f"{mode}_function"
+
+    def make(force: bool = False) -> None:
+        if force or getattr(model, name) is not replacement:
+            replacement.reset()
+            setattr(model, name, replacement)
+
     setattr(model, name, replacement)
     try:
-        yield
+        with patched(model, f"make_{name}", make):
+            yield
     finally:
         if getattr(model, name) is replacement:  # A callback may have compiled the model again.
             setattr(model, name, replacement.plain)
+
+
+def has_replaced_functions(model: Any) -> bool:
+    """Tells whether `replacing_function` is at work on a model."""
+    return "make_test_function" in vars(model)

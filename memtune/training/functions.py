@@ -6,6 +6,7 @@ each batch is replaced, so the plan is made from the real first batch.
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import traceback
@@ -19,21 +20,22 @@ import numpy as np
 
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Untraceable
-from memtune.backends.keras_weights import optimizer_state
 from memtune.backends.steps import Mode, Steps, map_tensors
 from memtune.compat import keras_steps
 from memtune.core.budget import Budget
 from memtune.core.text import describe_error
-from memtune.errors import ArgumentError, BudgetError, MemtuneError
+from memtune.errors import ArgumentError, BudgetError, MemtuneError, NoPlanError
 from memtune.estimation.inputs import Inputs
 from memtune.process import oom
 from memtune.training.plan import AIM, LEANER, Plan
 from memtune.training.planner import Planner, Way
 from memtune.training.streaming import Arrays
+from memtune.training.undoing import saving_state
 
 _MOST_RETRIES = 3
 _STREAMED_FROM = 0.02  # Of the budget.
 _MUCH_LARGER = 1.1
+_METHODS = {Mode.TRAIN: "fit", Mode.TEST: "evaluate", Mode.PREDICT: "predict"}
 
 
 def _warn_of_no_plan(reason: str) -> None:
@@ -89,7 +91,7 @@ def call(
         NoPlanError: If no plan fits. Nothing has been trained.
     """
     steps = backend.steps()
-    if isinstance(model.test_function, _Function):  # This is validation, or a callback's call.
+    if keras_steps.has_replaced_functions(model):  # This is validation, or a callback's call.
         return method(model, *args, **kwargs)
     if reason := why_not(steps, model):
         raise ArgumentError(
@@ -108,6 +110,7 @@ def call(
         for mode in Mode:
             own = inputs if mode is Mode.TRAIN else Inputs()
             function = _Function(steps, model, mode, request, own, arrays)
+            function.may_refuse = method.__name__ == _METHODS[mode]
             stack.enter_context(keras_steps.replacing_function(model, mode, function))
         return method(model, *args, **kwargs)
 
@@ -135,12 +138,29 @@ def _streamed(
     return replaced if replaced.get("x") is not (given | kwargs).get("x") else None
 
 
+@dataclass(frozen=True)
+class _Step:
+    """How batches run that have at most so many numbers, in all and in a row.
+
+    Attributes:
+        function: Takes a batch if `is_split`, and is otherwise called as Keras's own is.
+    """
+
+    sizes: tuple[float, float]
+    function: Any
+    is_split: bool = False
+
+    def covers(self, sizes: tuple[float, float]) -> bool:
+        return all(new <= _MUCH_LARGER * old for new, old in zip(sizes, self.sizes, strict=True))
+
+
 class _Function:
     """Takes the place of `train_function`, `test_function` or `predict_function`.
 
     Attributes:
         plain: Keras's own, once there is one.
         is_planned: Tells a trial's `MemoryChecks` not to judge the plain step.
+        may_refuse: False once any work has been done. The leanest plan is then better than none.
     """
 
     is_planned = True
@@ -149,32 +169,32 @@ class _Function:
         self, steps: Steps, model: Any, mode: Mode, request: Request, inputs: Inputs, arrays: Arrays
     ) -> None:
         self.plain = getattr(model, f"{mode}_function")
+        self.may_refuse = False
         self._steps, self._model, self._mode = steps, model, mode
         self._request, self._inputs, self._arrays = request, inputs, arrays
-        self._planned_size = 0.0
-        self._function: Any = None
-        self._split_step: Callable[[Any], Any] | None = None
+        self._planned: list[_Step] = []
+
+    def reset(self) -> None:
+        """Forgets the plans, which were for the model as it was compiled before."""
+        self.plain, self._planned = None, []
 
     def __call__(self, *args: Any) -> Any:
         steps = self._steps
         batch = self._arrays.look_up(steps.next_batch(args))
-        # Sequences may get longer from one batch to the next.
-        if (size := _size_of(batch)) > _MUCH_LARGER * self._planned_size:
-            is_first, self._planned_size = not self._planned_size, size
-            return steps.take_over(
-                self._model, self._mode, args, lambda: self._start(batch, is_first)
-            )
-        if self._split_step or self._mode is Mode.PREDICT:
-            return steps.take_over(self._model, self._mode, args, lambda: self._run(batch))
-        return steps.pass_on(self._function, args, batch)
+        sizes = _sizes_of(batch)  # Sequences may get longer from one batch to the next.
+        step = next((one for one in self._planned if one.covers(sizes)), None)
+        if step and not step.is_split and self._mode is not Mode.PREDICT:
+            return steps.pass_on(step.function, args, batch)
+        run = functools.partial(self._run, step) if step else self._start
+        return steps.take_over(self._model, self._mode, args, lambda: run(batch))
 
-    def _run(self, batch: Any) -> Any:
-        if self._split_step:
-            return self._split_step(batch)
-        result = self._steps.call(self._model, self._mode, self._function, batch)
+    def _run(self, step: _Step, batch: Any) -> Any:
+        if step.is_split:
+            return step.function(batch)
+        result = self._steps.call(self._model, self._mode, step.function, batch)
         return map_tensors(self._steps.to_host, result) if self._mode is Mode.PREDICT else result
 
-    def _start(self, batch: Any, is_first: bool) -> Any:
+    def _start(self, batch: Any) -> Any:
         """Plans for a batch, and runs it."""
         request, model = self._request, self._model
         try:
@@ -194,20 +214,18 @@ class _Function:
             reason = str(error) if is_known else f"tracing its step raised {describe_error(error)}"
             planner = None
         if planner is None:
-            self._function = self._function or self._plain()
-            result = self._run(batch)  # If the model itself is at fault, this says so.
-            self._planned_size = math.inf
+            self._planned.append(step := _Step((math.inf, math.inf), self._plain()))
+            result = self._run(step, batch)  # If the model itself is at fault, this says so.
             request.on_no_plan(reason)
             return result
-        # Once training has begun, the leanest plan is better than an error.
-        way, plan = planner.choose(request.aim, request.most if is_first else math.inf)
+        way, plan = self._choose(planner)
         retries = _MOST_RETRIES if request.retries and request.budget.gpus else 0
-        restore = _saving_state(self._steps, model) if retries else None
+        restore = saving_state(self._steps, model) if retries else None
         while True:
             request.on_plan(self._mode, plan)
-            self._follow(planner, way)
+            step = _Step(_sizes_of(batch), self._function_for(planner, way), bool(way.rows))
             try:
-                return self._run(batch)
+                result = self._run(step, batch)
             except Exception as error:
                 if not (restore and oom.diagnose(oom.symptoms_of(error), "")):
                     raise
@@ -215,6 +233,19 @@ class _Function:
                 restore()
                 way, plan = self._leaner(planner, plan, error, retries)
                 retries -= 1
+            else:
+                self._planned.append(step)
+                return result
+
+    def _choose(self, planner: Planner) -> tuple[Way, Plan]:
+        may_refuse, self.may_refuse = self.may_refuse, False
+        try:
+            return planner.choose(self._request.aim, self._request.most)
+        except NoPlanError as error:
+            if may_refuse:
+                raise
+            warnings.warn(f"{error} Work has begun, so it goes on over budget.", stacklevel=2)
+            return planner.choose(self._request.aim, math.inf)
 
     def _leaner(
         self, planner: Planner, plan: Plan, error: Exception, retries: int
@@ -232,37 +263,18 @@ class _Function:
         self.plain = self.plain or keras_steps.make_function(self._model, self._mode)
         return self.plain
 
-    def _follow(self, planner: Planner, way: Way) -> None:
+    def _function_for(self, planner: Planner, way: Way) -> Any:
         steps, model, mode = self._steps, self._model, self._mode
-        self._split_step = None
         if way.rows:
-            self._split_step = planner.split_step(
-                way, lambda batch: steps.call(model, mode, self._plain(), batch)
-            )
-        elif way.segments:
+            return planner.split_step(way, lambda one: steps.call(model, mode, self._plain(), one))
+        if way.segments:
             step = planner.recomputer(way).wrap(model.train_step)
-            self._function = keras_steps.make_function(model, mode, step)
-        else:
-            self._function = self._plain()
+            return keras_steps.make_function(model, mode, step)
+        return self._plain()
 
 
-def _size_of(batch: Any) -> int:
-    shapes = (getattr(one, "shape", ()) for one in keras.tree.flatten(batch))
-    return sum(math.prod(size or 1 for size in shape) for shape in shapes)
-
-
-def _saving_state(steps: Steps, model: Any) -> Callable[[], None]:
-    """Returns a function that puts the model's state back, from copies in host memory.
-
-    A step that fails may have updated some variables, and on JAX has given their memory away.
-    """
-    variables = [*model.variables, *model.metrics_variables, *optimizer_state(model)]
-    values = [np.array(keras.ops.convert_to_numpy(one)) for one in variables]
-    random_state = steps.random_state()
-
-    def restore() -> None:
-        steps.set_random_state(random_state)
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
-
-    return restore
+def _sizes_of(batch: Any) -> tuple[float, float]:
+    """Returns how many numbers there are in a batch, and in one of its rows."""
+    shapes = [tuple(getattr(one, "shape", ())) for one in keras.tree.flatten(batch)]
+    known = [[size or 1 for size in shape] for shape in shapes]
+    return sum(map(math.prod, known)), sum(math.prod(shape[1:]) for shape in known)

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 
@@ -20,14 +20,16 @@ from memtune.core.units import format_size
 from memtune.errors import NoPlanError
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
-from memtune.training import equivalence
-from memtune.training.equivalence import Check
+from memtune.training import averages
+from memtune.training.equivalence import Check, SplitCheck, varied_rows
 from memtune.training.peaks import Peaks
 from memtune.training.plan import AIM, Plan
 from memtune.training.recomputing import Recomputer
 from memtune.training.segments import Segment
 from memtune.training.splitting import OnePass, WholeLoss, micro_batches, take
+from memtune.training.undoing import undone
 
+C = TypeVar("C", bound=Check)
 _FORWARD_SHARE = 1 / 3  # Of a training step's time.
 _SLOWDOWN_A_HALVING = 0.02
 _MOST_SEGMENTS = (2, 3, 4, 6, 9, 13, 20, 32, 64)
@@ -69,7 +71,7 @@ class Planner:
             raise Untraceable("its inputs are ragged or sparse")
         self._steps, self._model, self._mode, self._batch = steps, model, mode, batch
         self._budget, self._approximate, self._rows = budget, approximate, rows_of(batch)
-        with equivalence.undone(steps, model) if steps.is_eager else contextlib.nullcontext():
+        with undone(steps, model) if steps.is_eager else contextlib.nullcontext():
             step, step_rows = steps.describe(model, mode, batch)
         self._peaks = Peaks(steps, model, step, step_rows, self._rows, inputs, budget)
         self._estimates: dict[Way, Estimate] = {}
@@ -202,11 +204,9 @@ class Planner:
         )
         return next(fitting, least)
 
-    def _check(self, mode: Mode, rows: int, has_fixed_noise: bool) -> Check:
-        batch = equivalence.varied_rows(self._batch, rows)
-        return Check(
-            self._steps, self._model, mode, batch, has_fixed_noise, bool(self._budget.gpus)
-        )
+    def _check(self, kind: type[C], mode: Mode, rows: int) -> C:
+        batch = varied_rows(self._batch, rows)
+        return kind(self._steps, self._model, mode, batch, bool(self._budget.gpus))
 
     @functools.cached_property
     def _splitting(self) -> Way | None:
@@ -214,7 +214,7 @@ class Planner:
         name = f"{self._mode}_step"
         if self._rows == 1:
             return None
-        if self._mode is not Mode.PREDICT and equivalence.is_overridden(self._model, name):
+        if self._mode is not Mode.PREDICT and averages.is_overridden(self._model, name):
             self._note(f"The batch is not split, because the model has its own {name}.")
             return None
         difference: str | None
@@ -224,8 +224,8 @@ class Planner:
         else:
             way, difference = self._try_splitting(self._mode)
         may_differ = way is None and self._mode is Mode.TRAIN and self._approximate
-        # What differs only in training is taken to be batch statistics.
-        if may_differ and (way := self._try_splitting(Mode.TEST)[0]):
+        # Beside batch statistics, whatever differs only in training is allowed too.
+        if may_differ and self._has_batch_statistics and (way := self._try_splitting(Mode.TEST)[0]):
             return dataclasses.replace(way, is_approximate=True)
         if way is None:
             self._note(f"The batch is not split, because then {difference}.")
@@ -245,7 +245,7 @@ class Planner:
         rows = self._check_rows(least=2)
         steps, model, difference = self._steps, self._model, None
         try:
-            check = self._check(mode, rows, has_fixed_noise=True)
+            check = self._check(SplitCheck, mode, rows)
             kinds = [OnePass] * check.averages_rows + [WholeLoss]
             for kind in kinds:
                 if mode is Mode.PREDICT:
@@ -256,7 +256,7 @@ class Planner:
                 else:
                     step = kind(steps, model, mode, rows - 1, self.recomputer(Way()), is_kept=False)
                 is_whole = kind is WholeLoss and mode is not Mode.PREDICT
-                if not (difference := check.difference(step, is_whole and mode is Mode.TRAIN)):
+                if not (difference := check.difference(step)):
                     return Way(1, is_whole), None
                 self._has_batch_statistics |= check.has_other_state
                 if mode is Mode.PREDICT or check.has_other_state:
@@ -272,7 +272,7 @@ class Planner:
         step = self.recomputer(way).wrap(model.train_step)
         try:
             difference = self._recomputing_check.difference(
-                lambda batch: steps.run_once(model, Mode.TRAIN, step, batch), repeats_calls=True
+                lambda batch: steps.run_once(model, Mode.TRAIN, step, batch)
             )
         except Exception as error:
             difference = f"it raises {describe_error(error)}"
@@ -283,7 +283,7 @@ class Planner:
     @functools.cached_property
     def _recomputing_check(self) -> Check | None:
         try:
-            return self._check(Mode.TRAIN, self._check_rows(least=1), has_fixed_noise=False)
+            return self._check(Check, Mode.TRAIN, self._check_rows(least=1))
         except Exception as error:
             self._note(
                 f"Recomputing cannot be checked: on a few rows, it raises {describe_error(error)}."
@@ -325,6 +325,8 @@ class Planner:
         part, mb = max(estimate.breakdown.items(), key=lambda item: item[1])
         way = f"with {plan.summary}" if plan.summary else "as it is"
         remedy = "Raise the budget, or use a smaller model or batch."
+        if self._mode is Mode.TEST:
+            remedy += " In fit, validation_batch_size sets the size of this batch."
         if self._mode is Mode.TRAIN and self._has_batch_statistics and not self._approximate:
             remedy += " With approximate=True, batch statistics may be split too."
         facts = (

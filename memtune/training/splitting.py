@@ -37,6 +37,12 @@ def take(structure: Any, rows: slice) -> Any:
     return map_tensors(lambda one: one[rows], structure)
 
 
+def added_losses() -> Tensors:
+    """Returns each loss that a layer has added inside the open scope, as a scalar."""
+    losses = keras_steps.open_scope().losses
+    return [keras.ops.sum(keras.ops.cast(one, keras.config.floatx())) for one in losses]
+
+
 class SplitStep(abc.ABC):
     """Takes a batch, changes the model as its `train_step` or `test_step` would, and returns logs.
 
@@ -208,9 +214,7 @@ class WholeLoss(SplitStep):
 
     def _call_model(self, x: Any) -> tuple[Tensors, Tensors, Tensors]:
         self._outputs = Parts(self._steps, keras_steps.call(self._model, x, self._is_training))
-        losses = keras_steps.open_scope().losses
-        added = [keras.ops.sum(keras.ops.cast(one, keras.config.floatx())) for one in losses]
-        return *self._outputs.release(), added
+        return *self._outputs.release(), added_losses()
 
     def _forward(self, x: Any) -> tuple[Tensors, Tensors, Tensors, Updates]:
         with self._steps.without_gradients(), RecordingScope() as scope:

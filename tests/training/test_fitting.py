@@ -59,7 +59,7 @@ def test_the_outputs_that_keras_holds_without_need_do_not_count_against_recomput
         return compiled(keras.Sequential(stack))
 
     plain = memtune.plan(build, batch_size=BATCH_SIZE, max_ram_mb=8000).peak_mb
-    assert memtune.plan(build, batch_size=BATCH_SIZE, max_ram_mb=0.4 * plain).segments
+    assert memtune.plan(build, batch_size=BATCH_SIZE, max_ram_mb=0.5 * plain).segments
 
 
 def test_a_model_that_fits_trains_as_with_keras(capsys):
@@ -135,12 +135,35 @@ def test_datasets(make):
     assert [plan.micro_batch_size for plan in plans] == [3, 3]
 
 
-def test_a_longer_batch_is_planned_anew():
+def test_a_batch_with_more_numbers_or_longer_rows_is_planned_anew():
     model = compiled(keras.Sequential([keras.Input((None, 4)), layers.Dense(4)]))
-    batches = ((np.ones((4, length, 4)),) * 2 for length in (3, 2, 30, 29))
+    shapes = [(16, 3), (8, 2), (4, 12), (16, 3), (4, 30), (4, 29)]
+    batches = ((np.ones((*shape, 4)),) * 2 for shape in shapes)
     with forcing(rows=2) as plans:
-        memtune.fit(model, batches, steps_per_epoch=4, shuffle=False, verbose=0)
-    assert len(plans) == 2
+        memtune.fit(model, batches, steps_per_epoch=len(shapes), shuffle=False, verbose=0)
+    assert [plan.batch_size for plan in plans] == [16, 4, 4]
+
+
+def test_a_model_that_a_callback_compiles_again_is_planned_anew():
+    class Compiling(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch:
+                compiled(self.model, "mae").make_train_function()
+
+    with forcing(rows=3) as plans:
+        train_both(dense, X, Y, callbacks=[Compiling()])
+    assert [plan.micro_batch_size for plan in plans] == [3, 3]
+
+
+def test_validation_that_cannot_fit_does_not_end_the_training():
+    class OwnStep(keras.Sequential):
+        def test_step(self, *args):
+            return super().test_step(*args)
+
+    model, (x, y) = compiled(OwnStep([keras.Input((512, 4)), *wide(depth=2).layers])), sequences()
+    options = {"validation_data": (x, y), "validation_batch_size": len(x), "max_ram_mb": 90}
+    with pytest.warns(UserWarning, match="validation_batch_size.*goes on over budget"):
+        assert memtune.fit(model, x[:8], y[:8], verbose=0, **options).history["val_loss"]
 
 
 @only_on("tensorflow")

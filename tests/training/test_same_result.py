@@ -117,7 +117,17 @@ WHOLE_LOSS = {
         (X, Y),
         {},
     ),
-    "Dice": (lambda: dense(activation="sigmoid", loss="dice"), (X, 1.0 * (Y > 0)), {}),
+    # On the first three rows, each of these two looks like an average.
+    "Dice": (
+        lambda: dense(activation="sigmoid", loss="dice"),
+        (X, 1.0 * (Y > 0) * (np.arange(len(Y)) > 2)[:, None]),
+        {},
+    ),
+    "Circle": (
+        lambda: dense(layers.UnitNormalization(), loss=keras.losses.Circle(gamma=1)),
+        (X, np.arange(len(X)) % 4),
+        {},
+    ),
     "a metric of the batch": (lambda: dense(metrics=[largest_error]), (X, Y), {}),
 }
 if BACKEND == "tensorflow":  # On the others, Keras's own cross-entropy clips them.
@@ -139,9 +149,42 @@ class Centred(layers.Layer):
 
 
 class Summed(layers.Layer):
+    """On a few rows, its loss is too small a part of the whole to be seen."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
     def call(self, x):
-        self.add_loss(0.01 * ops.sum(x**2))
+        self.add_loss(self.factor * ops.sum(x**2))
         return x
+
+
+class Gated(layers.Layer):
+    """It mixes rows only once a callback has opened its gate."""
+
+    def build(self, shape):
+        self.gate = self.add_weight((), "zeros", trainable=False)
+
+    def call(self, x):
+        return x + self.gate * ops.mean(x, axis=0)
+
+
+class Mixing(layers.Layer):
+    def __init__(self, partner):
+        super().__init__()
+        self.partner, self.seed = partner, keras.random.SeedGenerator(0)
+
+    def call(self, x):
+        return 0.7 * x + 0.3 * self.partner(x, self.seed)
+
+
+def seldom_the_next(x, seed):
+    return ops.where(keras.random.uniform((), seed=seed) < 0.1, ops.roll(x, 1, 0), x)
+
+
+def by_sorting(x, seed):
+    return ops.take(x, ops.argsort(keras.random.uniform(ops.shape(x)[:1], seed=seed)), axis=0)
 
 
 class Counting(layers.Layer):
@@ -163,7 +206,7 @@ class OwnStep(keras.Sequential):
     [
         (lambda: dense(layers.BatchNormalization()), "other statistics"),
         (lambda: dense(Centred()), "it gives"),
-        (lambda: dense(Summed()), "it gives"),
+        (lambda: dense(Summed(1e-5)), "not an average over rows"),
         (lambda: compiled(OwnStep([keras.Input((6,)), *dense().layers])), "its own train_step"),
     ],
     ids=["statistics", "unknown layer", "summed loss", "own step"],
@@ -174,6 +217,30 @@ def test_what_cannot_be_split_is_only_recomputed(build, cause):
     assert plans[0].micro_batch_size is None
     assert plans[0].segments, plans[0].notes
     assert cause in plans[0].notes[0]
+
+
+def augmented(layer):
+    return [layers.Reshape((4, 4, 4)), layer, layers.Flatten()]
+
+
+@pytest.mark.parametrize(
+    ("middle", "is_split"),
+    [
+        (lambda: augmented(layers.MixUp()), False),
+        (lambda: [Mixing(seldom_the_next)], False),
+        (lambda: [Mixing(by_sorting)], False),
+        (lambda: [Gated()], False),
+        (lambda: [Summed(0.0)], False),
+        (lambda: augmented(layers.RandomFlip()), True),
+    ],
+    ids=["MixUp", "seldom", "sorting", "gate", "zero loss", "flip"],
+)
+def test_a_layer_that_mixes_rows_only_at_times_is_not_split(middle, is_split):
+    model = seeded(lambda: dense(*middle()))
+    with forcing(rows=3) as plans:
+        memtune.fit(model, X[:8], Y[:8], verbose=0)
+    assert bool(plans[0].micro_batch_size) == is_split, plans[0].notes
+    assert "raises" not in str(plans[0].notes)
 
 
 def test_state_that_does_not_depend_on_the_batch_updates_once():
@@ -286,7 +353,7 @@ def test_a_layer_that_draws_from_pythons_generator_is_not_run_twice():
     with forcing(recompute=1) as plans:
         train_both(lambda: dense(Fickle()), X, Y)
     assert not plans[0].segments
-    assert "would draw twice" in plans[0].notes[0]
+    assert "would draw more often" in plans[0].notes[0]
 
 
 def test_approximate_splits_batch_statistics_and_updates_them_once():

@@ -1,7 +1,6 @@
 """Running a step in less memory on TensorFlow."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -43,16 +42,18 @@ class Steps(steps.Steps):
         tracer = StepTracer(lambda: None, need_values=True)
         return tracer.trace_by_path(model, mode, steps.as_symbolic(batch)), steps.rows_of(batch)
 
-    @contextlib.contextmanager
-    def undoing_own_state(self, model: Any) -> Iterator[Callable[[], Tensors]]:
+    def own_state(self, model: Any) -> Tensors:
         held = (one for layer in keras_copying.all_layers(model) for one in vars(layer).values())
-        variables = [one for one in held if isinstance(one, tf.Variable)]
-        values = [one.numpy() for one in variables]
-        try:
-            yield lambda: variables
-        finally:
-            for variable, value in zip(variables, values, strict=True):
+        return [one for one in held if isinstance(one, tf.Variable)]
+
+    def saving_own_state(self, model: Any) -> Callable[[], None]:
+        saved = [(one, one.numpy()) for one in self.own_state(model)]
+
+        def restore() -> None:
+            for variable, value in saved:
                 variable.assign(value)
+
+        return restore
 
     def compile(self, model: Any, function: Callable[..., T], is_kept: bool) -> Callable[..., T]:
         if not is_kept:

@@ -1,7 +1,6 @@
 """Running a step in less memory on PyTorch."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -37,24 +36,32 @@ class Steps(steps.Steps):
         """Runs the step on one row. Without storage, it could not enter the user's own code."""
         if model.compiled and model.jit_compile:
             raise Untraceable("torch.compile rewrites its step")
-        return tracer.follow_real_step(
-            model, mode, steps.map_tensors(lambda one: one[:1], batch)
-        ), 1
+
+        def follow(rows: int) -> tuple[Step, int]:
+            few = steps.map_tensors(lambda one: one[:rows], batch)
+            return tracer.follow_real_step(model, mode, few), steps.rows_of(few)
+
+        try:
+            return follow(1)
+        except ValueError:  # PyTorch's own batch normalisation refuses a single row.
+            return follow(2)
 
     def run_once(self, model: Any, mode: Mode, step: Callable[..., Any], batch: Any) -> Any:
         with torch.set_grad_enabled(mode is Mode.TRAIN):
             return step(batch)
 
-    @contextlib.contextmanager
-    def undoing_own_state(self, model: Any) -> Iterator[Callable[[], Tensors]]:
-        buffers = list(model.buffers())
-        values = [one.clone() for one in buffers]
-        try:
-            yield lambda: buffers
-        finally:
+    def own_state(self, model: Any) -> Tensors:
+        return list(model.buffers())
+
+    def saving_own_state(self, model: Any) -> Callable[[], None]:
+        saved = [(one, one.clone()) for one in self.own_state(model)]
+
+        def restore() -> None:
             model.zero_grad()
-            for buffer, value in zip(buffers, values, strict=True):
+            for buffer, value in saved:
                 buffer.detach().copy_(value)
+
+        return restore
 
     def gradients(
         self,
