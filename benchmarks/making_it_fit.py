@@ -7,7 +7,10 @@ weight. No model has dropout, so the runs can be compared.
 Keras's options are `gradient_accumulation_steps=8` for a model that can be split, and `RematScope`
 for one with batch statistics.
 
-Usage: python benchmarks/making_it_fit.py [--shares 0.25,0.6] [--without-options] [MODEL]...
+It needs keras-hub, which `make build/hub/installed` puts in build/hub.
+
+Usage: PYTHONPATH=build/hub python benchmarks/making_it_fit.py [--shares 0.25,0.5]
+       [--without-options] [MODEL]...
 """
 
 import argparse
@@ -18,6 +21,7 @@ import time
 
 import harness
 import keras
+import keras_hub
 import numpy as np
 from keras import layers
 
@@ -57,8 +61,6 @@ def unet():
 
 
 def transformer():
-    import keras_hub
-
     inputs = keras.Input((256,), dtype="int32")
     x = keras_hub.layers.TokenAndPositionEmbedding(1000, 256, 128)(inputs)
     for _ in range(4):
@@ -68,16 +70,17 @@ def transformer():
 
 def stacked_lstm():
     stack = [layers.LSTM(128, return_sequences=number < 2) for number in range(3)]
-    return keras.Sequential([keras.Input((100, 32)), *stack, layers.Dense(10, "softmax")])
+    return keras.Sequential([keras.Input((32, 32)), *stack, layers.Dense(10, "softmax")])
 
 
-# The model, its batch size, and whether it has batch statistics.
+# The model, whether it has batch statistics, and its batch size on each backend. Those sizes
+# give a plain peak of 1.5 to 4 GiB.
 MODELS = {
-    "ResNet50": (application(keras.applications.ResNet50), 88, True),
-    "EfficientNetB0": (efficient_net, 88, True),
-    "U-Net": (unet, 128, False),
-    "transformer": (transformer, 64, False),
-    "LSTM": (stacked_lstm, 1024, False),
+    "ResNet50": (application(keras.applications.ResNet50), True, {"tensorflow": 88, "torch": 48}),
+    "EfficientNetB0": (efficient_net, True, {"tensorflow": 88, "torch": 48}),
+    "U-Net": (unet, False, {"tensorflow": 128, "torch": 112, "jax": 96}),
+    "transformer": (transformer, False, {"tensorflow": 160, "torch": 320, "jax": 128}),
+    "LSTM": (stacked_lstm, False, {"tensorflow": 4096, "torch": 3072, "jax": 3072}),
 }
 
 
@@ -98,7 +101,8 @@ def one_batch(model, rows):
 
 def train(name, way):
     """Returns the seconds of each step, and how the weights have changed. `way` may be a budget."""
-    build, rows, has_statistics = MODELS[name]
+    build, has_statistics, sizes = MODELS[name]
+    rows = sizes[keras.config.backend()]
     keras.utils.set_random_seed(0)
     uses_remat = way == "options" and has_statistics
     parts = PARTS if way == "options" and not has_statistics else 1
@@ -138,7 +142,7 @@ def compare(name, shares, with_options):
     step = statistics.median(plain.value[2:])
     moved = largest_difference("plain", "before")
     print(f"{name}: plain {plain.peak_ram_mb:.0f} MiB, {step:.2f} s a step, moved {moved:.1e}")
-    shares = shares or [0.4 if MODELS[name][2] else 0.25, 0.6, 0.9]
+    shares = shares or [0.4 if MODELS[name][1] else 0.25, 0.5, 0.9]
     for way in [*(int(share * plain.peak_ram_mb) for share in shares), *["options"] * with_options]:
         label = (
             "Keras's option" if way == "options" else f"{way / plain.peak_ram_mb:.2f} ({way} MiB)"
@@ -160,7 +164,8 @@ def compare(name, shares, with_options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    offered = [name for name, (*_, sizes) in MODELS.items() if keras.config.backend() in sizes]
+    parser.add_argument("models", nargs="*", default=offered)
     parser.add_argument("--shares", type=lambda text: list(map(float, text.split(","))))
     parser.add_argument("--without-options", action="store_true")
     given = parser.parse_args()

@@ -33,11 +33,14 @@ class Steps(abc.ABC):
         features: Those that it cannot do without.
         is_eager: Whether a step's Python code runs for every batch.
         copies_state: Whether `updater` makes new weights and optimizer state beside the old.
+        splitting_bytes: The RAM that stays taken by the check's kernels and programs, and by the
+            gaps that small tensors leave in the heap. It is from `benchmarks/making_it_fit.py`.
     """
 
     features: tuple[Feature, ...] = (keras_steps.PLANS,)
     is_eager = False
     copies_state = False
+    splitting_bytes: int
 
     # Taking the place of `train_function` and its like. `args` are what Keras calls those with.
 

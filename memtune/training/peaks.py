@@ -11,6 +11,8 @@ from memtune.backends.dataflow import Buffer, Runtime, Step
 from memtune.backends.keras_weights import Weight, optimizer_state
 from memtune.backends.steps import Steps
 from memtune.core.budget import Budget
+from memtune.core.result import CPU
+from memtune.core.units import MIB
 from memtune.estimation import forecast, liveness
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.liveness import Event
@@ -151,7 +153,8 @@ class Peaks:
             step = dataclasses.replace(step, traced=int(step.traced * graphs))
         held = [(one, True) for one in before]
         events = [*held, *events, *after, *((one, False) for one in before)]
-        return forecast.of_events(self._model, step, events, self._inputs, self._budget.device)
+        estimate = forecast.of_events(self._model, step, events, self._inputs, self._budget.device)
+        return _with_more_ram(estimate, self._steps.splitting_bytes) if rows else estimate
 
     def _beside_step(
         self, is_split: bool, has_whole_loss: bool
@@ -218,6 +221,16 @@ class Peaks:
                 events += [(again[one], taken) for one, taken in passes.pop(segment)]
             events.append((again.get(buffer, buffer), is_taken))
         return events, {*self._with_rows, *again.values(), *outputs.values()}
+
+
+def _with_more_ram(estimate: Estimate, size: int) -> Estimate:
+    of_peak = size * (estimate.device == CPU)
+    return dataclasses.replace(
+        estimate,
+        peak_bytes=(estimate.peak_bytes or 0) + of_peak,
+        host_bytes=(estimate.host_bytes or 0) + size,
+        breakdown=estimate.breakdown | {"overhead": estimate.breakdown["overhead"] + of_peak / MIB},
+    )
 
 
 def _enclosing(path: str) -> Iterator[str]:

@@ -20,6 +20,7 @@ from memtune.core.units import format_size
 from memtune.errors import NoPlanError
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
+from memtune.meters import heap
 from memtune.training import averages
 from memtune.training.equivalence import Check, SplitCheck, varied_rows
 from memtune.training.peaks import Peaks
@@ -97,6 +98,8 @@ class Planner:
 
         ways.sort(key=rank)
         way = next(way for way in ways if not way.segments or self._recomputes_alike(way))
+        vars(self).pop("_recomputing_check", None)  # It holds a copy of the gradients.
+        heap.trim()
         plan = self._describe(way)
         if self._peaks.share(plan.estimate) > most:
             raise NoPlanError(self._why_nothing_fits(plan), plan.estimate)

@@ -13,6 +13,7 @@ from memtune.backends.jax.tracer import StepTracer
 from memtune.backends.scopes import RecordingScope, current_value
 from memtune.backends.steps import Mode, Tensors
 from memtune.compat import keras_steps
+from memtune.core.units import MIB
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ class Steps(steps.Steps):
 
     # Keras holds the last step's state until this one has ended, and puts it back after Ctrl-C.
     copies_state = True
+    splitting_bytes = 100 * MIB
 
     def next_batch(self, args: tuple[Any, ...]) -> Any:
         return next(args[1])

@@ -13,6 +13,7 @@ from memtune.backends.steps import Mode, Tensors
 from memtune.backends.tensorflow.tracer import StepTracer
 from memtune.compat import keras_copying, keras_steps
 from memtune.compat.tensorflow import steps as hooks
+from memtune.core.units import MIB
 
 T = TypeVar("T")
 _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
@@ -22,6 +23,7 @@ class Steps(steps.Steps):
     """See `steps.Steps`."""
 
     features = (keras_steps.PLANS, hooks.PLANS)
+    splitting_bytes = 60 * MIB
 
     def next_batch(self, args: tuple[Any, ...]) -> Any:
         def is_absent(value: Any) -> bool:  # `tf.data` cannot hold `None` itself.

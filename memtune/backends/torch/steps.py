@@ -13,6 +13,7 @@ from memtune.backends.dataflow import Step, Untraceable
 from memtune.backends.steps import Mode, Tensors
 from memtune.backends.torch import tracer
 from memtune.compat import keras_steps
+from memtune.core.units import MIB
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Steps(steps.Steps):
     """See `steps.Steps`."""
 
     is_eager = True
+    splitting_bytes = 40 * MIB
 
     def next_batch(self, args: tuple[Any, ...]) -> Any:
         return args[0][0]
