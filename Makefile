@@ -44,9 +44,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-benchmarks: .venv/installed build/wide/installed build/oldest/installed
+benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build/cuda build/hub)
 	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
-	            pruned_search estimates budget_boundary batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
+	            pruned_search rescued_search estimates budget_boundary batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/pruned_search.py 5
 	$(BIN)/python benchmarks/trial_estimates.py 36 1008 1 1
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2
@@ -54,10 +54,19 @@ benchmarks: .venv/installed build/wide/installed build/oldest/installed
 	KERAS_BACKEND=torch $(WIDE)/python benchmarks/trial_estimates.py
 	$(WIDE)/python tests/private_network.py $(WIDE)/python benchmarks/cluster.py
 	$(OLDEST)/python benchmarks/memory_curves.py
+	for backend in tensorflow torch jax; do \
+	  KERAS_BACKEND=$$backend PYTHONPATH=build/hub $(WIDE)/python benchmarks/making_it_fit.py || exit; done
+	build/cuda/bin/python benchmarks/compiled_for_a100.py
 
 .venv/installed: PACKAGES = --editable '.[test,dev]'
 build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
+build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable .
+
+# Later releases of keras-hub import names that Keras 3.16 no longer has.
+build/hub/installed: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/hub keras-hub==0.22.2 regex
+	touch $@
 
 %/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'

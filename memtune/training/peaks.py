@@ -224,12 +224,12 @@ class Peaks:
 
 
 def _with_more_ram(estimate: Estimate, size: int) -> Estimate:
-    of_peak = size * (estimate.device == CPU)
+    of_peak, parts = size * (estimate.device == CPU), estimate.breakdown
     return dataclasses.replace(
         estimate,
         peak_bytes=(estimate.peak_bytes or 0) + of_peak,
         host_bytes=(estimate.host_bytes or 0) + size,
-        breakdown=estimate.breakdown | {"overhead": estimate.breakdown["overhead"] + of_peak / MIB},
+        breakdown={**parts, "overhead": parts["overhead"] + of_peak / MIB},
     )
 
 

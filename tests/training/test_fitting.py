@@ -68,10 +68,10 @@ def test_a_model_that_fits_trains_as_with_keras(capsys):
 
 
 def test_a_looser_budget_gets_a_faster_plan():
-    plans = [memtune.plan(wide, batch_size=BATCH_SIZE, max_ram_mb=mib) for mib in (200, 380, 4000)]
+    plans = [memtune.plan(wide, batch_size=BATCH_SIZE, max_ram_mb=mib) for mib in (290, 420, 4000)]
     assert plans[0].micro_batch_size < plans[1].micro_batch_size
     assert plans[0].slowdown > plans[1].slowdown > plans[2].slowdown == 1
-    assert plans[0].peak_mb < 200 < 380 < plans[0].plain_peak_mb
+    assert plans[0].peak_mb < 290 < 420 < plans[0].plain_peak_mb
     assert "has passed the check" in str(plans[0])
     assert plans[2].summary is None
 
@@ -144,6 +144,7 @@ def test_a_batch_with_more_numbers_or_longer_rows_is_planned_anew():
     assert [plan.batch_size for plan in plans] == [16, 4, 4]
 
 
+@pytest.mark.skipif(BACKEND == "jax", reason="Keras's own fit does not allow it")
 def test_a_model_that_a_callback_compiles_again_is_planned_anew():
     class Compiling(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
@@ -160,8 +161,9 @@ def test_validation_that_cannot_fit_does_not_end_the_training():
         def test_step(self, *args):
             return super().test_step(*args)
 
-    model, (x, y) = compiled(OwnStep([keras.Input((512, 4)), *wide(depth=2).layers])), sequences()
-    options = {"validation_data": (x, y), "validation_batch_size": len(x), "max_ram_mb": 90}
+    model = compiled(OwnStep([keras.Input((512, 4)), *wide(depth=2).layers]))
+    x, y = sequences(2048)
+    options = {"validation_data": (x, y), "validation_batch_size": len(x), "max_ram_mb": 160}
     with pytest.warns(UserWarning, match="validation_batch_size.*goes on over budget"):
         assert memtune.fit(model, x[:8], y[:8], verbose=0, **options).history["val_loss"]
 

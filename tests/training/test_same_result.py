@@ -187,6 +187,10 @@ def by_sorting(x, seed):
     return ops.take(x, ops.argsort(keras.random.uniform(ops.shape(x)[:1], seed=seed)), axis=0)
 
 
+def itself_scaled(x, seed):
+    return x * keras.random.normal((ops.shape(x)[0], 1), seed=seed)
+
+
 class Counting(layers.Layer):
     def build(self, shape):
         self.calls = self.add_weight((), "zeros", "int32", trainable=False, name="calls")
@@ -219,21 +223,17 @@ def test_what_cannot_be_split_is_only_recomputed(build, cause):
     assert cause in plans[0].notes[0]
 
 
-def augmented(layer):
-    return [layers.Reshape((4, 4, 4)), layer, layers.Flatten()]
-
-
 @pytest.mark.parametrize(
     ("middle", "is_split"),
     [
-        (lambda: augmented(layers.MixUp()), False),
+        (lambda: [layers.Reshape((4, 4, 4)), layers.MixUp(), layers.Flatten()], False),
         (lambda: [Mixing(seldom_the_next)], False),
         (lambda: [Mixing(by_sorting)], False),
         (lambda: [Gated()], False),
         (lambda: [Summed(0.0)], False),
-        (lambda: augmented(layers.RandomFlip()), True),
+        (lambda: [Mixing(itself_scaled)], True),
     ],
-    ids=["MixUp", "seldom", "sorting", "gate", "zero loss", "flip"],
+    ids=["MixUp", "seldom", "sorting", "gate", "zero loss", "noise in each row"],
 )
 def test_a_layer_that_mixes_rows_only_at_times_is_not_split(middle, is_split):
     model = seeded(lambda: dense(*middle()))
