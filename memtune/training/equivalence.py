@@ -81,11 +81,15 @@ class Check:
         """Tells whether the plain step has assigned to a variable."""
         return id(variable) in self._plain.changes
 
-    def difference(self, step: Callable[[Any], Any]) -> str | None:
-        """Says, as a clause, how another way differs. Returns `None` if it does not."""
+    def difference(self, make_step: Callable[[], Callable[[Any], Any]]) -> str | None:
+        """Says, as a clause, how another way differs. Returns `None` if it does not.
+
+        Args:
+            make_step: Is called for each run, since a step may keep what it has traced.
+        """
         if self._plain.uses_python_random:
             return "its step would draw more often from Python's or NumPy's generator"
-        return self._compare(self._plain, self._observe(step))
+        return self._compare(self._plain, self._observe(make_step()))
 
     def _compare(self, plain: Effects, other: Effects) -> str | None:
         if self._any_differ(plain.other_state, other.other_state):
@@ -158,14 +162,14 @@ class SplitCheck(Check):
     def _may_differ(self, variable: Any) -> bool:
         return keras_steps.is_seed(variable)
 
-    def difference(self, step: Callable[[Any], Any]) -> str | None:
+    def difference(self, make_step: Callable[[], Callable[[Any], Any]]) -> str | None:
         if self._plain.uses_backend_random:
             return "its step would draw other numbers from PyTorch's own generator"
-        found = self._difference_of_added_losses() or super().difference(step)
+        found = self._difference_of_added_losses() or super().difference(make_step)
         first, *others = self._noise.ranks
         while others and not found:
             self._rank = others.pop()
-            found = self._compare(self._observe(self._plain_step), self._observe(step))
+            found = self._compare(self._observe(self._plain_step), self._observe(make_step()))
         self._rank = first
         return found
 

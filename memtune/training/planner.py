@@ -105,7 +105,7 @@ class Planner:
             raise NoPlanError(self._why_nothing_fits(plan), plan.estimate)
         return way, plan
 
-    def split_step(self, way: Way, plain: Callable[[Any], Any], is_kept: bool = True) -> Any:
+    def split_step(self, way: Way, plain: Callable[[Any], Any]) -> Any:
         """Returns the function that runs a batch in micro-batches.
 
         Args:
@@ -122,7 +122,7 @@ class Planner:
         if self._mode is Mode.PREDICT:
             return predict
         kind = WholeLoss if way.has_whole_loss else OnePass
-        return kind(steps, self._model, self._mode, rows, self.recomputer(way), is_kept)
+        return kind(steps, self._model, self._mode, rows, self.recomputer(way), is_kept=True)
 
     def recomputer(self, way: Way) -> Recomputer:
         """Returns what applies a way's segments."""
@@ -247,20 +247,18 @@ class Planner:
     def _try_splitting(self, mode: Mode) -> tuple[Way | None, str | None]:
         rows = self._check_rows(least=2)
         steps, model, difference = self._steps, self._model, None
+
+        def make_step(kind: type[OnePass | WholeLoss]) -> Any:
+            if mode is Mode.PREDICT:
+                plain = functools.partial(steps.run_once, model, mode, model.predict_step)
+                return self.split_step(Way(rows - 1), plain)
+            return kind(steps, model, mode, rows - 1, self.recomputer(Way()), is_kept=False)
+
         try:
             check = self._check(SplitCheck, mode, rows)
-            kinds = [OnePass] * check.averages_rows + [WholeLoss]
-            for kind in kinds:
-                if mode is Mode.PREDICT:
-                    step = self.split_step(
-                        Way(rows - 1),
-                        lambda one: steps.run_once(model, mode, model.predict_step, one),
-                    )
-                else:
-                    step = kind(steps, model, mode, rows - 1, self.recomputer(Way()), is_kept=False)
-                is_whole = kind is WholeLoss and mode is not Mode.PREDICT
-                if not (difference := check.difference(step)):
-                    return Way(1, is_whole), None
+            for kind in [OnePass] * check.averages_rows + [WholeLoss]:
+                if not (difference := check.difference(functools.partial(make_step, kind))):
+                    return Way(1, kind is WholeLoss and mode is not Mode.PREDICT), None
                 self._has_batch_statistics |= check.has_other_state
                 if mode is Mode.PREDICT or check.has_other_state:
                     break
@@ -275,7 +273,7 @@ class Planner:
         step = self.recomputer(way).wrap(model.train_step)
         try:
             difference = self._recomputing_check.difference(
-                lambda batch: steps.run_once(model, Mode.TRAIN, step, batch)
+                lambda: functools.partial(steps.run_once, model, Mode.TRAIN, step)
             )
         except Exception as error:
             difference = f"it raises {describe_error(error)}"
