@@ -5,12 +5,13 @@ peak includes that batch, and its time is the median of the last three steps. It
 largest difference of any weight from that of the plain run, beside the largest change of any
 weight. No model has dropout, so the runs can be compared.
 Keras's options are `gradient_accumulation_steps=8` for a model that can be split, and `RematScope`
-for one with batch statistics.
+for one with batch statistics. With --reversed, a plain run on the rows in reverse order shows how
+closely two orders of summation agree.
 
 It needs keras-hub, which `make build/hub/installed` puts in build/hub.
 
 Usage: PYTHONPATH=build/hub python benchmarks/making_it_fit.py [--shares 0.25,0.5]
-       [--without-options] [MODEL]...
+       [--without-options] [--reversed] [--rows N] [--steps N] [MODEL]...
 """
 
 import argparse
@@ -28,6 +29,7 @@ from keras import layers
 import memtune
 
 STEPS, PARTS = 5, 8
+LABELS = {"options": "Keras's option", "reversed": "plain, with the rows reversed"}
 
 
 def application(kind):
@@ -99,10 +101,9 @@ def one_batch(model, rows):
     return x, random.integers(0, 2, (rows, *model.output_shape[1:-1]), "int32")
 
 
-def train(name, way):
+def train(name, way, rows, steps):
     """Returns the seconds of each step, and how the weights have changed. `way` may be a budget."""
-    build, has_statistics, sizes = MODELS[name]
-    rows = sizes[keras.config.backend()]
+    build, has_statistics, _ = MODELS[name]
     keras.utils.set_random_seed(0)
     uses_remat = way == "options" and has_statistics
     parts = PARTS if way == "options" and not has_statistics else 1
@@ -113,7 +114,9 @@ def train(name, way):
     kind = "binary" if model.output_shape[-1] == 1 else "sparse_categorical"
     model.compile(optimizer, f"{kind}_crossentropy")
     clock, data = Clock(), one_batch(model, rows)
-    arguments = {"batch_size": rows // parts, "epochs": STEPS, "shuffle": False, "verbose": 0}
+    if way == "reversed":
+        data = [one[::-1].copy() for one in data]
+    arguments = {"batch_size": rows // parts, "epochs": steps, "shuffle": False, "verbose": 0}
     model.save_weights("before.weights.h5")
     if isinstance(way, str):
         model.fit(*data, callbacks=[clock], **arguments)
@@ -137,22 +140,21 @@ def largest_difference(first, second):
     return max(differences)
 
 
-def compare(name, shares, with_options):
-    plain = memtune.run_isolated(train, name, "plain")
-    step = statistics.median(plain.value[2:])
+def compare(name, shares, others, rows, steps):
+    rows = rows or MODELS[name][2][keras.config.backend()]
+    plain = memtune.run_isolated(train, name, "plain", rows, steps)
+    step = statistics.median(plain.value[-3:])
     moved = largest_difference("plain", "before")
     print(f"{name}: plain {plain.peak_ram_mb:.0f} MiB, {step:.2f} s a step, moved {moved:.1e}")
     shares = shares or [0.4 if MODELS[name][1] else 0.25, 0.5, 0.9]
-    for way in [*(int(share * plain.peak_ram_mb) for share in shares), *["options"] * with_options]:
-        label = (
-            "Keras's option" if way == "options" else f"{way / plain.peak_ram_mb:.2f} ({way} MiB)"
-        )
+    for way in [*(int(share * plain.peak_ram_mb) for share in shares), *others]:
+        label = LABELS.get(way) or f"{way / plain.peak_ram_mb:.2f} ({way} MiB)"
         try:
-            run = memtune.run_isolated(train, name, way)
+            run = memtune.run_isolated(train, name, way, rows, steps)
         except Exception as error:
             print(f"  {label}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
             continue
-        seconds = statistics.median(run.value[2:])
+        seconds = statistics.median(run.value[-3:])
         more = run.value[0] - seconds - (plain.value[0] - step)
         print(
             f"  {label}: peak {run.peak_ram_mb / plain.peak_ram_mb:.2f}, "
@@ -168,8 +170,12 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=offered)
     parser.add_argument("--shares", type=lambda text: list(map(float, text.split(","))))
     parser.add_argument("--without-options", action="store_true")
+    parser.add_argument("--reversed", action="store_true")
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--steps", type=int, default=STEPS)
     given = parser.parse_args()
+    controls = ["options"] * (not given.without_options) + ["reversed"] * given.reversed
     harness.describe_machine()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for one in given.models:
-            compare(one, given.shares, not given.without_options)
+            compare(one, given.shares, controls, given.rows, given.steps)

@@ -31,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     _run(add(commands.run, "run an unchanged script with GPU memory growth or a budget"))
     _estimate(add(commands.estimate, "predict a saved model's peak memory without training it"))
     _doctor(add(commands.doctor, "check whether memtune works with this machine and its libraries"))
-    _demo(add(commands.demo, "search for a digit classifier under a budget, in about a minute"))
+    _demo(add(commands.demo, "tune and train digit classifiers under a budget, in two minutes"))
     return parser
 
 
