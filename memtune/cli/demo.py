@@ -48,8 +48,8 @@ def _show_fit(x: Any, y: Any, max_gpu_mb: str) -> None:
     print(f"\nTraining a convolutional network on batches of all {len(x)} digits.", flush=True)
     try:
         plain = run_isolated(_train_large_model, x, y, {})
-        budget = {"max_gpu_mb" if plain.peak_gpu_mb else "max_ram_mb": max_gpu_mb}
-        lean = run_isolated(_train_large_model, x, y, budget, max_gpu_mb=max_gpu_mb)
+        budget: dict[str, Any] = {"max_gpu_mb" if plain.peak_gpu_mb else "max_ram_mb": max_gpu_mb}
+        lean = run_isolated(_train_large_model, x, y, budget, **budget)
     except BudgetError as error:
         print(in_flags("demo", str(error)))
         return

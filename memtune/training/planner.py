@@ -33,7 +33,7 @@ from memtune.training.undoing import undone
 C = TypeVar("C", bound=Check)
 _FORWARD_SHARE = 1 / 3  # Of a training step's time.
 _SLOWDOWN_A_HALVING = 0.02
-_MOST_SEGMENTS = (2, 3, 4, 6, 9, 13, 20, 32, 64)
+_MOST_SEGMENTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 32, 64)
 _CHECK_ROWS = 3
 
 

@@ -243,6 +243,16 @@ def test_bad_arguments(call, message):
         call()
 
 
+@only_on("tensorflow")
+def test_a_model_under_a_distribution_strategy_is_refused():
+    import tensorflow as tf
+
+    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
+        model = dense()
+    with pytest.raises(ValueError, match="runs under a distribution strategy"):
+        memtune.fit(model, X, Y)
+
+
 def test_the_command_prints_a_saved_models_plan(capsys):
     wide().save("wide.keras")
     command = ["estimate", "wide.keras", "--batch-size", str(BATCH_SIZE), "--max-gpu-mb"]

@@ -75,6 +75,20 @@ def test_parallel_trials_that_fit_need_a_plan_or_have_none():
     assert "The smallest peak that can be reached" in table.message[2]
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(memtune.Hyperband, {"max_epochs": 1}), (memtune.OptunaSearch, {"max_trials": 1})],
+)
+def test_other_tuners_rescue_too_and_say_what_is_approximate(kind, options):
+    def with_statistics(hp):
+        return wide(True, hp.Choice("depth", [6]))
+
+    tuner = kind(with_statistics, "val_loss", max_ram_mb=BUDGET, rescue="approximate", **options)
+    [row] = search(tuner).itertuples()
+    assert row.status == "completed", row.message
+    assert row.plan.endswith("approximate")
+
+
 def test_memtunes_fit_inside_a_trial_is_not_pruned_for_its_plain_step():
     class Own(keras_tuner.HyperModel):
         def build(self, hp):

@@ -72,7 +72,7 @@ def test_a_stored_study_that_holds_one_is_not_used_again(monkeypatch):
         return tuner
 
     with monkeypatch.context() as as_it_was_written:
-        as_it_was_written.setattr(memtune.Oracle, "check_score", lambda *_: None)
+        as_it_was_written.setattr(memtune.Oracle, "fail_unless_finite", lambda *_: None)
         assert search().study.best_value == -inf
     assert search().study.best_value == 1
     assert len(optuna.get_all_study_names("sqlite:///study.db")) == 2
