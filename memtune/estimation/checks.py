@@ -18,7 +18,7 @@ import keras
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Step, Untraceable
 from memtune.backends.steps import as_symbolic
-from memtune.compat import keras_fit
+from memtune.compat import keras_fit, keras_steps
 from memtune.core.budget import Budget
 from memtune.core.result import PrunedBeforeTraining
 from memtune.core.text import describe_error
@@ -83,7 +83,7 @@ class MemoryChecks:
     ) -> Any:
         self._has_seen_fit = True
         self.check_weights()
-        if getattr(model.train_function, "is_planned", False):
+        if keras_steps.has_replaced_functions(model):  # A plan runs instead of the plain step.
             return fit(model, *args, **kwargs)
         with self._watching(model, Inputs.of_fit(args, kwargs, self._savers)):
             return fit(model, *args, **kwargs)

@@ -159,11 +159,8 @@ class _Function:
 
     Attributes:
         plain: Keras's own, once there is one.
-        is_planned: Tells a trial's `MemoryChecks` not to judge the plain step.
         may_refuse: False once any work has been done. The leanest plan is then better than none.
     """
-
-    is_planned = True
 
     def __init__(
         self, steps: Steps, model: Any, mode: Mode, request: Request, inputs: Inputs, arrays: Arrays

@@ -56,7 +56,7 @@ class Peaks:
         self._with_rows = {buffer for buffer, _ in events if has_rows(buffer)}
         self._events = events
         if rows != step_rows:
-            copies = self._resized(rows / step_rows)
+            copies = _resized(self._with_rows, rows / step_rows)
             self._events = [(copies.get(one, one), is_taken) for one, is_taken in events]
             self._with_rows = set(copies.values())
         self._needed = self._without_idle_outputs() if steps.is_eager else self._events
@@ -76,11 +76,6 @@ class Peaks:
     def share(self, estimate: Estimate) -> float:
         """Returns how much of the budget an estimate takes."""
         return self._budget.share_used(model=estimate.peak_bytes, ram=estimate.host_bytes)
-
-    def _resized(self, factor: float) -> dict[Buffer, Buffer]:
-        return {
-            one: dataclasses.replace(one, size=int(one.size * factor)) for one in self._with_rows
-        }
 
     def _without_idle_outputs(self) -> list[Event]:
         """Returns the events as `Recomputer` runs a graph, which drops an output once it is read.
@@ -138,10 +133,7 @@ class Peaks:
         )
         step = self._step
         if rows is not None:
-            factor = rows / self._rows
-            sized = {
-                one: dataclasses.replace(one, size=int(one.size * factor)) for one in with_rows
-            }
+            sized = _resized(with_rows, rows / self._rows)
             events = [(sized.get(one, one), is_taken) for one, is_taken in events]
         compiled = self._compiled_share and int(self._compiled_share * _fullest(events))
         before, after = self._beside_step(rows is not None, has_whole_loss)
@@ -221,6 +213,10 @@ class Peaks:
                 events += [(again[one], taken) for one, taken in passes.pop(segment)]
             events.append((again.get(buffer, buffer), is_taken))
         return events, {*self._with_rows, *again.values(), *outputs.values()}
+
+
+def _resized(buffers: set[Buffer], factor: float) -> dict[Buffer, Buffer]:
+    return {one: dataclasses.replace(one, size=int(one.size * factor)) for one in buffers}
 
 
 def _with_more_ram(estimate: Estimate, size: int) -> Estimate:
