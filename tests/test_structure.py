@@ -90,6 +90,7 @@ ALLOWED = {
     "sys._base_executable",
     "os._exit",
     "_asdict",
+    "_fields",
     "_make",
     "_replace",
     "torch.backends.cudnn",  # Assigning to its attributes is how PyTorch is configured.

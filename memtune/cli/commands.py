@@ -55,6 +55,13 @@ def report(arguments: Namespace) -> None:
     print(f"Wrote {as_text(arguments.output)}.", file=sys.stderr)
 
 
+def watch(arguments: Namespace) -> None:
+    """``memtune watch``."""
+    from memtune.reporting import live, project
+
+    live.watch(project.find(arguments.directory))
+
+
 def run(arguments: Namespace) -> int:
     """``memtune run``."""
     from memtune.cli import script_report

@@ -28,6 +28,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     _table(add(commands.table, "show each trial of a project with its peak memory"))
     _report(add(commands.report, "write a project's charts and table into one HTML file"))
+    watch = add(commands.watch, "follow a running search on one screen, until it ends")
+    watch.add_argument("directory", metavar="DIR", help=_PROJECT)
     _run(add(commands.run, "run an unchanged script with GPU memory growth or a budget"))
     _estimate(add(commands.estimate, "predict a saved model's peak memory without training it"))
     _doctor(add(commands.doctor, "check whether memtune works with this machine and its libraries"))

@@ -64,8 +64,13 @@ def between_batches(act: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def after_epoch(act: Callable[[Any, int, Any], None]) -> AbstractContextManager[None]:
-    """Calls `act(model, epoch, logs)` after every epoch's callbacks, even if one of them raises."""
+def after_epoch(
+    act: Callable[[Any, int, Any], None], then: Callable[[Any, bool], None]
+) -> AbstractContextManager[None]:
+    """Calls `act(model, epoch, logs)` after every epoch's callbacks, even if one of them raises.
+
+    If none does, it also calls `then(model, is_last)`, which tells whether `fit` is about to end.
+    """
     on_epoch_end = keras.callbacks.CallbackList.on_epoch_end
 
     def end_and_act(callbacks: Any, epoch: int, logs: Any = None) -> None:
@@ -77,5 +82,8 @@ def after_epoch(act: Callable[[Any, int, Any], None]) -> AbstractContextManager[
         finally:
             for seen in shared:
                 act(callbacks.model, epoch, seen)
+        planned = (getattr(callbacks, "params", None) or {}).get("epochs")
+        is_ending = getattr(callbacks.model, "stop_training", False)
+        then(callbacks.model, bool(is_ending) or epoch + 1 == planned)
 
     return patched(keras.callbacks.CallbackList, "on_epoch_end", end_and_act)

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,8 @@ OVERWRITING = Feature(
 CHECKPOINTS = Feature(
     "replace a trial's checkpoint in one step",
     (f"{_SAVER}._save_model",),
-    "A trial that is killed as it saves may leave a damaged one, and estimates leave out the "
-    "memory that saving takes.",
+    "A trial that is killed as it saves may leave a damaged one, estimates leave out the memory "
+    "that saving takes, and a custom loop that is stopped early does not save its last epoch.",
 )
 BUILD_CONFIGS = Feature(
     f"replace a trial's {_BUILD_CONFIG_FILE} in one step",
@@ -42,7 +42,7 @@ BUILD_CONFIGS = Feature(
 )
 
 
-def checkpoint_callbacks() -> tuple[type, ...]:
+def checkpoint_callbacks() -> tuple[Any, ...]:
     """Returns the classes of the callbacks with which keras-tuner saves a trial's weights."""
     return () if CHECKPOINTS.missing else (pkgutil.resolve_name(_SAVER),)
 
@@ -65,6 +65,26 @@ def replacing_files() -> Iterator[None]:
                 patched(pkgutil.resolve_name(_UTILS), "save_json", files.write_json)
             )
         yield
+
+
+@contextlib.contextmanager
+def around_checkpoints(wrapper: Callable[..., None]) -> Iterator[None]:
+    """Turns such a callback's `on_epoch_end` into `wrapper(end, callback, epoch, logs)`."""
+    with contextlib.ExitStack() as stack:
+        for kind in checkpoint_callbacks():
+
+            def wrapped(*args: Any, end: Any = kind.on_epoch_end, **kwargs: Any) -> None:
+                wrapper(end, *args, **kwargs)
+
+            stack.enter_context(patched(kind, "on_epoch_end", wrapped))
+        yield
+
+
+def save_build_config(callback: Any) -> None:
+    """Saves what loading the callback's checkpoint needs. keras-tuner waits for `fit` to return."""
+    if isinstance(callback.model, keras.Model):
+        path = Path(callback.filepath).with_name(_BUILD_CONFIG_FILE)
+        files.write_json(path, callback.model.get_build_config())
 
 
 def _replacing_checkpoints(callback_class: Any) -> contextlib.AbstractContextManager[None]:

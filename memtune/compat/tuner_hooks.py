@@ -48,6 +48,11 @@ ANY_RESULT = Feature(
     (f"{_TUNER_UTILS}:validate_trial_results",),
     "Such a trial must return a number or a History.",
 )
+SPARSE_HISTORY = Feature(
+    "find the best epoch of a fit that does not validate after every epoch",
+    (f"{_TUNER_UTILS}:_get_best_value_and_best_epoch_from_history",),
+    "A trial that returns the History of such a fit fails, as in keras-tuner.",
+)
 
 
 def check() -> None:
@@ -57,7 +62,7 @@ def check() -> None:
         MemtuneError: If keras-tuner lacks one that a tuner cannot do without.
     """
     for_files = (tuner_files.CHECKPOINTS, tuner_files.BUILD_CONFIGS)
-    for feature in (TRIALS, SETTINGS, DECLARATIONS, ANY_RESULT, *for_files):
+    for feature in (TRIALS, SETTINGS, DECLARATIONS, ANY_RESULT, SPARSE_HISTORY, *for_files):
         feature.is_available()
 
 
@@ -133,6 +138,36 @@ def _accepting_any_result() -> contextlib.AbstractContextManager[None]:
     if ANY_RESULT.missing:
         return contextlib.nullcontext()
     return patched(pkgutil.resolve_name(_TUNER_UTILS), "validate_trial_results", lambda *_: None)
+
+
+def reading_histories(
+    epochs_of: Callable[[Any], dict[int, dict[str, Any]]],
+) -> contextlib.AbstractContextManager[None]:
+    """Has keras-tuner take a `History`'s best epoch from among those that have the objective.
+
+    A `History` has no gaps where a metric was missing, so keras-tuner would match its values with
+    the wrong epochs, and then fail.
+
+    Args:
+        epochs_of: Returns the logs of each epoch of a `History`, by their place in it.
+    """
+    if SPARSE_HISTORY.missing:
+        return contextlib.nullcontext()
+    utils = pkgutil.resolve_name(_TUNER_UTILS)
+    find_best = utils._get_best_value_and_best_epoch_from_history
+
+    def find_best_of_scored(history: Any, objective: keras_tuner.Objective) -> Any:
+        epochs = epochs_of(history)
+        scored = {place: logs for place, logs in epochs.items() if objective.has_value(logs)}
+        if len(scored) in (0, len(epochs)):
+            return find_best(history, objective)
+        names = set.intersection(*map(set, scored.values()))
+        dense = keras.callbacks.History()
+        dense.history = {name: [logs[name] for logs in scored.values()] for name in sorted(names)}
+        metrics, index = find_best(dense, objective)
+        return metrics, list(scored)[index]
+
+    return patched(utils, "_get_best_value_and_best_epoch_from_history", find_best_of_scored)
 
 
 def on_declaration(

@@ -44,6 +44,8 @@ class Budget:
         ram_argument: The argument that `ram_bytes` comes from. Without a GPU the model lives in
             host memory, so it may be ``max_gpu_mb``.
         machine_bytes: All the host memory that the machine, or its container, has.
+        seconds: For how long the run may work before it fails.
+        deadline: The `time.monotonic()` at which it is ended, because its search has no time left.
         threads: The run's share of the cores, if it has to share them.
     """
 
@@ -56,6 +58,7 @@ class Budget:
     ram_argument: str = "max_ram_mb"
     machine_bytes: int | None = None
     seconds: float | None = None
+    deadline: float = math.inf
     threads: int | None = None
 
     def share_used(

@@ -14,10 +14,16 @@ class Status(enum.StrEnum):
     """A trial's outcome, or that it has none yet."""
 
     COMPLETED = "completed"
+    STOPPED = "stopped"
     PRUNED = "pruned"
     FAILED = "failed"
     RUNNING = "running"
     INTERRUPTED = "interrupted"
+
+    @property
+    def has_score(self) -> bool:
+        """Whether the trial trained within the budget, for all of its epochs or for some."""
+        return self in (Status.COMPLETED, Status.STOPPED)
 
 
 class Reason(enum.StrEnum):
@@ -29,9 +35,15 @@ class Reason(enum.StrEnum):
     ERROR = "error"
     CRASHED = "crashed"
     TIMEOUT = "timeout"
+    UNPROMISING = "unpromising"
+    DEADLINE = "deadline"
 
 
-_OF_MEMORY = (Reason.PREDICTED, Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)
+_STATUS_OF = {
+    **dict.fromkeys((Reason.PREDICTED, Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY), Status.PRUNED),
+    **dict.fromkeys((Reason.ERROR, Reason.CRASHED, Reason.TIMEOUT), Status.FAILED),
+    **dict.fromkeys((Reason.UNPROMISING, Reason.DEADLINE), Status.STOPPED),
+}
 
 
 class PrunedBeforeTraining(BaseException):
@@ -53,6 +65,8 @@ class TrialResult:
         plan: The one that it followed, in a few words; `None` if it needed none.
         no_prediction: A clause that says why no peak could be predicted.
         device: The GPU's name, or `CPU`.
+        epochs: How many it finished, in all of its executions.
+        search_seconds: For how long the project had been searched when it ended.
         signal: The name of the signal that ended a crashed trial.
         crowded_out: Whether it ran out of memory because of another process.
         unfinished_runs: How often the trial was started and its search never heard of again.
@@ -81,6 +95,8 @@ class TrialResult:
     ram_budget_bytes: int | None = None
     parameters: int | None = None
     seconds: float | None = None
+    epochs: int | None = None
+    search_seconds: float | None = None
     signal: str | None = None
     crowded_out: bool = False
     unfinished_runs: int = 0
@@ -88,7 +104,7 @@ class TrialResult:
 
     def ended_by(self, reason: Reason, message: str | None) -> Self:
         """Returns the result of a run that was cut short. Only a lack of memory prunes a trial."""
-        status = Status.PRUNED if reason in _OF_MEMORY else Status.FAILED
+        status = _STATUS_OF[reason]
         counts = status is not Status.PRUNED
         return dataclasses.replace(
             self, status=status, reason=reason, counts=counts, message=message
@@ -98,6 +114,11 @@ class TrialResult:
     def is_pruned(self) -> bool:
         """Whether the run ended for want of memory."""
         return self.status is Status.PRUNED
+
+    @property
+    def problem(self) -> str | None:
+        """The message, if it says why there is no score."""
+        return None if self.status.has_score else self.message
 
     @property
     def on_gpu(self) -> bool:

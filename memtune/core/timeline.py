@@ -11,6 +11,16 @@ class Point(NamedTuple):
     gpu_bytes: int | None = None
 
 
+class Reading(NamedTuple):
+    """How long a task has run, the bytes that it holds now, and the most that it has held."""
+
+    seconds: float | None = None
+    ram_bytes: int | None = None
+    peak_ram_bytes: int | None = None
+    gpu_bytes: int | None = None
+    peak_gpu_bytes: int | None = None
+
+
 class Timeline:
     """Keeps at most `size` points. When they run out, neighbours merge into the higher of them."""
 

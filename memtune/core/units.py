@@ -1,4 +1,4 @@
-"""Memory sizes, as users write them and as memtune prints them."""
+"""Memory sizes as users write them, and sizes and times as memtune prints them."""
 
 import contextlib
 import math
@@ -95,3 +95,10 @@ def format_size(size_bytes: int) -> str:
     """Writes a size for a message, such as "4096 MiB"."""
     mib = size_bytes / MIB
     return f"{mib:.1f} MiB" if 0 < mib < 10 and not mib.is_integer() else f"{mib:.0f} MiB"
+
+
+def format_duration(seconds: float) -> str:
+    """Writes a time for a message or a table, such as "4.5s", "12m" or "2.5h"."""
+    if seconds < 100:
+        return f"{seconds:.1f}s"
+    return f"{seconds / 60:.0f}m" if seconds < 6000 else f"{seconds / 3600:.1f}h"

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
+from memtune.core.timeline import Reading
 from memtune.executors import diagnosis
 from memtune.executors.diagnosis import Evidence, Outcome, Report
 from memtune.meters.host import HostMeter
@@ -240,6 +241,10 @@ class ChildProcess:
         """The trial resets its high-water mark."""
         if self._watchdog and self._usage is None:
             self._watchdog.sample()
+
+    def read(self) -> Reading:
+        """The trial asks for its time and its host memory."""
+        return self._watchdog.read() if self._watchdog and self._usage is None else Reading()
 
     def discount(self, holds: bool) -> None:
         """The trial begins or ends something whose memory is not its own."""

@@ -155,6 +155,8 @@ def _stopped(
     if breach is Reason.OUT_OF_MEMORY:
         result = dataclasses.replace(result, crowded_out=evidence.usage.host_crowded)
         return _end(result, breach, f"Stopped on reaching {held}, all that the machine had left.")
+    if breach is Reason.DEADLINE:
+        return _end(result, breach, "Stopped at the search's time limit.")
     message = f"Stopped at its time limit of {budget.seconds:g} s."
     return _end(result, breach, _with_output(message, evidence))
 

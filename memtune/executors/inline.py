@@ -14,7 +14,8 @@ from memtune.backends import cleanup
 from memtune.backends.base import Backend
 from memtune.compat import keras_fit, keras_state
 from memtune.core.budget import Budget
-from memtune.core.result import PrunedBeforeTraining
+from memtune.core.result import PrunedBeforeTraining, Reason
+from memtune.core.timeline import Reading
 from memtune.executors import diagnosis
 from memtune.executors.base import Executor, OnStart, Run
 from memtune.executors.diagnosis import Evidence, Outcome, Report
@@ -35,6 +36,7 @@ class _Stop(BaseException):
 @dataclass
 class _InlineRun(Run):
     task: Task | None
+    deadline: float
     on_start: OnStart
 
     def close(self) -> None:
@@ -55,7 +57,7 @@ class InlineExecutor(Executor):
         """Accepts every task, since none has to be sent."""
 
     def submit(self, task: Task, attempt: Attempt, on_start: OnStart) -> Run:
-        self._queue.append(_InlineRun(task, on_start))
+        self._queue.append(_InlineRun(task, attempt.deadline, on_start))
         return self._queue[-1]
 
     def wait(self) -> None:
@@ -63,11 +65,12 @@ class InlineExecutor(Executor):
             time.sleep(_IDLE_SECONDS)
         elif task := (run := self._queue.pop(0)).task:
             run.on_start(self.budget)
+            outcome = self._call(task, dataclasses.replace(self.budget, deadline=run.deadline))
             # This process's allocator has started, and cannot be made to reserve.
-            run.outcome = dataclasses.replace(self._call(task), may_fit_reserved=False)
+            run.outcome = dataclasses.replace(outcome, may_fit_reserved=False)
 
-    def _call(self, task: Task) -> Outcome:
-        backend, budget = self._backend, self.budget
+    def _call(self, task: Task, budget: Budget) -> Outcome:
+        backend = self._backend
         backend.start_in_caller(budget)
         cleanup.freeze(backend)
         cleanup.clean(backend)
@@ -78,7 +81,10 @@ class InlineExecutor(Executor):
             if watchdog.breach or not budget.fits(gpus=peaks.at_least()):
                 raise _Stop
 
-        value, error, failure = None, None, None
+        def read() -> Reading:
+            return peaks.added_to(watchdog.read()) if budget.gpus else watchdog.read()
+
+        value, error, failure, was_stopped = None, None, None, False
         watchdog = Watchdog(host.HostMeter(os.getpid()), budget)
         try:
             with (
@@ -86,14 +92,16 @@ class InlineExecutor(Executor):
                 backend.arrays_on_host(),
                 keras_fit.between_batches(stop_if_over),
             ):
-                value = task.call(Place(budget))
+                value = task.call(Place(budget, read=read))
         except _Stop:
-            pass
+            was_stopped = True
         except (Exception, PrunedBeforeTraining) as raised:
             error, failure = raised, Failure.of(raised)
             traceback.clear_frames(raised.__traceback__)  # They hold the model.
         finally:
             usage = watchdog.finish()
+        if usage.breach is Reason.DEADLINE and not was_stopped:  # It is late, but its work is done.
+            usage = dataclasses.replace(usage, breach=None)
         gpu_peaks = peaks.exactly() if budget.fits(gpus=peaks.at_least()) else peaks.at_least()
         evidence = Evidence(Report(value, failure, gpu_peaks if budget.gpus else ()), usage)
         cleanup.clean(backend)

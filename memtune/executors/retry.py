@@ -4,6 +4,7 @@ A trial that has failed is retried by keras-tuner's own rule, `max_retries_per_t
 """
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from memtune.core.budget import Budget
@@ -37,6 +38,7 @@ class Attempt:
         lost_retries: How often it may yet run again because its node was lost.
         aim: The share of the budget that its plan may take, if an earlier plan took too much.
         leaner_retries: How often it may yet run again for that reason.
+        deadline: See `Budget`.
     """
 
     reserve: bool = False
@@ -47,10 +49,12 @@ class Attempt:
     lost_retries: int = 3
     aim: float | None = None
     leaner_retries: int = 2
+    deadline: float = math.inf
 
     def applied_to(self, budget: Budget) -> Budget:
         """Returns the budget of this attempt."""
-        return dataclasses.replace(budget, reserve=budget.reserve or self.reserve)
+        reserve = budget.reserve or self.reserve
+        return dataclasses.replace(budget, reserve=reserve, deadline=self.deadline)
 
 
 def first_attempt(unfinished_runs: int) -> Attempt:

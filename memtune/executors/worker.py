@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import importlib
@@ -18,6 +19,7 @@ import numpy as np
 import threadpoolctl
 
 from memtune.backends.base import Backend
+from memtune.core.timeline import Reading
 from memtune.executors.diagnosis import Report
 from memtune.meters import heap
 from memtune.meters.nesting import GpuPeaks
@@ -93,6 +95,10 @@ def _run(
     # On any backend, Keras imports it where it is installed: at a model's first `x + y`, say.
     measured.leave_import_uncounted("tensorflow")
 
+    def read() -> Reading:
+        reading = Reading(*Proxy(channel.RUN).call("read"))
+        return peaks.added_to(reading) if place.budget.gpus else reading
+
     value, failure = None, None
     copies = Copies(payload, Proxy(channel.ORIGINALS))
     environment.report_to(Proxy(channel.INBOX))
@@ -100,7 +106,7 @@ def _run(
         with _after_task, backend.arrays_on_host():
             afterwards(copies.report)
             try:
-                value = copies.task.call(place)
+                value = copies.task.call(dataclasses.replace(place, read=read))
             finally:
                 if channel.is_connected():
                     Proxy(channel.RUN).call("stop")

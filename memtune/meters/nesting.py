@@ -8,6 +8,8 @@ import threading
 import weakref
 from typing import NamedTuple, Protocol
 
+from memtune.core.timeline import Reading
+
 
 class GpuUse(NamedTuple):
     """The bytes that an allocator has in use on one GPU, and the most since its last reset."""
@@ -64,3 +66,8 @@ class GpuPeaks:
         peaks = self.at_least()
         is_hidden = any(peak < old for peak, old in zip(peaks, self._earlier, strict=False))
         return () if is_hidden else peaks
+
+    def added_to(self, reading: Reading) -> Reading:
+        """Returns a reading with the figures of the fullest GPU."""
+        in_use = max((use.current for use in self._allocator.gpu_use()), default=None)
+        return reading._replace(gpu_bytes=in_use, peak_gpu_bytes=max(self.at_least(), default=None))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memtune.core.budget import Budget
+from memtune.core.timeline import Reading
 from memtune.process.folder import Folder
 
 
@@ -14,10 +15,12 @@ class Place:
 
     Attributes:
         folder: On another machine, what stands in for the task's own `folder`.
+        read: Measures the task, from inside it.
     """
 
     budget: Budget
     folder: str | None = None
+    read: Callable[[], Reading] = Reading
 
 
 @dataclass(frozen=True)

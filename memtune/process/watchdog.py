@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from memtune.core.budget import Budget
 from memtune.core.result import Reason
-from memtune.core.timeline import Point, Timeline
+from memtune.core.timeline import Point, Reading, Timeline
 from memtune.core.units import MIB
 from memtune.meters import nvml
 from memtune.meters.host import HostMeter
@@ -118,6 +118,11 @@ class Watchdog:
                 self.timeline.add(Point(self.clock.seconds(), highest, self._read_gpu()))
             return held
 
+    def read(self) -> Reading:
+        """Takes a sample, and returns the time and the host memory."""
+        held = self.sample()
+        return Reading(round(self.clock.seconds(), 3), held, self.peak_bytes)
+
     def finish(self) -> Usage:
         """Takes a last sample, and stops watching."""
         seconds = self.clock.seconds()
@@ -146,7 +151,9 @@ class Watchdog:
             return Reason.OVER_BUDGET
         if room <= 0:
             return Reason.OUT_OF_MEMORY
-        return Reason.TIMEOUT if self.clock.seconds() > (self.budget.seconds or math.inf) else None
+        if self.clock.seconds() > (self.budget.seconds or math.inf):
+            return Reason.TIMEOUT
+        return Reason.DEADLINE if time.monotonic() > self.budget.deadline else None
 
     def _watch_host(self) -> None:
         while (held := self.sample()) is not None:

@@ -3,26 +3,37 @@
 Users' text is drawn with `parse_math=False`, so that dollar signs in it do not start a formula.
 """
 
+import collections
 import io
+import itertools
 import math
+import statistics
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from memtune.core.result import Reason, Status
 from memtune.core.text import as_text
 from memtune.core.units import MIB
-from memtune.reporting import influence
+from memtune.reporting import influence, progress
+from memtune.reporting.project import Objective, Project
 from memtune.reporting.view import View, likely_mb, size_mb
 from memtune.storage.records import SavedTrial
 
 # These are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 _BLUE, _ORANGE, _RED, _PALE, _INK = "#0072b2", "#e69f00", "#d55e00", "#9db8cc", "#333333"
-_COLOURS = {Status.COMPLETED: _BLUE, Status.PRUNED: _ORANGE, Status.FAILED: _RED}
+_COLOURS = {
+    Status.COMPLETED: _BLUE,
+    Status.STOPPED: _PALE,
+    Status.PRUNED: _ORANGE,
+    Status.FAILED: _RED,
+}
 _WIDE, _HALF = (9.6, 4.4), (6.0, 3.8)
 _MOST_LABELS, _MOST_CURVES, _MOST_EFFECTS = 12, 60, 8
 _LABEL_PIXELS = 22
@@ -43,7 +54,9 @@ def score_against_memory(view: View, front: Sequence[str]) -> Figure:
     if not view.scored:
         return _only_text(figure, "No completed trial has a measured peak.")
     points = {trial.trial_id: (size_mb(trial), trial.score or 0) for trial in view.scored}
-    axes.scatter(*zip(*points.values(), strict=True), color=_PALE, label="completed")
+    for status, fill in ((Status.COMPLETED, _PALE), (Status.STOPPED, "none")):
+        if own := [points[one.trial_id] for one in view.scored if one.status is status]:
+            axes.scatter(*zip(*own, strict=True), color=_PALE, facecolor=fill, label=status.value)
     if best := sorted((points[one], one) for one in front if one in points):
         sizes, scores = zip(*(point for point, _ in best), strict=True)
         axes.step(sizes, scores, "o-", where="post", color=_BLUE, label="best for its size")
@@ -57,8 +70,7 @@ def score_against_memory(view: View, front: Sequence[str]) -> Figure:
     _scale(axes, "x", [*pruned, *(size for size, _ in points.values())], view)
     axes.margins(y=0.12)
     axes.set_xlabel(f"Peak {view.memory_name} (MiB)")
-    better = "higher" if above else "lower"
-    axes.set_ylabel(f"{_short(view.objective.name)} ({better} is better)", parse_math=False)
+    _label_scores(axes, view.objective)
     _label_points(axes, best, above)
     return _with_legend(figure)
 
@@ -86,7 +98,8 @@ def peaks(view: View) -> Figure:
     pruned = view.having(Status.PRUNED)
     groups = [
         ("completed", view.having(Status.COMPLETED), _BLUE, ""),
-        ("stopped: at least", [t for t in pruned if not _is_predicted(t)], _ORANGE, ""),
+        ("stopped", view.having(Status.STOPPED), _PALE, ""),
+        ("pruned: at least", [t for t in pruned if not _is_predicted(t)], _ORANGE, ""),
         (
             "pruned before training: at least",
             list(filter(_is_predicted, pruned)),
@@ -115,7 +128,7 @@ def peaks(view: View) -> Figure:
 def predicted_against_measured(view: View) -> Figure:
     """Draws each completed trial's predicted peak against its measured peak."""
     figure, axes = _new_chart(_HALF)
-    trials = [one for one in view.having(Status.COMPLETED) if one.record.model_predicted_bytes]
+    trials = [one for one in view.scored if one.record.model_predicted_bytes]
     if not trials:
         return _only_text(figure, "No completed trial has a prediction.")
     measured = list(map(size_mb, trials))
@@ -155,10 +168,60 @@ def over_time(view: View) -> Figure:
     return _with_legend(figure)
 
 
+def learning_curves(project: Project) -> Figure:
+    """Draws every trial's score in each epoch, with a line for each execution."""
+    figure, axes = _new_chart(_HALF)
+    curves = progress.curves(project)
+    if not curves:
+        return _only_text(figure, "No epoch has reported the objective.")
+    best_id = project.best_id
+    groups: dict[tuple[str, str], list[progress.Curve]] = collections.defaultdict(list)
+    for trial, curve in sorted(curves, key=lambda one: one[0].trial_id == best_id):
+        style = trial.status.value, _COLOURS.get(trial.status, "0.7")
+        groups[("best", "black") if trial.trial_id == best_id else style].append(curve)
+    for (label, colour), lines in groups.items():
+        width = 2 if label == "best" else 0.8
+        axes.add_collection(LineCollection(lines, colors=colour, lw=width, label=label))
+        axes.plot(*zip(*(line[-1] for line in lines), strict=True), ".", color=colour, ms=4)
+    # A trial that diverges would flatten all the others.
+    scores = [score for _, curve in curves for _, score in curve]
+    usual = np.quantile(scores, 0.9)
+    if project.objective.direction == "min" and max(scores) > 3 * usual > 0:
+        axes.set_ylim(min(0, *scores), 3 * usual)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.set_xlabel("Epoch")
+    _label_scores(axes, project.objective)
+    return _with_legend(figure)
+
+
+def best_over_time(project: Project) -> Figure:
+    """Draws each trial's score at the time that it ended, and the best so far."""
+    figure, axes = _new_chart(_HALF)
+    points = progress.scores_over_time(project)
+    if not points:
+        return _only_text(figure, "No trial has both a score and a time.")
+    units = [("Hours", 3600), ("Minutes", 60)]
+    name, unit = next((one for one in units if points[-1][0] > 3 * one[1]), ("Seconds", 1))
+    times, scores = [seconds / unit for seconds, _ in points], [score for _, score in points]
+    best = list(itertools.accumulate(scores, max if project.objective.direction == "max" else min))
+    axes.step(times, best, where="post", color=_BLUE, label="best so far")
+    axes.update_datalim([(times[0], statistics.median(scores))])
+    limits = axes.get_ylim()  # The worst trials would flatten the line.
+    axes.scatter(times, scores, color=_PALE, s=12, label="each trial")
+    axes.set(xlabel=f"{name} of searching", xlim=(0, None), ylim=limits)
+    _label_scores(axes, project.objective)
+    return _with_legend(figure)
+
+
+def _label_scores(axes: Axes, objective: Objective) -> None:
+    better = "higher" if objective.direction == "max" else "lower"
+    axes.set_ylabel(f"{_short(objective.name)} ({better} is better)", parse_math=False)
+
+
 def what_drives_memory(view: View) -> Figure:
     """Draws how much each hyperparameter changes the peak."""
     figure, axes = _new_chart(_HALF)
-    trials = view.having(Status.COMPLETED) + view.having(Status.PRUNED)
+    trials = view.scored + view.having(Status.PRUNED)
     found = influence.find([one.values for one in trials], list(map(likely_mb, trials)))
     if not (found := found[:_MOST_EFFECTS]):
         return _only_text(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from memtune.core.text import as_text
 from memtune.errors import ProjectError
-from memtune.storage import records
+from memtune.storage import records, search_file
 from memtune.storage.files import StrPath
 from memtune.storage.records import SavedTrial
 
@@ -48,7 +48,7 @@ class Project:
         Raises:
             ProjectError: If there is none, or there are several.
         """
-        path = _find(Path(directory).expanduser())
+        path = find(directory)
         problems: list[object] = []
         trials = records.read_trials(path, problems.append)
         for problem in problems:
@@ -60,6 +60,9 @@ class Project:
         """The metric whose values match the scores, since keras-tuner does not save the name."""
         votes = collections.Counter(one for trial in self.trials for one in trial.scored_by)
         best = max(votes, key=lambda one: (votes[one], one[0].startswith("val_")), default=None)
+        # The latest search's own word decides a tie, and is all that there is before any score.
+        if (search := search_file.read(self.path)) and votes[search[:2]] == votes[best or ("", "")]:
+            return Objective(search.objective, search.direction)
         return Objective(*best or ("score", "min"))
 
     @property
@@ -75,7 +78,13 @@ def _is_project(path: Path) -> bool:
     return has_oracle or next(path.glob("trial_*/trial.json"), None) is not None
 
 
-def _find(directory: Path) -> Path:
+def find(directory: StrPath) -> Path:
+    """Returns the project in a directory, or the only one below it.
+
+    Raises:
+        ProjectError: If there is none, or there are several.
+    """
+    directory = Path(directory).expanduser()
     if not directory.is_dir():
         what = "is not a directory" if directory.exists() else "does not exist"
         raise ProjectError(f"{as_text(directory)} {what}. Give the tuner's directory/project_name.")

@@ -45,7 +45,7 @@ def render(project: Project) -> str:
     return template.render(
         name=as_text(project.path.resolve().name),
         facts=list(_facts(project, view)),
-        charts=list(_charts(view, front)),
+        charts=list(_charts(project, view, front)),
         columns=[
             {"name": as_text(name), "is_number": shown[name].dtype.kind in "fiu"} for name in shown
         ],
@@ -69,12 +69,12 @@ def _facts(project: Project, view: View) -> Iterator[str]:
         yield "No trial has memory figures. They come from searching with memtune.Tuner."
     elif view.left_out:
         yield (
-            f"The charts are of {as_text(view.device)}. They leave out {view.left_out} trials that "
-            "ran on another device or without memtune."
+            f"The charts of memory are of {as_text(view.device)}. They leave out {view.left_out} "
+            "trials that ran on another device or without memtune."
         )
 
 
-def _charts(view: View, front: Sequence[str]) -> Iterator[dict[str, str]]:
+def _charts(project: Project, view: View, front: Sequence[str]) -> Iterator[dict[str, str]]:
     if view.device is None:
         return
     drawn = [
@@ -82,6 +82,16 @@ def _charts(view: View, front: Sequence[str]) -> Iterator[dict[str, str]]:
             "Score against memory",
             "The line shows the best score that was reached with each amount of memory.",
             charts.score_against_memory(view, front),
+        ),
+        (
+            "Learning curves",
+            "A dot marks each trial's last score.",
+            charts.learning_curves(project),
+        ),
+        (
+            "Best score over time",
+            "The pauses between searches are left out.",
+            charts.best_over_time(project),
         ),
         ("Each trial's peak", "A pruned trial needs more than its bar.", charts.peaks(view)),
         (

@@ -35,11 +35,12 @@ _HEADINGS = {
     "RAM": "peak_ram_mb",
     "pred.": "predicted_mb",
     "pred": "predicted_mb",
+    "epochs": "epochs_trained",
     "time": "seconds",
     "hyperparameters": "hyperparameters",
 }
 # A hyperparameter could be meant by one of these names before the table had such a column.
-_LATER_COLUMNS = {"plan"}
+_LATER_COLUMNS = {"plan", "epochs_trained"}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 # A spreadsheet runs a cell that begins with one of these.
@@ -166,7 +167,7 @@ def _resolve(table: pd.DataFrame, name: str) -> str:
     """
     columns = {one: one for one in table.columns}
     bare = {one.removeprefix("hp_"): one for one in _hyperparameters(table)}
-    for later in bare.keys() & _LATER_COLUMNS:
+    for later in _LATER_COLUMNS & set(map(str.lower, bare)):
         del columns[later]
     as_written = [(one, False) for one in (columns, bare, _HEADINGS)]
     for known, any_case in [*as_written, *((one, True) for one in (bare, columns, _HEADINGS))]:
@@ -175,7 +176,7 @@ def _resolve(table: pd.DataFrame, name: str) -> str:
         if len(found) > 1:
             raise ArgumentError(f"{name!r} could mean any of {found}. Write one of those.")
         if found:
-            if known is bare and name in _HEADINGS:
+            if known is bare and name in _HEADINGS and _HEADINGS[name] not in _LATER_COLUMNS:
                 warnings.warn(
                     f"{name!r} is taken to mean your hyperparameter. For the table's heading, "
                     f"write {_other_name_for(name)}.",

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
-from memtune.core.units import MIB
+from memtune.core.units import MIB, format_duration
 from memtune.reporting import wording
 from memtune.storage.records import SavedTrial
 
@@ -37,12 +37,15 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
         "GPU": lambda record: _peak(record.peak_gpu_bytes, record),
         "RAM": lambda record: _peak(record.peak_ram_bytes, record),
         "pred.": lambda record: _mib(record.model_predicted_bytes),
-        "time": lambda record: _duration(record.seconds),
+        "epochs": lambda record: "" if record.epochs is None else str(record.epochs),
+        "time": lambda record: "" if record.seconds is None else format_duration(record.seconds),
     }
     if not any(trial.record.on_gpu for trial in trials):
         del figures["GPU"]
     if not any(trial.record.model_predicted_bytes for trial in trials):
         del figures["pred."]
+    if not any(trial.status is Status.STOPPED for trial in trials):
+        del figures["epochs"]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in ("trial", "status"):
         table.add_column(name, no_wrap=True)
@@ -54,7 +57,7 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
         cells = (
             as_text(trial.trial_id)
             + "*" * is_best
-            + "+" * (bool(trial.record.plan) and not reason),
+            + "+" * (bool(trial.record.plan) and trial.record.status.has_score),
             f"{trial.status}: {reason.replace('_', ' ')}" if reason else trial.status,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(read(trial.record) for read in figures.values()),
@@ -72,14 +75,6 @@ def _peak(size: int | None, record: TrialResult) -> str:
 
 def _mib(size: int | None) -> str:
     return "" if size is None else f"{size / MIB:.0f}"
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    if seconds < 100:
-        return f"{seconds:.1f}s"
-    return f"{seconds / 60:.0f}m" if seconds < 6000 else f"{seconds / 3600:.1f}h"
 
 
 def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -> Text:

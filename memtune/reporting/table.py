@@ -25,6 +25,7 @@ _COLUMNS: dict[str, tuple[type, Callable[[SavedTrial], object]]] = {
     "seconds": (float, lambda trial: trial.record.seconds),
     "message": (object, lambda trial: trial.record.message),
     "plan": (object, lambda trial: trial.record.plan),
+    "epochs_trained": (float, lambda trial: trial.record.epochs),
 }
 
 

@@ -54,7 +54,7 @@ class View:
     @property
     def scored(self) -> list[SavedTrial]:
         """The trials that have both a score and a peak."""
-        return [trial for trial in self.having(Status.COMPLETED) if trial.score is not None]
+        return [trial for trial in self.trials if trial.score is not None and size_mb(trial)]
 
     def front(self) -> list[str]:
         """Returns the trials that no other beats in both score and memory, smallest first."""

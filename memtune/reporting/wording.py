@@ -22,9 +22,16 @@ def ending(status: Status, reason: Reason | None) -> str:
     return f"{status} ({reason.replace('_', ' ')})" if reason else str(status)
 
 
+def epochs(count: int) -> str:
+    """Writes a number of epochs."""
+    return "one epoch" if count == 1 else f"{count} epochs"
+
+
 def trial_line(trial_id: str, status: Status, score: float | None, record: TrialResult) -> str:
     """Writes how one trial ended, with its peaks and their budgets."""
     parts = [] if score is None else [f"score {score:.4g}"]
+    if status is Status.STOPPED and record.epochs:
+        parts.append(epochs(record.epochs))
     if record.on_gpu:
         parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
     if not record.on_gpu or record.ram_budget_bytes:
@@ -87,7 +94,7 @@ def missing_predictions(records: Iterable[TrialResult]) -> list[str]:
 def rescues(records: Sequence[TrialResult]) -> list[str]:
     """Says how many trials followed a plan, and how many pruned ones could have."""
     lines = []
-    plans = [one.plan for one in records if one.plan and one.status is Status.COMPLETED]
+    plans = [one.plan for one in records if one.plan and one.status.has_score]
     if plans:
         rough = sum("approximate" in one for one in plans)
         caveat = f" For {rough} of them, batch statistics were approximate." * bool(rough)

@@ -18,10 +18,10 @@ from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
 from memtune.core.timeline import Point
 from memtune.errors import ProjectError
-from memtune.storage import lock
+from memtune.storage import epochs, lock
 from memtune.storage.files import StrPath, reading_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 CHECKPOINT_FILE = "checkpoint.weights.h5"
 TRIAL_FILE = "trial.json"
@@ -52,7 +52,7 @@ def from_json(data: Mapping[str, Any]) -> TrialResult:
             values[name] = words(values[name])
     timeline = tuple(map(Point._make, values.pop("timeline", ())))
     for name, value in values.items():
-        _check(name, value, _NUMBER | None if name == "seconds" else kinds[name])
+        _check(name, value, _NUMBER | None if name.endswith("seconds") else kinds[name])
         if isinstance(value, _NUMBER) and not 0 <= value < 2**64:
             raise ValueError(f"{name} cannot be {value!r}")
     for point in timeline:
@@ -176,7 +176,7 @@ def read_trials(project_dir: StrPath, warn: Warn = warn) -> list[SavedTrial]:
     trials = []
     for path in trial_files(project_dir):
         try:
-            trials.append(_read_trial(path, unfinished, warn))
+            trials.append(read_trial(path, unfinished, warn))
         except ProjectError as error:
             warn(error)
     return trials
@@ -212,10 +212,14 @@ def fault_of_score(score: float | None) -> str | None:
 def reconcile(record: TrialResult, keras_tuner_status: str | None) -> TrialResult:
     """Returns a trial's record, corrected where it cannot describe how the trial ended.
 
-    The record of a stopped trial says why it stopped. If it is missing, is damaged or gives no
-    cause, the trial reads as pruned. A pruned record is out of date if keras-tuner has run the
-    trial again since.
+    To keras-tuner, "STOPPED" means pruned, and the record says why. If that is missing, is damaged
+    or gives no cause, the trial still reads as pruned. A pruned record is out of date if
+    keras-tuner has run the trial again since. A trial that stopped early fails if it has no score.
     """
+    if record.status is Status.STOPPED and keras_tuner_status not in ("COMPLETED", "RUNNING"):
+        record = dataclasses.replace(record, status=Status.COMPLETED, reason=None, message=None)
+    elif record.status is Status.INTERRUPTED and keras_tuner_status in FINISHED:
+        record = dataclasses.replace(record, status=Status.COMPLETED)
     if keras_tuner_status == "STOPPED":
         if record.status is Status.COMPLETED:
             return dataclasses.replace(record, status=Status.PRUNED, counts=False)
@@ -224,7 +228,12 @@ def reconcile(record: TrialResult, keras_tuner_status: str | None) -> TrialResul
     return record
 
 
-def _read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
+def read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
+    """Reads the trial of a ``trial.json``. If it is not over, its status is `unfinished`.
+
+    Raises:
+        ProjectError: If that file is damaged.
+    """
     with reading_trial(path) as state:
         try:
             record = read_record(path.parent, warn)
@@ -236,12 +245,16 @@ def _read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
         status = ended.get(state["status"], unfinished)
         fault = fault_of_score(state["score"])
         if status is Status.COMPLETED and fault:  # keras-tuner completes an infinite score.
-            status = Status.FAILED
+            status, record = Status.FAILED, reconcile(record, "FAILED")
+        elif status is Status.COMPLETED and record.status is Status.STOPPED:
+            status = Status.STOPPED
+        if record.epochs is None:
+            record = dataclasses.replace(record, epochs=epochs.count(path.parent) or None)
         if status is unfinished:
             record = dataclasses.replace(record, status=status, reason=None, counts=True)
         elif status is Status.FAILED and record.reason is None:
             record = record.ended_by(Reason.ERROR, state.get("message") or fault)
-        score = state["score"] if status is Status.COMPLETED else None
+        score = state["score"] if status.has_score else None
         values = dict(state["hyperparameters"]["values"])
         scored_by = () if score is None else tuple(_metrics_equal_to(score, state))
         return SavedTrial(state["trial_id"], status, score, values, record, scored_by)

@@ -1,6 +1,5 @@
 """Memory in the logs of each epoch."""
 
-import itertools
 import os
 import warnings
 import weakref
@@ -11,12 +10,9 @@ import keras
 from memtune import backends
 from memtune.compat import keras_inputs
 from memtune.core.units import MIB, to_mib
+from memtune.meters import growth
 from memtune.meters.host import HostMeter
 from memtune.tools.tracking import Usage
-
-# Growth is steady after this many rises in a row, from one epoch to the next or to a later one.
-_RISES, _RISE_MIB = 4, 2
-_STRIDES = (1, 2, 3, 5, 10)
 
 
 class MemoryCallback(keras.callbacks.Callback):
@@ -83,16 +79,7 @@ class MemoryCallback(keras.callbacks.Callback):
         self._forget()
 
     def _watch_growth(self, name: str, level: float) -> None:
-        self._levels[name].append(level)
-        for stride in _STRIDES:
-            recent = self._levels[name][::-stride][: _RISES + 1]
-            gains = [after - before for after, before in itertools.pairwise(recent)]
-            if len(gains) == _RISES and min(gains) >= _RISE_MIB:
-                del self._levels[name]
-                warnings.warn(
-                    f"{name} has grown steadily over the last {_RISES * stride} epochs, by "
-                    f"{sum(gains) / _RISES / stride:.0f} MiB an epoch. Look for a callback, a "
-                    "generator or a cache that keeps arrays, tensors or models as epochs go by.",
-                    stacklevel=2,
-                )
-                return
+        self._levels[name].append(level * MIB)
+        if found := growth.find(self._levels[name]):
+            del self._levels[name]
+            warnings.warn(f"{name} {found}. {growth.ADVICE}", stacklevel=2)

@@ -35,7 +35,9 @@ def run_trial(
     kwargs: dict[str, Any],
     predict: bool,
     rescue: Rescue | None,
+    epoch_settings: epoch_logs.EpochSettings,
     is_parallel: bool,
+    monitor: Handle,
     caller: Handle,
     place: Place,
 ) -> None:
@@ -52,9 +54,9 @@ def run_trial(
     with (
         _reporting_writes(trial, tuner.oracle.objective, caller),
         _declaring(trial.hyperparameters, caller),
-        epoch_logs.reporting(tuner, caller),
         _checking(tuner, place.budget, caller, rescue) if predict else nullcontext(),
         _counting_parameters(tuner, caller),
+        epoch_logs.reporting(tuner, monitor, place.read, epoch_settings),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
 

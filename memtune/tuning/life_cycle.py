@@ -5,6 +5,8 @@
     WAITING ---> QUEUED ---> RUNNING ---> ENDED
        ^                        |
        +--------- retry --------+
+
+At the search's time limit, a trial that has nothing to keep goes back to the oracle instead.
 """
 
 import contextlib
@@ -13,8 +15,9 @@ import enum
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
@@ -27,11 +30,20 @@ from memtune.estimation.calibration import Calibration
 from memtune.executors import retry
 from memtune.executors.base import Executor, Run
 from memtune.executors.diagnosis import Outcome
+from memtune.process.channel import Remote
 from memtune.process.folder import Folder
 from memtune.storage import epochs, files
 from memtune.tuning import jobs
+from memtune.tuning.clock import GRACE_SECONDS, SearchClock
+from memtune.tuning.early_end import EarlyEnds
+from memtune.tuning.monitor import EpochMonitor
 from memtune.tuning.oracles.base import send_record
 from memtune.tuning.trial_server import TrialServer
+
+if TYPE_CHECKING:
+    from memtune.tuning.early_stopping import EarlyStopper
+
+_KILL_SECONDS = 0.5
 
 
 class State(enum.Enum):
@@ -41,33 +53,46 @@ class State(enum.Enum):
     QUEUED = enum.auto()  # For the executor to have room.
     RUNNING = enum.auto()
     ENDED = enum.auto()
+    PUT_BACK = enum.auto()  # For the next search to run.
 
 
-class ActiveTrial:
-    """The owner of a trial that the oracle has proposed.
+@dataclass(frozen=True)
+class SearchContext:
+    """What the trials of one search share.
 
-    Args:
+    Attributes:
         arguments: For `jobs.run_trial`.
     """
 
-    def __init__(
-        self,
-        tuner: keras_tuner.Tuner,
-        trial: Trial,
-        executor: Executor,
-        calibration: Calibration,
-        arguments: Mapping[str, Any],
-    ) -> None:
+    tuner: keras_tuner.Tuner
+    executor: Executor
+    calibration: Calibration
+    clock: SearchClock
+    stopper: "EarlyStopper | None"
+    early_ends: EarlyEnds
+    arguments: Mapping[str, Any]
+
+
+class ActiveTrial:
+    """The owner of a trial that the oracle has proposed."""
+
+    def __init__(self, context: SearchContext, trial: Trial) -> None:
         self.trial, self.state = trial, State.WAITING
-        self._tuner, self._executor, self._calibration = tuner, executor, calibration
-        self._arguments = arguments
-        self._server = TrialServer(tuner, trial, calibration, self._may_allocate)
+        self._context, self._tuner, self._executor = context, context.tuner, context.executor
+        oracle, self._folder = self._tuner.oracle, self._tuner.get_trial_dir(trial.trial_id)
+        self._server = TrialServer(self._tuner, trial, context.calibration, self._may_allocate)
+        self._monitor = EpochMonitor(
+            trial.trial_id, self._folder, oracle.objective, context.clock, context.stopper
+        )
         # A worker's oracle is its chief's, and has no results to show.
-        earlier = getattr(tuner.oracle, "memory_records", {}).get(trial.trial_id, TrialResult())
-        self._attempt = retry.first_attempt(earlier.unfinished_runs)
+        earlier = getattr(oracle, "memory_records", {}).get(trial.trial_id, TrialResult())
+        self._attempt = dataclasses.replace(
+            retry.first_attempt(earlier.unfinished_runs),
+            deadline=context.clock.deadline + GRACE_SECONDS,
+        )
         self._due = 0.0
         self._run: Run | None = None
-        self._budget = executor.budget
+        self._budget = self._executor.budget
 
     def submit_if_due(self) -> None:
         """Goes from `WAITING` to `QUEUED`."""
@@ -77,7 +102,8 @@ class ActiveTrial:
         # Hyperband's later rounds go on from the weights of an earlier trial.
         earlier = trial.hyperparameters.values.get("tuner/trial_id")
         needed = [] if earlier is None else [f"trial_{earlier}"]
-        arguments: dict[str, Any] = {**self._arguments, "trial": trial, "is_parallel": is_parallel}
+        own = {"trial": trial, "is_parallel": is_parallel, "monitor": Remote(self._monitor)}
+        arguments: dict[str, Any] = {**self._context.arguments, **own}
         if self._attempt.aim:
             arguments["rescue"] = dataclasses.replace(arguments["rescue"], aim=self._attempt.aim)
         task = dataclasses.replace(
@@ -94,7 +120,8 @@ class ActiveTrial:
         self._discard_run()  # The executor may be starting it over.
         self.state, self._budget = State.RUNNING, budget
         self._server.start_over()
-        epochs.forget(self._tuner.get_trial_dir(self.trial.trial_id))
+        self._monitor.start_over(budget)
+        epochs.forget(self._folder)
         self._save(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
 
     def _may_allocate(self, predicted: TrialResult) -> bool:
@@ -108,11 +135,16 @@ class ActiveTrial:
             BaseException: What the trial raised, if that ends a search.
         """
         if self._run is None or (outcome := self._run.outcome) is None:
+            self._put_back_if_late()
             return
         raise_if_fatal(outcome)
         outcome = dataclasses.replace(outcome, planned_share=self._server.planned_share)
         if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
-            self._end(self._server.with_reports(outcome.result), outcome.error)
+            result = self._context.early_ends.settle(self.trial, outcome.result, self._monitor)
+            if result is None:
+                self._put_back()
+            else:
+                self._end(self._server.with_reports(result), outcome.error)
             return
         if attempt.reserve and not self._attempt.reserve:
             message = f"memtune: Trial {self.trial.trial_id} {retry.RUNS_AGAIN_RESERVED}"
@@ -124,19 +156,56 @@ class ActiveTrial:
         self.cancel()
         self._attempt, self._due = attempt, time.monotonic() + attempt.delay
 
+    def _put_back_if_late(self) -> None:
+        """A run that has something to keep is ended by its own watchdog, which saves its files."""
+        left = self._context.clock.left
+        if self.state is not State.RUNNING:
+            is_late = left <= 0
+        else:
+            is_late = left <= -GRACE_SECONDS - _KILL_SECONDS and self._monitor.curve.score is None
+        if is_late:
+            self._put_back()
+
+    def _put_back(self) -> None:
+        self.cancel()
+        self._monitor.start_over(self._budget)
+        clock, blank = self._context.clock, self._budget.blank_result()
+        now = clock.search_seconds
+        self._save(dataclasses.replace(blank, status=Status.INTERRUPTED, search_seconds=now))
+        clock.has_cut_search, self.state = True, State.PUT_BACK
+
     def _end(self, result: TrialResult, error: BaseException | None) -> None:
         self._tidy_up()
-        result = dataclasses.replace(result, rescue=self._arguments["rescue"] is not None)
-        done, planned = self._server.executions, self._tuner.executions_per_trial
+        context, count = self._context, self._monitor.count
+        result = dataclasses.replace(
+            result,
+            rescue=context.arguments["rescue"] is not None,
+            epochs=count if count or not result.status.has_score else None,
+            search_seconds=context.clock.search_seconds,
+        )
+        done, planned = self._monitor.executions, self._tuner.executions_per_trial
         if is_left_behind := result.is_pruned and 0 < done < planned:
             result = dataclasses.replace(result, message=_left_behind(done, planned, result))
         self._save(result)
-        self.trial.message = result.message or self.trial.message
+        self.trial.message = result.problem or self.trial.message
         self.trial.status = _keras_tuner_status(result, error)
         self.state, self._run = State.ENDED, None
-        self._calibration.learn(result)
+        self._share_with_search(result)
         if is_left_behind or result.status is Status.FAILED:
             print(result.message, file=sys.stderr)
+
+    def _share_with_search(self, result: TrialResult) -> None:
+        context, curve, name = self._context, self._monitor.curve, self._tuner.oracle.objective.name
+        context.calibration.learn(result)
+        metrics = self.trial.metrics  # Those of a worker's trial are with its chief.
+        score = metrics.get_best_value(name) if metrics.exists(name) else curve.score
+        score = score if result.status.has_score else None
+        if result.status is Status.COMPLETED and not self._monitor.count:
+            context.clock.note_first_epoch(result.seconds)
+        elif result.status is Status.COMPLETED and score is not None:
+            context.early_ends.note_completed(self.trial.trial_id, score, curve)
+        if context.stopper:
+            context.stopper.end(self.trial.trial_id, curve, score, result.status is Status.STOPPED)
 
     def cancel(self) -> None:
         """Ends its run with no result, and goes back to `WAITING`."""
@@ -152,7 +221,7 @@ class ActiveTrial:
                 self._save(self._budget.blank_result())
 
     def _tidy_up(self) -> None:
-        files.remove_partial_files(self._tuner.get_trial_dir(self.trial.trial_id))
+        files.remove_partial_files(self._folder)
         if self._server.declared is not None:
             self.trial.hyperparameters = self._server.declared
 

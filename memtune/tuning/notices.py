@@ -7,7 +7,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune.core.budget import Budget
-from memtune.core.units import format_size
+from memtune.core.units import format_duration, format_size
 from memtune.errors import BudgetError
 from memtune.executors.base import Executor
 from memtune.reporting import wording
@@ -46,7 +46,7 @@ def _say(text: str) -> None:
 
 
 def after_search(oracle: Oracle) -> None:
-    """Says if the budget or the search space cut the search short.
+    """Says if the budget, the time limit or the search space cut the search short.
 
     Raises:
         BudgetError: If the budget left it with no result at all.
@@ -61,7 +61,8 @@ def after_search(oracle: Oracle) -> None:
     completed = (trial.trial_id for trial in trials if trial.status == TrialStatus.COMPLETED)
     too_large = oracle.pruned_records() | {key: oracle.result_of(key) for key in completed}
     # Where candidates fitted and then failed, their tracebacks have said what is wrong.
-    if too_large and oracle.best_trial_id is None and (oracle.has_given_up or not failures):
+    has_fitted = failures or (oracle.search_clock.has_cut_search and oracle.queued_trial_ids)
+    if too_large and oracle.best_trial_id is None and (oracle.has_given_up or not has_fitted):
         others = f", and {failures} failed for another reason" if failures else ""
         advice = wording.advice_to_rescue(too_large.values())
         raise BudgetError(
@@ -76,6 +77,8 @@ def after_search(oracle: Oracle) -> None:
             "space.",
             stacklevel=3,
         )
+    elif oracle.search_clock.has_cut_search:
+        _of_time_limit(oracle)
     elif oracle.max_trials and (left := oracle.remaining_trials()):
         _say(_ran_out(oracle, oracle.max_trials - left, trials))
     if oracle.best_trial_id is None and (infinite := sum(map(has_infinite_score, trials))):
@@ -84,6 +87,25 @@ def after_search(oracle: Oracle) -> None:
             "which counts as failed. Check how the objective is computed.",
             stacklevel=3,
         )
+
+
+def _of_time_limit(oracle: Oracle) -> None:
+    clock = oracle.search_clock
+    limit = f"search_timeout of {format_duration(clock.limit or 0)}"
+    if oracle.best_trial_id is None:
+        warnings.warn(
+            f"There is no best trial yet: none had a score within the {limit}. Raise "
+            "search_timeout, and search again.",
+            stacklevel=4,
+        )
+    elif clock.fastest_epoch and not clock.has_allowed_trial:
+        warnings.warn(
+            f"No trial was started: the fastest first epoch so far took "
+            f"{format_duration(clock.fastest_epoch)}, and the {limit} left less than that.",
+            stacklevel=4,
+        )
+    elif oracle.verbose:
+        _say(f"The search ended for its {limit}. Call search again to go on.")
 
 
 def _ran_out(oracle: Oracle, counted: int, trials: list[Trial]) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import keras_tuner
 import numpy as np
 
 from memtune import backends
@@ -25,6 +26,8 @@ from memtune.core.arguments import (
 from memtune.core.budget import Budget
 from memtune.errors import ArgumentError
 from memtune.executors.budget_request import BudgetRequest
+from memtune.tuning.epoch_logs import EpochSettings
+from memtune.tuning.oracles.objectives import MemoryObjective, ranking
 from memtune.tuning.rescue import Rescue
 
 
@@ -39,7 +42,11 @@ class Default(enum.Enum):
 
 @dataclass(frozen=True)
 class Options:
-    """The checked values of those keywords."""
+    """The checked values of those keywords.
+
+    Attributes:
+        stop_early: `False`, `True` or one of Optuna's pruners.
+    """
 
     request: BudgetRequest
     inline: bool
@@ -49,6 +56,14 @@ class Options:
     keep_checkpoints: int | None
     on_cluster: bool
     rescue: Rescue | None
+    search_seconds: float | None
+    stop_early: Any
+    live: bool
+
+    @property
+    def epoch_settings(self) -> EpochSettings:
+        """What trials need to know of `search_timeout`, `stop_early` and `live`."""
+        return EpochSettings(bool(self.search_seconds) or self.stop_early is not False, self.live)
 
     @property
     def trains_here(self) -> bool:
@@ -72,7 +87,10 @@ class Options:
         keep_checkpoints: object,
         cluster: object,
         rescue: object,
-        is_grid: bool,
+        search_timeout: object,
+        stop_early: object,
+        live: object,
+        oracle: object,
         **budget: Any,
     ) -> Self:
         """Checks the keywords.
@@ -98,6 +116,7 @@ class Options:
             )
         if max_consecutive_pruned_trials is Default.BY_ALGORITHM:
             # A grid's large candidates come in long runs, and the grid ends by itself.
+            is_grid = isinstance(oracle, keras_tuner.oracles.GridSearchOracle)
             max_consecutive_pruned_trials = None if is_grid else 50
         most_pruned = parse_optional_count(
             "max_consecutive_pruned_trials", max_consecutive_pruned_trials
@@ -109,8 +128,41 @@ class Options:
         planning = _parse_rescue(rescue, predict)
         predict = predict and backends.current().can_predict()
         return cls(
-            request, inline, predict, slots, most_pruned, kept, cluster is not None, planning
+            request=request,
+            inline=inline,
+            predict=predict,
+            parallel=slots,
+            most_pruned_in_a_row=most_pruned,
+            keep_checkpoints=kept,
+            on_cluster=cluster is not None,
+            rescue=planning,
+            search_seconds=parse_seconds("search_timeout", search_timeout),
+            stop_early=_parse_stop_early(stop_early, oracle),
+            live=parse_flag("live", live),
         )
+
+
+def _parse_stop_early(value: object, oracle: object) -> object:
+    if isinstance(value, bool | np.bool_):
+        value = bool(value)
+    elif not isinstance(value, importlib.import_module("optuna.pruners").BasePruner):
+        raise ArgumentError(
+            "stop_early takes True, False or a pruner, such as optuna.pruners.MedianPruner(); "
+            f"got {value!r}."
+        )
+    if value is not False and isinstance(oracle, keras_tuner.oracles.HyperbandOracle):
+        raise ArgumentError(
+            "Hyperband cannot take stop_early: it already stops trials by its own brackets, and "
+            "must compare each round's trials after the same number of epochs. Leave stop_early "
+            "out, or use memtune.OptunaSearch."
+        )
+    objective = getattr(oracle, "objective", None)
+    if value is not False and objective and isinstance(ranking(objective), MemoryObjective):
+        raise ArgumentError(
+            "stop_early compares trials by their score in each epoch, and the objective is memory "
+            'alone. Add a metric, as in objective=["val_accuracy", "max_gpu_mb"].'
+        )
+    return value
 
 
 def _parse_rescue(value: object, predict: bool) -> Rescue | None:

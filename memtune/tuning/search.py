@@ -13,9 +13,15 @@ from typing import Any
 import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
+from memtune.compat import tuner_hooks
+from memtune.core.result import Status, TrialResult
 from memtune.estimation.calibration import Calibration
 from memtune.executors.base import Executor
-from memtune.tuning.life_cycle import ActiveTrial, State
+from memtune.storage import epochs
+from memtune.tuning.clock import SearchClock
+from memtune.tuning.early_end import EarlyEnds
+from memtune.tuning.life_cycle import ActiveTrial, SearchContext, State
+from memtune.tuning.oracles.base import send_record
 
 _IDLE_SECONDS = 0.2
 
@@ -37,16 +43,44 @@ class Search:
     """One call of `search`.
 
     Args:
+        stop_early: `False`, `True` or one of Optuna's pruners.
         arguments: For `jobs.run_trial`.
     """
 
     def __init__(
-        self, tuner: keras_tuner.Tuner, executor: Executor, arguments: Mapping[str, Any]
+        self,
+        tuner: keras_tuner.Tuner,
+        executor: Executor,
+        clock: SearchClock,
+        stop_early: Any,
+        arguments: Mapping[str, Any],
     ) -> None:
-        self._tuner, self._executor, self._arguments = tuner, executor, arguments
-        self._calibration = Calibration(getattr(tuner.oracle, "memory_records", {}).values())
+        self._tuner, self._executor, oracle = tuner, executor, tuner.oracle
+        calibration = Calibration(getattr(oracle, "memory_records", {}).values())
+        stopper = None
+        if stop_early is not False:
+            from memtune.tuning.early_stopping import EarlyStopper  # Optuna is slow to import.
+
+            peaks = getattr(oracle, "memory_objectives", [])
+            stopper = EarlyStopper(stop_early, oracle.objective, peaks)
+        self._context = SearchContext(
+            tuner, executor, calibration, clock, stopper, EarlyEnds(oracle), arguments
+        )
         others = (f"{tuner.tuner_id}-{number}" for number in range(1, executor.slots))
         self._slots = [_Slot(name) for name in (tuner.tuner_id, *others)]
+        if (stopper or clock.limit) and not tuner_hooks.is_worker():
+            self._learn_from_earlier_trials()
+
+    def _learn_from_earlier_trials(self) -> None:
+        oracle, context = self._tuner.oracle, self._context
+        eligible = {trial.trial_id for trial in oracle.get_best_trials(len(oracle.trials))}
+        for trial in (oracle.trials[key] for key in oracle.end_order if key in eligible):
+            saved = list(epochs.read_trial(self._tuner.get_trial_dir(trial.trial_id)))
+            if saved:
+                context.clock.note_first_epoch(saved[0].reading.seconds)
+            if context.stopper and trial.status == TrialStatus.COMPLETED:
+                is_stopped = oracle.result_of(trial.trial_id).status is Status.STOPPED
+                context.stopper.replay(trial.trial_id, saved, trial.score, is_stopped)
 
     def run(self) -> None:
         """Runs trials until the oracle has no more."""
@@ -79,17 +113,22 @@ class Search:
             slot.ask_at = None
         elif trial.status == TrialStatus.IDLE:
             slot.ask_at = time.monotonic() + _IDLE_SECONDS
+        elif (
+            self._context.clock.left <= 0
+        ):  # The oracle took a while, or is a chief with more time.
+            send_record(self._tuner.oracle, trial.trial_id, TrialResult(Status.INTERRUPTED))
+            self._context.clock.has_cut_search, slot.ask_at = True, None
         else:
             self._tuner.on_trial_begin(trial)
-            slot.active = ActiveTrial(
-                self._tuner, trial, self._executor, self._calibration, self._arguments
-            )
+            slot.active = ActiveTrial(self._context, trial)
 
     def _collect(self, slot: _Slot) -> None:
         if (active := slot.active) is None:
             return
         active.end_if_done()
-        if active.state is State.ENDED:
+        if active.state is State.PUT_BACK:
+            slot.active = None
+        elif active.state is State.ENDED:
             slot.active = None
             for other in self._slots:  # A pruned trial makes room for one more.
                 other.ask_at = 0.0

@@ -16,7 +16,6 @@ from memtune.estimation.result import Estimate
 from memtune.process import plain
 from memtune.process.channel import Handle, Remote
 from memtune.process.task import Task
-from memtune.storage import epochs
 from memtune.tuning import attributes
 
 _PREDICTIONS = (
@@ -37,7 +36,6 @@ class TrialServer:
 
     Attributes:
         declared: The hyperparameters as last heard of, if the run declared or changed any.
-        executions: How many calls of the hypermodel's `fit` have returned.
         planned_share: The share of the budget that its largest plan was to take, if a leaner one
             may exist.
     """
@@ -56,7 +54,6 @@ class TrialServer:
 
     def start_over(self) -> None:
         """Forgets the figures that an earlier run reported."""
-        self.executions = 0
         self.planned_share: float | None = None
         self._plans: dict[str, None] = {}
         self._parameters: int | None = None
@@ -113,16 +110,6 @@ class TrialServer:
             self.planned_share = max(share, self.planned_share or 0)
         if summary:
             self._plans[summary] = None
-
-    def end_epoch(self, execution: int, epoch: int, logs: dict[str, Any]) -> None:
-        """Saves an epoch's logs."""
-        assert self._trial is not None
-        folder = self._tuner.get_trial_dir(self._trial.trial_id)
-        epochs.append(folder, epochs.Epoch(execution, epoch, logs))
-
-    def end_execution(self) -> None:
-        """Takes note that an execution has ended within the budget."""
-        self.executions += 1
 
     def update_metric(self, name: str, direction: str, value: float, step: int) -> None:
         """Repeats a call of `trial.metrics.update` on the trial itself."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,12 +17,15 @@ from memtune.core.arguments import parse_count
 from memtune.errors import ArgumentError, MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
 from memtune.reporting import epochs, summary, table
+from memtune.reporting import live as live_view
 from memtune.reporting import preview as preview_table
 from memtune.reporting.project import Objective
 from memtune.reporting.view import View
 from memtune.serialize import independent
-from memtune.storage import files, lock, records
+from memtune.storage import files, lock, records, search_file
+from memtune.storage.search_file import SearchSettings
 from memtune.tuning import notices, preview, search_space, setup, trade_off
+from memtune.tuning.clock import SearchClock
 from memtune.tuning.options import Default, Options, project_path, refuse_unknown
 from memtune.tuning.oracles.adoption import adopt
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
@@ -29,6 +33,7 @@ from memtune.tuning.search import Search
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from optuna.pruners import BasePruner
 
 Keywords = dict[str, Any]
 
@@ -62,6 +67,9 @@ class Tuner(tuner_hooks.TunerHooks):
         keep_checkpoints: Keep only this many of the best trials' weights; by default, all.
         rescue: Whether a candidate that is too large trains in less memory, as with `memtune.fit`.
             "approximate" also lets it split batch statistics.
+        search_timeout: The time that each call of `search` may take: seconds, or text such as "8h".
+        stop_early: Whether to end unpromising trials after a few epochs, or an Optuna pruner.
+        live: Whether to show one screen that updates in place, instead of each trial's output.
 
     Raises:
         ValueError: If an argument is wrong. Nothing on disk has been touched.
@@ -78,11 +86,14 @@ class Tuner(tuner_hooks.TunerHooks):
         isolation: Literal["process", "inline"] = "process",
         predict: bool = True,
         max_consecutive_pruned_trials: int | Default | None = Default.BY_ALGORITHM,
-        trial_timeout: float | None = None,
+        trial_timeout: float | str | None = None,
         parallel: int | Literal["auto"] = 1,
         cluster: Literal["ray"] | None = None,
         keep_checkpoints: int | None = None,
         rescue: bool | Literal["approximate"] = False,
+        search_timeout: float | str | None = None,
+        stop_early: "bool | BasePruner" = False,
+        live: bool = False,
         **kwargs: Any,
     ) -> None:
         tuner_hooks.check()
@@ -101,7 +112,10 @@ class Tuner(tuner_hooks.TunerHooks):
             cluster=cluster,
             keep_checkpoints=keep_checkpoints,
             rescue=rescue,
-            is_grid=isinstance(given["oracle"], keras_tuner.oracles.GridSearchOracle),
+            search_timeout=search_timeout,
+            stop_early=stop_early,
+            live=live,
+            oracle=given["oracle"],
         )
         if options.rescue and given.get("distribution_strategy") is not None:
             raise ArgumentError("rescue does not work with a distribution_strategy. Leave one out.")
@@ -163,17 +177,23 @@ class Tuner(tuner_hooks.TunerHooks):
             BudgetError: If the budget cannot be met, or no candidate fits it.
             MemtuneError: If another search holds the project, or something cannot reach a trial.
         """
-        with contextlib.closing(self.__fork_server), self._holding_project(self.__options):
+        options, clock = self.__options, SearchClock(self.__options.search_seconds)
+        is_live = options.live and not tuner_hooks.is_worker()
+        with (
+            contextlib.closing(self.__fork_server),
+            self._holding_project(options, clock),
+            live_view.showing(self.project_dir) if is_live else contextlib.nullcontext(),
+        ):
             if tuner_hooks.is_chief():
                 notices.of_objective(self.oracle.objective)
                 super().search(*fit_args, **fit_kwargs)
             else:
-                self._run_trials(fit_args, fit_kwargs)
+                self._run_trials(clock, fit_args, fit_kwargs)
         if not tuner_hooks.is_worker():
             notices.after_search(self.oracle)
 
     @contextlib.contextmanager
-    def _holding_project(self, options: Options) -> Iterator[None]:
+    def _holding_project(self, options: Options, clock: SearchClock) -> Iterator[None]:
         self.__budget = options.resolve()
         if tuner_hooks.is_worker():
             yield
@@ -184,6 +204,7 @@ class Tuner(tuner_hooks.TunerHooks):
                 self.oracle.reload()
             self._share_budget(self.oracle)
             self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
+            self._share_clock(clock)
             self.save()
             self._known_version = self._oracle_version()
             yield
@@ -191,7 +212,18 @@ class Tuner(tuner_hooks.TunerHooks):
             self.save()
             self._known_version = self._oracle_version()
 
-    def _run_trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _share_clock(self, clock: SearchClock) -> None:
+        oracle = self.oracle
+        oracle.search_clock = clock
+        clock.continue_from(oracle.memory_records.values())
+        ends_at = time.time() + clock.left if clock.limit else None
+        name, direction = oracle.objective.name, oracle.objective.direction
+        most = int(oracle.max_trials) if oracle.max_trials else None
+        search_file.write(self.project_dir, SearchSettings(name, direction, most, ends_at))
+
+    def _run_trials(
+        self, clock: SearchClock, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         options, is_worker = self.__options, tuner_hooks.is_worker()
         if has_work := is_worker or self.oracle.has_work_left:
             executor = setup.executor_for_search(self, options, self.__budget)
@@ -203,10 +235,12 @@ class Tuner(tuner_hooks.TunerHooks):
                 notices.of_device(self.oracle.objective, options, executor)
             notices.of_objective(self.oracle.objective)
             if not is_worker:  # Its oracle is the chief's.
-                self.oracle.verbose = kwargs.get("verbose", self.oracle.verbose)
+                verbose = kwargs.get("verbose", self.oracle.verbose)
+                self.oracle.verbose = 0 if options.live else verbose
                 self.oracle.is_brief = executor.slots > 1
-            settings = {"predict": options.predict, "rescue": options.rescue}
-            Search(self, executor, {"args": args, "kwargs": kwargs, **settings}).run()
+            arguments = {"args": args, "kwargs": kwargs, "epoch_settings": options.epoch_settings}
+            arguments |= {"predict": options.predict, "rescue": options.rescue}
+            Search(self, executor, clock, options.stop_early, arguments).run()
 
     def preview(self, *fit_args: Any, num_samples: int = 20, **fit_kwargs: Any) -> pd.DataFrame:
         """Prints the predicted peaks of a random sample of the space, and the share that fits.

@@ -31,6 +31,7 @@ from tests.support import (
     wait_until,
 )
 from tests.training.models import BATCH_SIZE, sequences, wide
+from tests.tuning.curves import Curves, endings, tuner_of
 
 assert private_network.is_inside(), "run this through tests/executors/test_cluster.py"
 
@@ -85,6 +86,20 @@ def test_records_and_weights_come_back_and_earlier_weights_are_sent_out():
         assert seen == ([f"trial_{earlier}"] if isinstance(earlier, str) else [])
     loss, _ = tuner.get_best_models()[0].evaluate(x, y, verbose=0)
     assert loss == pytest.approx(table.score.min(), rel=1e-4)
+
+
+def test_trials_stop_early_and_at_the_time_limit_and_their_weights_come_back():
+    def seconds(level, epoch):
+        return 600 * ((level, epoch) == (0.9, 2))
+
+    options = {"cluster": "ray", "stop_early": True}
+    tuner_of([0.8, 0.2], **options).search(epochs=4, verbose=0)
+    tuner = tuner_of([0.8, 0.2, 0.9], Curves(seconds=seconds), search_timeout=8, **options)
+    began = time.monotonic()
+    tuner.search(epochs=4, verbose=0)
+    assert time.monotonic() - began < 8 + 5
+    assert endings(tuner)[1:] == [("stopped", "unpromising", 3), ("stopped", "deadline", 2)]
+    assert [model.mark for model in tuner.get_best_models(3)] == [4, 2, 3]
 
 
 def test_a_trial_is_rescued_on_a_node():

@@ -15,7 +15,8 @@ from tests.support import MIB, run_cases, scoring, touch, tuner_for
 
 COLUMNS = (
     "trial_id status reason score peak_gpu_mb peak_ram_mb peak_is_lower_bound gpu_process_mb "
-    "predicted_gpu_mb predicted_ram_mb device budget_mb parameters seconds message plan"
+    "predicted_gpu_mb predicted_ram_mb device budget_mb parameters seconds message plan "
+    "epochs_trained"
 )
 
 
@@ -100,7 +101,7 @@ def test_a_record_from_a_newer_memtune_is_refused_with_the_remedy():
     run_cases(use, [1])
     path = Path("untitled_project/trial_0000/memtune.json")
     path.write_text(json.dumps({"format": records.FORMAT_VERSION + 1}))
-    with pytest.raises(memtune.MemtuneError, match=rf"{path} has format 2.*Upgrade memtune"):
+    with pytest.raises(memtune.MemtuneError, match=rf"{path} has format 3.*Upgrade memtune"):
         tuner_for(use)
 
 

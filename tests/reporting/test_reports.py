@@ -18,7 +18,8 @@ import pytest
 
 import memtune
 from memtune.cli import main
-from memtune.reporting import influence
+from memtune.reporting import charts, influence
+from memtune.reporting.project import Project
 from memtune.storage import lock
 from tests.support import ROOT, run_script, scoring, touch
 
@@ -115,7 +116,7 @@ def test_rows_are_filtered_and_sorted(tuner, capsys):
     ("options", "message"),
     [
         (["--sort", "peak_ram"], "Did you mean 'peak_ram_mb'"),
-        (["--where", "status=complete"], "status is one of completed, pruned"),
+        (["--where", "status=complete"], "status is one of completed, stopped, pruned"),
         (["--where", "score"], "--where takes"),
         (["--where", "score<high"], "'high' is not one"),
     ],
@@ -144,7 +145,7 @@ def test_the_report_has_every_chart_and_refers_to_nothing_outside(tuner, capsys)
     assert main(["report", tuner.project_dir, "-o", "out.html"]) == 0
     page = Path("out.html").read_text()
     pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
-    assert len(pictures) == 5 == page.count("src=")
+    assert len(pictures) == 7 == page.count("src=")
     assert all(ElementTree.fromstring(base64.b64decode(one)) is not None for one in pictures)
     assert "http" not in page.replace("http-equiv", "").split("<img")[0]
     assert page.count("<script>") == 1
@@ -178,8 +179,18 @@ def test_in_a_real_browser_the_table_sorts_and_users_text_does_not_run(tuner, tm
     seen = json.loads(re.search(r"SEEN(.*)END", page)[1].replace("&lt;", "<").replace("&gt;", ">"))
     assert seen["title"] == "a<i>: memory report"
     assert seen["peaks"] == sorted(tuner.memory_table().peak_ram_mb, reverse=True)
-    assert len(seen["widths"]) == 5
+    assert len(seen["widths"]) == 7
     assert min(seen["widths"]) > 0
+
+
+def test_every_learning_curve_and_the_best_score_over_time_are_drawn():
+    saved = Project.read(ROOT / "tests" / "projects" / "format-2")
+    curves = charts.learning_curves(saved).axes[0].collections
+    drawn = {one.get_label(): [len(line) for line in one.get_segments()] for one in curves}
+    assert drawn == {"best": [4], "stopped": [3, 2]}
+    [best] = charts.best_over_time(saved).axes[0].lines
+    assert list(best.get_ydata()) == [0.75] * 3
+    assert best.get_xdata()[-1] > 25  # That search's limit.
 
 
 def test_the_main_chart_draws_the_tuners_front_and_budget(tuner):

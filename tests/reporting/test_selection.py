@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 
 import pandas as pd
 import pytest
@@ -118,3 +119,12 @@ def test_csv_spells_out_what_a_terminal_would_act_on_and_keeps_the_rest():
 def test_a_hyperparameter_called_plan_keeps_its_name():
     table = pd.DataFrame({"trial_id": ["0", "1"], "plan": [None, None], "hp_plan": ["a", "b"]})
     assert list(selection.select(table, ["plan=b"], None, False).trial_id) == ["1"]
+
+
+@pytest.mark.parametrize("name", ["epochs", "epochs_trained", "Epochs_Trained"])
+def test_a_hyperparameter_keeps_its_name_beside_the_column_of_epochs(name):
+    table = pd.DataFrame({"trial_id": ["0", "1"], "epochs_trained": [9, 3], f"hp_{name}": [3, 9]})
+    with warnings.catch_warnings(action="error"):
+        assert list(selection.select(table, [f"{name.lower()}=3"], None, False).trial_id) == ["0"]
+    bare = table.drop(columns=f"hp_{name}")
+    assert list(selection.select(bare, [], name, False).trial_id) == ["1", "0"]

@@ -76,7 +76,7 @@ def test_the_table_warns_of_a_damaged_file_and_loses_only_what_that_file_held(na
         ("trial_0000/trial.json", None, "is missing", "\n1 pruned"),
         ("trial_0000/trial.json", "", "is damaged", "\n1 pruned"),
         ("trial_0001/memtune.json", "", "is damaged", "figures of 1 of the 4 trials are missing"),
-        ("trial_0000/memtune.json", {"format": 2}, "has format 2", "1 completed, 1 pruned"),
+        ("trial_0000/memtune.json", {"format": 99}, "has format 99", "1 completed, 1 pruned"),
     ],
 )
 def test_the_commands_name_the_file_and_go_on(name, damage, warning, totals, capsys):

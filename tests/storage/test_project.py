@@ -15,6 +15,7 @@ from memtune.core.patching import patched
 from memtune.executors.child import ChildProcess
 from memtune.storage import lock
 from tests.support import ROOT, build_small, digits, run_cases, scoring, touch, tuner_for
+from tests.tuning.curves import endings, tuner_of
 
 PROJECT = Path("untitled_project")
 
@@ -122,6 +123,22 @@ def test_a_project_of_format_1_opens_whole():
     assert saved.peak_ram_mb[1] > 100
     tuner.search(verbose=0)
     assert list(tuner.memory_table().score.dropna()) == [-1, -3, -4]
+
+
+def test_a_project_of_format_2_opens_whole():
+    shutil.copytree(ROOT / "tests" / "projects" / "format-2", PROJECT)
+    tuner = tuner_of([0.8, 0.2, 0.3, 0.9, 0.95, 0.1], stop_early=True, max_ram_mb=400)
+    saved = [
+        ("completed", None, 4),
+        ("stopped", "unpromising", 3),
+        ("pruned", "over_budget", 0),
+        ("stopped", "deadline", 2),
+    ]
+    assert endings(tuner)[:4] == saved
+    assert tuner.memory_table().status[4] == "interrupted"
+    assert len(tuner.epoch_table()) == 9
+    tuner.search(epochs=4, verbose=0)
+    assert endings(tuner) == [*saved, ("completed", None, 4), ("stopped", "unpromising", 3)]
 
 
 def test_resuming_with_a_smaller_budget_keeps_trials_over_it_out_of_the_best():

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import pickle
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -92,7 +93,8 @@ class RayExecutor(Executor):
             files=task.folder.read() if task.folder else {},
         )
         result = self._task.remote(job, self._relay)
-        self._runs[job.key] = _RemoteRun(result, answer, task.folder, self.budget, on_start)
+        budget = attempt.applied_to(self.budget)
+        self._runs[job.key] = _RemoteRun(result, answer, task.folder, budget, on_start)
         return self._runs[job.key]
 
     def wait(self) -> None:
@@ -134,10 +136,11 @@ class _RemoteRun(Run):
         self.result, self.answer = result, answer
         self._folder, self._budget, self._on_start = folder, budget, on_start
 
-    def arrive(self, budget: Budget) -> None:
-        """The node calls this, before it starts the task."""
+    def arrive(self, budget: Budget) -> float:
+        """The node calls this, before it starts the task. Returns the seconds to the deadline."""
         self._budget = budget
         self._on_start(budget)
+        return budget.deadline - time.monotonic()
 
     def end(self) -> None:
         reference, self.result = self.result, None

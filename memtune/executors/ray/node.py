@@ -8,6 +8,7 @@ import pickle
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,12 @@ def run(job: Job, relay: Any) -> Result:
     with tempfile.TemporaryDirectory(prefix="memtune-") as folder:
         try:
             budget = _budget_here(job)
-            ask_caller(pickle.dumps((channel.RUN, "arrive", (budget,), {})))
+            # The deadline is by the caller's clock. A run that is cancelled gets no time at all.
+            reply = ask_caller(pickle.dumps((channel.RUN, "arrive", (budget,), {})))
+            seconds_left = pickle.loads(reply) or 0.0
+            if isinstance(seconds_left, Failure):
+                return Result(refusal=seconds_left)
+            budget = dataclasses.replace(budget, deadline=time.monotonic() + seconds_left)
             files.write_tree(folder, job.files)
             outcome = _run_here(job, Place(budget, folder), ask_caller)
         except (DeviceError, TransferError) as error:  # Trying again would not help.

@@ -16,6 +16,7 @@ from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.units import to_mib
 from memtune.reporting import wording
 from memtune.storage import records
+from memtune.tuning.clock import SearchClock
 from memtune.tuning.oracles import objectives, recovery
 from memtune.tuning.oracles.bookkeeping import Bookkeeping
 
@@ -78,6 +79,7 @@ class Oracle(Bookkeeping):
         self._keep_checkpoints: int | None = None
         self._without_weights: set[str] = set()
         self.is_brief = self.rescues_trials = False
+        self.search_clock = SearchClock()
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
@@ -109,11 +111,13 @@ class Oracle(Bookkeeping):
     @_synchronized
     def create_trial(self, tuner_id: str) -> Trial:
         """See `keras_tuner.Oracle.create_trial`."""
-        if tuner_id not in self.ongoing_trials and not self.queued_trial_ids:
-            if self.has_given_up:
+        if tuner_id not in self.ongoing_trials:
+            is_queued = bool(self.queued_trial_ids)
+            is_out_of_time = self.has_work_left and not self.search_clock.allows_trial()
+            if is_out_of_time or (self.has_given_up and not is_queued):
                 self.tuner_ids.discard(tuner_id)
                 return Trial(self.get_space(), status=TrialStatus.STOPPED)
-            if self._pruned_to_retry and self.remaining_trials() != 0:
+            if self._pruned_to_retry and not is_queued and self.remaining_trials() != 0:
                 self.queued_trial_ids.append(self._pruned_to_retry.pop(0))
                 self.end_order.remove(self.queued_trial_ids[-1])
         return super().create_trial(tuner_id)
@@ -146,6 +150,15 @@ class Oracle(Bookkeeping):
             trial.metrics, trial.score, trial.message = type(trial.metrics)(), None, None
             self.write_trial_file(trial)
         self.write_record_file(trial.trial_id, record)
+        if record.status is Status.INTERRUPTED:
+            self._put_back(trial)
+
+    def _put_back(self, trial: Trial) -> None:
+        """Queues a trial that had no time to finish an epoch, for the next search."""
+        for tuner_id in [key for key, one in self.ongoing_trials.items() if one is trial]:
+            del self.ongoing_trials[tuner_id]
+            self.tuner_ids.discard(tuner_id)
+        self.queued_trial_ids.append(trial.trial_id)
 
     @_synchronized
     def end_trial(self, trial: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -154,7 +167,7 @@ class Oracle(Bookkeeping):
             trial = self.trials[kwargs.get("trial_id", trial)]
             trial.status = kwargs.get("status", args[0] if args else TrialStatus.COMPLETED)
         trial_id, record = trial.trial_id, self.result_of(trial.trial_id)
-        trial.message = trial.message or record.message
+        trial.message = trial.message or record.problem
         if record.is_pruned:
             trial.status = TrialStatus.STOPPED
             self.pruned_in_a_row += 1
@@ -240,7 +253,7 @@ class Oracle(Bookkeeping):
         if record.is_pruned or trial.trial_id in self.lost_trials or has_infinite_score(trial):
             return False
         if trial.status != TrialStatus.COMPLETED or budget is None:
-            return True
+            return record.status is not Status.INTERRUPTED
         here = budget.for_device(record.device)
         # A peak on another device says nothing of this one, so it can only be ranked by its score.
         return self.needs_objective() if here is None else here.allows(record)
@@ -289,8 +302,9 @@ def _is_failure(trial: Trial) -> bool:
 
 def describe(trial: Trial, record: TrialResult) -> str:
     """Returns the line that says how a trial ended, with its peak against the budget."""
+    record = records.reconcile(record, trial.status)
     if trial.status == TrialStatus.COMPLETED:
-        return wording.trial_line(trial.trial_id, Status.COMPLETED, trial.score, record)
+        return wording.trial_line(trial.trial_id, record.status, trial.score, record)
     status = Status.PRUNED if record.is_pruned else Status.FAILED
     record = record.ended_by(record.reason or Reason.ERROR, record.message)
     score = trial.score if records.fault_of_score(trial.score) else None

@@ -90,7 +90,7 @@ class MemoryModel:
         for trial_id in oracle.end_order[-_MOST_TRIALS:]:
             record = oracle.result_of(trial_id)
             is_comparable = budget is None or budget.for_device(record.device)
-            if is_comparable and (record.reason is None or record.is_pruned):
+            if is_comparable and (record.status.has_score or record.is_pruned):
                 trials.append((oracle.trials[trial_id].hyperparameters.values, record))
         loads = [
             load_of(record, budget) or _load_without_budget(record, trials) for _, record in trials

@@ -9,6 +9,7 @@ import keras_tuner
 from keras_tuner.engine.metrics_tracking import infer_metric_direction
 
 from memtune.core.result import TrialResult
+from memtune.core.timeline import Reading
 from memtune.core.units import to_mib
 from memtune.errors import ArgumentError
 
@@ -55,14 +56,23 @@ def peak_mb(peak: str, record: TrialResult) -> float | None:
     return to_mib(record.model_peak_bytes if peak == "peak_gpu_mb" else record.peak_ram_bytes)
 
 
+def peak_so_far(peak: str, reading: Reading) -> int:
+    """Returns the same peak of a trial that is running, in bytes, or 0 if it is unknown."""
+    on_gpu = reading.peak_gpu_bytes if peak == "peak_gpu_mb" else None
+    return on_gpu or reading.peak_ram_bytes or 0
+
+
 def peaks_in(objective: keras_tuner.Objective) -> list[str]:
     """Returns the peaks that an objective names."""
     if isinstance(objective, MemoryObjective):
         return objective.peaks
-    return list(dict.fromkeys(_PEAKS[one.name] for one in _parts(objective) if one.name in _PEAKS))
+    return list(
+        dict.fromkeys(_PEAKS[one.name] for one in parts_of(objective) if one.name in _PEAKS)
+    )
 
 
-def _parts(objective: keras_tuner.Objective) -> list[keras_tuner.Objective]:
+def parts_of(objective: keras_tuner.Objective) -> list[keras_tuner.Objective]:
+    """Returns the objectives that one is the sum of, or else that one."""
     return list(getattr(objective, "objectives", [objective]))
 
 
@@ -98,7 +108,7 @@ def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
     Raises:
         ArgumentError: If a peak is to be maximised.
     """
-    parts = _parts(objective)
+    parts = parts_of(objective)
     memory = [part for part in parts if part.name in _PEAKS]
     others = [part for part in parts if part.name not in _PEAKS]
     for part in memory:

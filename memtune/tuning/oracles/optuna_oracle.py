@@ -83,7 +83,7 @@ class OptunaOracle(Oracle, ExactValues):
         budgets = budget and [budget.device, budget.gpu_bytes, budget.ram_bytes]
         settings = [self._project_id, names, is_maximum, budgets]
         try:
-            with _quietly():
+            with quietly():
                 study = optuna.create_study(
                     storage=self._storage,
                     sampler=sampler,
@@ -287,7 +287,8 @@ class _FixedSampler(optuna.samplers.RandomSampler):
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
+    """Keeps Optuna from reporting what it does within a block."""
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(level, logging.WARNING))
     try:

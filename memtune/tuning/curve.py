@@ -1,0 +1,72 @@
+"""The learning curve of one run of a trial, and the score that it gives."""
+
+import math
+import statistics
+from typing import Any
+
+import keras_tuner
+
+from memtune.core.timeline import Reading
+from memtune.storage.epochs import Epoch
+
+
+def score_in(logs: dict[str, Any], objective: keras_tuner.Objective) -> float | None:
+    """Returns the objective's value in an epoch's logs, if they have it."""
+    numbers = _numbers(logs)
+    return float(objective.get_value(numbers)) if objective.has_value(numbers) else None
+
+
+def _numbers(logs: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in logs.items() if isinstance(value, int | float)}
+
+
+class Curve:
+    """Keeps only what is needed of the epochs that it is given.
+
+    Attributes:
+        length: How many epochs the first execution has had, over all of its calls of `fit`.
+        reading: The time and memory at the end of the latest epoch.
+    """
+
+    def __init__(self, objective: keras_tuner.Objective) -> None:
+        self._objective = objective
+        self._first_execution: int | None = None
+        self._best: dict[int, Epoch] = {}
+        self.length = 0
+        self.reading = Reading()
+
+    def add(self, epoch: Epoch) -> int | None:
+        """Returns the epoch's step, counted from 0, if trials are to be compared at it.
+
+        They are compared in the first execution that has scores, at the epochs that have one.
+        """
+        self.reading = epoch.reading
+        if epoch.score is not None:
+            best = self._best.setdefault(epoch.execution, epoch).score or 0.0
+            if math.isnan(best) or self._objective.better_than(epoch.score, best):
+                self._best[epoch.execution] = epoch
+        if epoch.execution != self._first_execution and self._best.keys() <= {epoch.execution}:
+            self._first_execution, self.length = epoch.execution, 0
+        if epoch.execution != self._first_execution:
+            return None
+        self.length += 1
+        return None if epoch.score is None else self.length - 1
+
+    @property
+    def score(self) -> float | None:
+        """The average of each execution's best score; `None` if no epoch has reported one."""
+        return self.result(is_unfinished=False)[0][self._objective.name] if self._best else None
+
+    def result(self, is_unfinished: bool) -> tuple[dict[str, float], int]:
+        """Returns the metrics at the best epoch, and that epoch, as keras-tuner would find them.
+
+        Args:
+            is_unfinished: Whether the last execution was cut off. It is then left out of the
+                average, unless there is no other.
+        """
+        best = list(self._best.values())
+        best = best[:-1] if is_unfinished and len(best) > 1 else best
+        logs = [_numbers(one.logs) | {self._objective.name: one.score or 0.0} for one in best]
+        names = [name for name in logs[0] if all(name in one for one in logs)]
+        metrics = {name: sum(one[name] for one in logs) / len(logs) for name in names}
+        return metrics, int(statistics.mean(one.epoch for one in best))

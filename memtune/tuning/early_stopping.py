@@ -1,0 +1,100 @@
+"""Asking an Optuna pruner which trials are unpromising, whatever algorithm proposed them."""
+
+import math
+import warnings
+from collections.abc import Iterable
+
+import keras_tuner
+import optuna
+from optuna.pruners import BasePruner
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from memtune.storage.epochs import Epoch
+from memtune.tuning.curve import Curve, score_in
+from memtune.tuning.oracles import objectives
+from memtune.tuning.oracles.optuna_oracle import quietly
+from memtune.tuning.oracles.pruner import COSTS, DefaultPruner
+
+
+class EarlyStopper:
+    """Keeps the learning curves of a search in a study of its own, which only the pruner reads.
+
+    Attributes:
+        longest: The most epochs that the first execution of a completed trial has had.
+    """
+
+    def __init__(
+        self, pruner: BasePruner | bool, objective: keras_tuner.Objective, peaks: list[str]
+    ) -> None:
+        self._objective, self._peaks = objective, peaks
+        direction = StudyDirection["MAXIMIZE" if objective.direction == "max" else "MINIMIZE"]
+        with quietly():  # `HyperbandPruner` chooses brackets by the study's name.
+            self._study = optuna.create_study(
+                study_name="memtune",
+                direction=direction,
+                pruner=DefaultPruner() if isinstance(pruner, bool) else pruner,
+                sampler=optuna.samplers.RandomSampler(seed=0),
+            )
+        self._running: dict[str, optuna.Trial] = {}
+        self._has_warned = False
+        self.longest = 0
+
+    def replay(self, trial_id: str, epochs: Iterable[Epoch], score: float, stopped: bool) -> None:
+        """Learns of a trial that an earlier search ran."""
+        curve = Curve(self._objective)
+        # Some of Optuna's pruners take their notes only while they judge.
+        tell = self._report if isinstance(self._study.pruner, DefaultPruner) else self.judge
+        for saved in epochs:
+            epoch = saved._replace(score=score_in(saved.logs, self._objective))
+            if (step := curve.add(epoch)) is not None:
+                tell(trial_id, step, epoch)
+        self._end(trial_id, curve, score, stopped)
+
+    def judge(self, trial_id: str, step: int, epoch: Epoch) -> bool:
+        """Tells whether a trial is unpromising, after one more epoch that has a score."""
+        return bool(self._report(trial_id, step, epoch).should_prune())
+
+    def _report(self, trial_id: str, step: int, epoch: Epoch) -> optuna.Trial:
+        assert epoch.score is not None
+        if trial_id not in self._running:
+            self._running[trial_id] = self._study.ask()
+        trial = self._running[trial_id]
+        trial.report(epoch.score, step)
+        if self._peaks:
+            costs = [objectives.peak_so_far(name, epoch.reading) for name in self._peaks]
+            trial.set_user_attr(COSTS, costs)
+        return trial
+
+    def end(self, trial_id: str, curve: Curve, score: float | None, stopped: bool) -> None:
+        """Learns how a trial ended. `score` is `None` if it has none."""
+        self._end(trial_id, curve, score, stopped)
+        if score is not None and curve.score is None and not (stopped or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                f"stop_early cannot stop a trial such as {trial_id}, because none of its epochs "
+                f"reported {_names(self._objective)}. Give the tuner an objective that is in the "
+                "logs of fit, or in a custom loop pass it to each callback's on_epoch_end.",
+                stacklevel=2,
+            )
+
+    def _end(self, trial_id: str, curve: Curve, score: float | None, stopped: bool) -> None:
+        if score is None or not math.isfinite(score):
+            self.forget(trial_id)
+        elif trial := self._running.pop(trial_id, None):
+            with quietly():
+                if stopped:
+                    self._study.tell(trial, state=TrialState.PRUNED)
+                else:
+                    self._study.tell(trial, score)
+                    self.longest = max(self.longest, curve.length)
+
+    def forget(self, trial_id: str) -> None:
+        """Sets aside a run that has no result, so that it sets no standard for the others."""
+        if trial := self._running.pop(trial_id, None):
+            with quietly():
+                self._study.tell(trial, state=TrialState.FAIL)
+
+
+def _names(objective: keras_tuner.Objective) -> str:
+    return " and ".join(repr(one.name) for one in objectives.parts_of(objective))

@@ -1,0 +1,132 @@
+"""The caller's side of a trial's epochs: it saves each one, and says when the trial must stop."""
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import keras_tuner
+
+from memtune.core.budget import Budget
+from memtune.core.result import Reason
+from memtune.core.timeline import Reading
+from memtune.core.units import format_size
+from memtune.meters import growth
+from memtune.storage import epochs
+from memtune.tuning.clock import SearchClock
+from memtune.tuning.curve import Curve, score_in
+
+if TYPE_CHECKING:
+    from memtune.tuning.early_stopping import EarlyStopper
+
+
+class EpochMonitor:
+    """Follows one trial. See `epoch_logs` for the other side.
+
+    Attributes:
+        count: How many epochs the run has reported.
+        executions: How many calls of the hypermodel's `fit` have returned.
+        curve: The epochs whose checkpoints have been saved.
+        stopped_by: Why the run has left out some of its training, if it has.
+        has_returned: Whether the user's code went on to its end, as far as the run has said.
+    """
+
+    def __init__(
+        self,
+        trial_id: str,
+        folder: str,
+        objective: keras_tuner.Objective,
+        clock: SearchClock,
+        stopper: "EarlyStopper | None",
+    ) -> None:
+        self._trial_id, self._folder, self._objective = trial_id, folder, objective
+        self._clock, self._stopper = clock, stopper
+        self._has_warned = False
+        self.start_over(Budget())
+
+    def start_over(self, budget: Budget) -> None:
+        """Forgets the epochs of an earlier run."""
+        self._budget = budget
+        self.count = self.executions = 0
+        self.curve = Curve(self._objective)
+        self.stopped_by: Reason | None = None
+        self.has_returned = True
+        self._verdict: Reason | None = None
+        self._unsaved: list[epochs.Epoch] = []
+        self._fastest_epoch = math.inf
+        self._ram_levels: list[int] = []
+        self._gpu_levels: list[int] = []
+        self._last_execution = -1
+        if self._stopper:
+            self._stopper.forget(self._trial_id)
+
+    @property
+    def is_in_execution(self) -> bool:
+        """Whether the latest epoch is of an execution that may not have ended."""
+        return self._last_execution >= self.executions
+
+    # What the trial's process calls.
+
+    def end_epoch(
+        self, execution: int, number: int, logs: dict[str, Any], figures: list[Any]
+    ) -> None:
+        """Saves an epoch's logs."""
+        reading = Reading(*figures)
+        epoch = epochs.Epoch(execution, number, logs, score_in(logs, self._objective), reading)
+        epochs.append(self._folder, epoch)
+        self._unsaved.append(epoch)
+        self.count += 1
+        if self.count == 1:
+            self._clock.note_first_epoch(reading.seconds)
+        if not self._has_warned:
+            self._watch_growth(reading)
+
+    def should_stop(self, is_custom_loop: bool) -> bool:
+        """Takes note that the latest epoch's checkpoint is saved, and judges the trial by it."""
+        unsaved, self._unsaved = self._unsaved, []
+        for epoch in unsaved:
+            before, now = self.curve.reading.seconds, epoch.reading.seconds
+            if before is not None and now is not None:  # The first epoch includes compiling.
+                self._fastest_epoch = min(self._fastest_epoch, now - before)
+            self._last_execution = epoch.execution
+            step = self.curve.add(epoch)
+            if step is not None and self._stopper:
+                is_unpromising = self._stopper.judge(self._trial_id, step, epoch)
+                # A loop that is ended after its last epoch would only lose what it returns.
+                if is_unpromising and not (is_custom_loop and step + 1 == self._stopper.longest):
+                    self._verdict = Reason.UNPROMISING
+        needed = 0 if self._fastest_epoch == math.inf else self._fastest_epoch
+        if self._verdict is None and self._clock.left <= needed:
+            self._verdict = Reason.DEADLINE
+        return self._verdict is not None
+
+    def note_stopped(self, is_unwinding: bool) -> None:
+        """Takes note that the run leaves out training, and perhaps the rest of the user's code."""
+        self.stopped_by, self.has_returned = self._verdict, not is_unwinding
+
+    def end_execution(self) -> None:
+        """Takes note that an execution has ended within the budget."""
+        self.executions += 1
+
+    def _watch_growth(self, now: Reading) -> None:
+        budget = self._budget
+        whole_gpu = budget.gpus[0].total_bytes if budget.gpus else None
+        pools = (
+            ("GPU memory", self._gpu_levels, now.gpu_bytes, now.peak_gpu_bytes),
+            ("RAM", self._ram_levels, now.ram_bytes, now.peak_ram_bytes),
+        )
+        limits = (budget.gpu_bytes, whole_gpu), (budget.ram_bytes, budget.machine_bytes)
+        for (name, levels, held, peak), (limit, whole) in zip(pools, limits, strict=True):
+            if held is None or peak is None:
+                continue
+            levels.append(held)
+            if (found := growth.find(levels)) and (most := limit or whole):
+                what = "its budget of" if limit else "all that there is,"
+                epoch = self.count + max(0, int((most - peak) / found.bytes_per_epoch)) + 1
+                self._has_warned = True
+                warnings.warn(
+                    f"The {name} of trial {self._trial_id} {found}. At that rate it will pass "
+                    f"{what} {format_size(most)}{',' * (not limit)} in epoch {epoch}. "
+                    f"{growth.ADVICE}",
+                    stacklevel=2,
+                )
+                return
