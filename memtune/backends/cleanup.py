@@ -15,7 +15,7 @@ def freeze(backend: Backend) -> None:
     A trial collects four times, and a walk over all that Keras has imported takes about 0.3 s.
     """
     global _is_frozen
-    if not gc.get_freeze_count():
+    if not (_is_frozen or gc.get_freeze_count()):  # Counting them takes 30 ms.
         clean(backend)
         gc.freeze()
         _is_frozen = True

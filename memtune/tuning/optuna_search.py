@@ -30,7 +30,8 @@ class OptunaSearch(Tuner):
         ```
 
     Args:
-        sampler: Any of Optuna's; by default TPE, seeded with `seed`.
+        sampler: Any of Optuna's; by default TPE, seeded with `seed`. With `stop_early=True` the
+            default is one that needs fewer trials to improve.
         storage: A database URL or a storage of Optuna's, from which its other tools can read.
     """
 

@@ -153,6 +153,7 @@ class Tuner(tuner_hooks.TunerHooks):
     def _share_budget(self, oracle: Any) -> None:
         oracle.memory_budget = self.__budget if self.__options.trains_here else None
         oracle.rescues_trials = self.__options.rescue is not None
+        oracle.uses_default_pruner = self.__options.stop_early is True
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.

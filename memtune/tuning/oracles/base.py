@@ -78,7 +78,7 @@ class Oracle(Bookkeeping):
         self._pruned_to_retry: list[str] = []
         self._keep_checkpoints: int | None = None
         self._without_weights: set[str] = set()
-        self.is_brief = self.rescues_trials = False
+        self.is_brief = self.rescues_trials = self.uses_default_pruner = False
         self.search_clock = SearchClock()
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:

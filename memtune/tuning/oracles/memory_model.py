@@ -92,9 +92,9 @@ class MemoryModel:
             is_comparable = budget is None or budget.for_device(record.device)
             if is_comparable and (record.status.has_score or record.is_pruned):
                 trials.append((oracle.trials[trial_id].hyperparameters.values, record))
-        loads = [
-            load_of(record, budget) or _load_without_budget(record, trials) for _, record in trials
-        ]
+        ends = [one.need_bytes for _, one in trials if one.is_pruned and one.need_bytes]
+        least = min(ends, default=None)
+        loads = [load_of(one, budget) or _load_without_budget(one, least) for _, one in trials]
         known = [(*trial, load) for trial, load in zip(trials, loads, strict=True) if load]
         if not any(load >= 1 for _, _, load in known):
             return None
@@ -160,13 +160,10 @@ def choose(
     return others[np.maximum(model.chances(others), model.threshold).argmin()] if others else None
 
 
-def _load_without_budget(
-    record: TrialResult, trials: Sequence[tuple[Any, TrialResult]]
-) -> float | None:
+def _load_without_budget(record: TrialResult, least_end: int | None) -> float | None:
     """Takes the least need at which the GPU or the machine ran out as the budget."""
-    ends = [one.need_bytes for _, one in trials if one.is_pruned and one.need_bytes]
     need = record.need_bytes if record.is_pruned else record.model_peak_bytes
-    return need / min(ends) if need and ends else None
+    return need / least_end if need and least_end else None
 
 
 def _noise(record: TrialResult, load: float) -> float:

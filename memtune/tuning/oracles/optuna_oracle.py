@@ -35,7 +35,7 @@ _SETTINGS = "memtune_terms"
 _CONSTRAINT = "memory"
 _LEAST_EXCESS = 0.01
 # These draw from the whole space. Any other may keep to a grid, or hold some values fixed.
-_UNRESTRICTED = ("CmaEs", "GP", "NSGAII", "NSGAIII", "QMC", "Random", "TPE")
+_UNRESTRICTED = ("CmaEs", "GP", "NearBest", "NSGAII", "NSGAIII", "QMC", "Random", "TPE")
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
 
 
@@ -70,7 +70,7 @@ class OptunaOracle(Oracle, ExactValues):
     def _open_study(self) -> optuna.Study:
         # A resumed search must not begin with the same random draws again.
         seed = (self.seed + len(self.trials)) % 2**32
-        sampler = self._sampler or optuna.samplers.TPESampler(seed=seed)
+        sampler = self._sampler or self._default_sampler(seed)
         names = [self.objective.name] * self.needs_objective() + self.memory_objectives
         is_maximum = [
             name == self.objective.name and self.objective.direction == "max" for name in names
@@ -99,6 +99,13 @@ class OptunaOracle(Oracle, ExactValues):
                 "trials themselves are in the project's directory."
             ) from error
         return study
+
+    def _default_sampler(self, seed: int) -> BaseSampler:
+        if not self.uses_default_pruner:
+            return optuna.samplers.TPESampler(seed=seed)
+        from memtune.tuning.oracles.sampler import NearBestSampler  # It takes a second to import.
+
+        return NearBestSampler(seed)
 
     def _choose_name(self, settings: list[Any]) -> str:
         """Returns the name of this project's own study, or one that no other has."""

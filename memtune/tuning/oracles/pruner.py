@@ -12,7 +12,7 @@ COSTS = "memtune_costs"
 # The first epochs say little about the final score.
 _LEAST_EPOCHS = 3
 # A trial is credited with this share of what it has gained in the latter half of its epochs.
-_CREDIT = 0.3
+_CREDIT = 0.5
 _STATES = (TrialState.RUNNING, TrialState.PRUNED, TrialState.COMPLETE)
 
 

@@ -1,0 +1,68 @@
+"""The sampler that goes with `stop_early=True`."""
+
+import math
+
+import optuna
+import pytest
+
+import memtune
+from memtune.tuning.oracles.sampler import NearBestSampler
+from tests.support import scoring
+
+pytestmark = pytest.mark.filterwarnings("ignore:stop_early cannot stop")
+QUICK = {"isolation": "inline", "predict": False, "seed": 1}
+
+
+def optimize(objective, sampler, direction="minimize", trials=30):
+    study = optuna.create_study(direction=direction, sampler=sampler)
+    study.optimize(objective, trials)
+    return study
+
+
+@pytest.mark.parametrize(("direction", "sign"), [("minimize", 1), ("maximize", -1)])
+def test_it_beats_random_draws_in_either_direction(direction, sign):
+    def objective(trial):
+        places = [trial.suggest_float(name, 0, 1) for name in "abcd"]
+        wrong = trial.suggest_categorical("kind", ["x", "y", "z"]) != "y"
+        return sign * (sum((place - 0.7) ** 2 for place in places) + wrong / 4)
+
+    ours, random = (
+        sum(sign * optimize(objective, kind(seed), direction).best_value for seed in range(4))
+        for kind in (NearBestSampler, optuna.samplers.RandomSampler)
+    )
+    assert ours < random / 2
+
+
+def test_it_learns_to_avoid_a_region_in_which_trials_fail():
+    def objective(trial):
+        rate = trial.suggest_float("rate", 1e-4, 1, log=True)
+        other = trial.suggest_float("other", 0, 1)
+        return math.nan if rate > 0.05 else other / 100 - rate
+
+    later = optimize(objective, NearBestSampler(0), trials=50).trials[20:]
+    assert sum(one.values is None for one in later) < len(later) / 3
+
+
+def test_it_serves_every_kind_of_hyperparameter_and_never_repeats_a_trial():
+    def score(hp):
+        total = hp.Int("n", 1, 64, sampling="log") + hp.Float("f", 0, 1, step=0.25)
+        total += hp.Boolean("b") + hp.Fixed("fixed", 1) + hp.Int("m", 8, 40, step=16)
+        if hp.Choice("kind", ["a", "b"]) == "b":
+            with hp.conditional_scope("kind", ["b"]):
+                total -= hp.Float("r", 0.1, 0.9, sampling="reverse_log")
+        return float(total)
+
+    tuner = scoring(score, memtune.OptunaSearch)(max_trials=25, stop_early=True, **QUICK)
+    tuner.search(verbose=0)
+    table = tuner.memory_table()
+    assert isinstance(tuner.study.sampler, NearBestSampler)
+    assert set(table.status) == {"completed"}
+    assert not table.filter(like="hp_").duplicated().any()
+    assert set(table.hp_m) <= {8, 24, 40}
+    assert set(table.hp_f) <= {0, 0.25, 0.5, 0.75, 1}
+
+
+@pytest.mark.parametrize("stop_early", [False, optuna.pruners.MedianPruner()])
+def test_any_other_search_keeps_tpe(stop_early):
+    tuner = scoring(lambda hp: 0.0, memtune.OptunaSearch)(stop_early=stop_early, **QUICK)
+    assert type(tuner.study.sampler) is optuna.samplers.TPESampler
