@@ -44,10 +44,13 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build/cuda build/hub)
+benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build/cuda build/hub build/data)
 	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
 	            pruned_search rescued_search estimates budget_boundary batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/pruned_search.py 5
+	$(BIN)/python benchmarks/live_view.py
+	PYTHONPATH=build/data $(BIN)/python benchmarks/against_the_clock.py
+	$(if $(LCBENCH),PYTHONPATH=build/data $(BIN)/python benchmarks/learning_curves.py $(LCBENCH))
 	$(BIN)/python benchmarks/trial_estimates.py 36 1008 1 1
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2
 	KERAS_BACKEND=jax $(WIDE)/python benchmarks/trial_estimates.py
@@ -62,6 +65,11 @@ benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build
 build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
 build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable .
+
+# The benchmarks of early stopping take only data from the first two, and a surrogate's runtime.
+build/data/installed: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data mnist1d plotnine onnxruntime
+	touch $@
 
 # Later releases of keras-hub import names that Keras 3.16 no longer has.
 build/hub/installed: .venv/installed

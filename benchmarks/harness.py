@@ -21,10 +21,11 @@ def describe_machine():
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
 
 
-def run_side(script, *arguments):
+def run_side(script, *arguments, reaps=True):
     """Runs `script --side ARGUMENTS` in an empty folder, and returns what it reported.
 
     It adds "wall", the seconds from start to exit, and "cpu", the CPU seconds of all its processes.
+    Sides that run at once must pass `reaps=False`, and their "cpu" then means nothing.
     """
     # This process adopts orphaned descendants, so that their CPU time is counted too.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -33,7 +34,8 @@ def run_side(script, *arguments):
         cpu, wall = _cpu_seconds(), time.perf_counter()
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         wall = time.perf_counter() - wall
-    _reap_orphans()
+    if reaps:
+        _reap_orphans()
     if done.returncode:
         sys.exit(done.stderr)
     [line] = [line for line in done.stdout.splitlines() if line.startswith(_MARK)]
