@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:stop_early cannot stop")
 QUICK = {"isolation": "inline", "predict": False, "seed": 1}
 
 
-def optimize(objective, sampler, direction="minimize", trials=30):
+def optimize(objective, sampler, direction="minimize", trials=50):
     study = optuna.create_study(direction=direction, sampler=sampler)
     study.optimize(objective, trials)
     return study
@@ -27,7 +27,7 @@ def test_it_beats_random_draws_in_either_direction(direction, sign):
         return sign * (sum((place - 0.7) ** 2 for place in places) + wrong / 4)
 
     ours, random = (
-        sum(sign * optimize(objective, kind(seed), direction).best_value for seed in range(4))
+        sum(sign * optimize(objective, kind(seed), direction).best_value for seed in range(8))
         for kind in (NearBestSampler, optuna.samplers.RandomSampler)
     )
     assert ours < random / 2
@@ -39,7 +39,7 @@ def test_it_learns_to_avoid_a_region_in_which_trials_fail():
         other = trial.suggest_float("other", 0, 1)
         return math.nan if rate > 0.05 else other / 100 - rate
 
-    later = optimize(objective, NearBestSampler(0), trials=50).trials[20:]
+    later = optimize(objective, NearBestSampler(0)).trials[20:]
     assert sum(one.values is None for one in later) < len(later) / 3
 
 
