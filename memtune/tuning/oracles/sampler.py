@@ -87,21 +87,20 @@ class NearBestSampler(optuna.samplers.TPESampler):
         kernel = kernels.Matern(_LENGTH_SCALE * math.sqrt(len(space)), nu=2.5)
         process = GaussianProcessRegressor(kernel, alpha=_NOISE, optimizer=None)
         process.fit(_features(space, tried), merits[kept])
-        points = _features(space, _places(space, candidates))
-        mean, spread = process.predict(points, return_std=True)
+        mean, spread = process.predict(_features(space, candidates), return_std=True)
         lead = (mean - merits.max()) / spread
         improvement = spread * (lead * stats.norm.cdf(lead) + stats.norm.pdf(lead))
-        return candidates[int(improvement.argmax())]
+        chosen = candidates[improvement.argmax()]
+        return dict(zip(space, map(_param_at, space.values(), chosen), strict=True))
 
-    def _vary(self, space: Space, parents: Array) -> list[dict[str, Any]]:
+    def _vary(self, space: Space, parents: Array) -> Array:
+        """Returns places near the parents', each of which is that of a possible value."""
         places = self._generator.normal(self._generator.choice(parents, _CANDIDATES), _STEP)
         for column, distribution in zip(places.T, space.values(), strict=True):
             if isinstance(distribution, CategoricalDistribution):  # A choice has no neighbours.
                 column[:] = self._generator.random(_CANDIDATES)
-        return [
-            dict(zip(space, map(_param_at, space.values(), row), strict=True))
-            for row in places.tolist()
-        ]
+            column[:] = _places_of(distribution, _numbers_at(distribution, column))
+        return places
 
 
 def _is_starting(study: optuna.Study) -> bool:
@@ -121,27 +120,35 @@ def _features(space: Space, places: Array) -> Array:
 
 
 def _places(space: Space, trials: list[dict[str, Any]]) -> Array:
-    return np.array([[_place_of(space[name], one[name]) for name in space] for one in trials])
+    columns = []
+    for name, distribution in space.items():
+        numbers = np.array([distribution.to_internal_repr(one[name]) for one in trials])
+        columns.append(_places_of(distribution, numbers))
+    return np.column_stack(columns)
 
 
-def _place_of(distribution: BaseDistribution, param: Any) -> float:
-    """Returns where a parameter lies in its distribution, from 0 to 1."""
+def _places_of(distribution: BaseDistribution, numbers: Array) -> Array:
+    """Returns where values lie in their distribution, from 0 to 1. A choice is given by index."""
     if isinstance(distribution, CategoricalDistribution):
-        return (distribution.to_internal_repr(param) + 0.5) / len(distribution.choices)
+        return (numbers + 0.5) / len(distribution.choices)
     assert isinstance(distribution, IntDistribution | FloatDistribution)
-    scale = math.log if distribution.log else float
-    low, high = scale(distribution.low), scale(distribution.high)
-    return (scale(param) - low) / (high - low)
+    low, high = distribution.low, distribution.high
+    if distribution.log:
+        return np.log(numbers / low, dtype=np.float64) / math.log(high / low)
+    return (numbers - low) / (high - low)
+
+
+def _numbers_at(distribution: BaseDistribution, places: Array) -> Array:
+    """Returns the values, or the indices of the choices, that are nearest to some places."""
+    if isinstance(distribution, CategoricalDistribution):
+        return np.floor(places * len(distribution.choices))
+    assert isinstance(distribution, IntDistribution | FloatDistribution)
+    low, high, step = distribution.low, distribution.high, distribution.step
+    values = low * (high / low) ** places if distribution.log else low + (high - low) * places
+    if step:
+        values = low + np.round((values - low) / step) * step
+    return np.clip(values, low, high)
 
 
 def _param_at(distribution: BaseDistribution, place: float) -> Any:
-    """Returns the parameter that is nearest to a place."""
-    if isinstance(distribution, CategoricalDistribution):
-        return distribution.choices[int(place * len(distribution.choices))]
-    assert isinstance(distribution, IntDistribution | FloatDistribution)
-    low, high, step = distribution.low, distribution.high, distribution.step
-    value = low * (high / low) ** place if distribution.log else low + (high - low) * place
-    if step:
-        value = low + round((value - low) / step) * step
-    value = min(max(value, low), high)
-    return int(value) if isinstance(distribution, IntDistribution) else float(value)
+    return distribution.to_external_repr(_numbers_at(distribution, np.array([place])).item())
