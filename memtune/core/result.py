@@ -67,6 +67,8 @@ class TrialResult:
         device: The GPU's name, or `CPU`.
         epochs: How many it finished, in all of its executions.
         search_seconds: For how long the project had been searched when it ended.
+        scored_executions: If its code returned no score, of how many executions the best epochs
+            were averaged instead. It is `None` again once that score has been corrected.
         signal: The name of the signal that ended a crashed trial.
         crowded_out: Whether it ran out of memory because of another process.
         unfinished_runs: How often the trial was started and its search never heard of again.
@@ -97,6 +99,7 @@ class TrialResult:
     seconds: float | None = None
     epochs: int | None = None
     search_seconds: float | None = None
+    scored_executions: int | None = None
     signal: str | None = None
     crowded_out: bool = False
     unfinished_runs: int = 0

@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
+from memtune.core.result import Reason
 from memtune.core.timeline import Reading
 from memtune.executors import diagnosis
 from memtune.executors.diagnosis import Evidence, Outcome, Report
 from memtune.meters.host import HostMeter
 from memtune.process import channel, lifeline
 from memtune.process.environment import Environment
-from memtune.process.launcher import Child, shared_launcher
+from memtune.process.launcher import Child, PastDeadline, shared_launcher
 from memtune.process.lifeline import Lifeline
 from memtune.process.output import Relay
 from memtune.process.task import Place
@@ -26,8 +27,9 @@ from memtune.process.watchdog import Usage, Watchdog
 WAKE_SECONDS = 0.2
 """The longest to wait for news. On Windows, Ctrl-C does not interrupt a wait."""
 
-# How long a trial that has reported may take over its exit handlers.
+# How long a trial that has reported may take over its exit handlers, and how long past a deadline.
 _EXIT_SECONDS = 10.0
+_LEAST_EXIT_SECONDS = 0.5
 # How long to wait for output, from a descendant that outlived the trial and still holds its pipes.
 _DRAIN_SECONDS = 1.0
 
@@ -124,16 +126,20 @@ class ChildProcess:
         with contextlib.ExitStack() as cleanup:
             # A feed that is kept would keep its pipeline open, and a cache file locked.
             cleanup.callback(setattr, self, "_answer_others", None)
-            child = self._launch(arrays, cleanup)
+            try:
+                child = self._launch(arrays, cleanup)
+            except PastDeadline:
+                self.outcome = Outcome(self._budget.blank_result().ended_by(Reason.DEADLINE, None))
+                return
             try:
                 self._send(pickle.dumps((self._packed.environment, self._place)))
                 self._send(self._packed.setup)
                 self._send(self._packed.task)
                 yield from self._serve(until=lambda: self._is_over or self._report is not None)
                 if self._report is not None:
-                    yield from self._serve(
-                        lambda: "requests" not in self._open_pipes, _EXIT_SECONDS
-                    )
+                    left = max(self._budget.deadline - time.monotonic(), _LEAST_EXIT_SECONDS)
+                    patience = min(left, _EXIT_SECONDS)
+                    yield from self._serve(lambda: "requests" not in self._open_pipes, patience)
             finally:
                 usage = self._stop_watching()
                 self._kill()
@@ -157,7 +163,7 @@ class ChildProcess:
         try:
             packed = self._packed
             child = shared_launcher().launch(
-                packed.backend_name, [*far_ends, arrays], packed.imports
+                packed.backend_name, [*far_ends, arrays], packed.imports, self._budget.deadline
             )
         finally:
             for descriptor in far_ends:

@@ -1,14 +1,17 @@
 """Getting a fresh process: forked from a fork server where that is safe, else a new interpreter."""
 
+import math
 import os
 import pickle
 import socket
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing import connection
 from typing import Any
 
 from memtune.core.arguments import parse_choice
@@ -22,6 +25,7 @@ _READ_ON_IMPORT = (
     *("TF_", "KERAS_", "XLA_", "JAX_", "TORCH_", "AUTOGRAPH_", "ONEDNN_", "DNNL_"),
     *("OMP_", "MKL_", "OPENBLAS_", "MALLOC_", "LD_", "PYTHON"),
 )
+_WAKE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Child:
 
     pid: int
     reap: Callable[[], int | None]
+
+
+class PastDeadline(Exception):
+    """The fork server was still importing when the time for a trial ran out."""
 
 
 class _ForkServerGone(Exception):
@@ -51,9 +59,10 @@ class ForkServer:
                 FORK_SERVER_MODULE, descriptors, backend_name, self._log, self._log
             )
 
-    def fork(self, descriptors: Sequence[int], modules: list[str]) -> Child | None:
+    def fork(self, descriptors: Sequence[int], modules: list[str], deadline: float) -> Child | None:
         """Forks a trial; `None` if importing `modules` has made the fork server unsafe to fork."""
-        pid = self._ask("fork", ([os.path.abspath(p) for p in sys.path], modules), descriptors)
+        path = [os.path.abspath(folder) for folder in sys.path]
+        pid = self._ask("fork", (path, modules), descriptors, deadline)
         return None if pid is None else Child(pid, lambda: self._reap(pid))
 
     def _reap(self, pid: int) -> int | None:
@@ -62,11 +71,16 @@ class ForkServer:
         except _ForkServerGone:  # The trial was adopted, and its exit code went to another.
             return None
 
-    def _ask(self, verb: str, argument: Any, descriptors: Sequence[int] = ()) -> int | None:
+    def _ask(
+        self, verb: str, argument: Any, descriptors: Sequence[int] = (), deadline: float = math.inf
+    ) -> int | None:
         with self._lock:
             try:
                 socket.send_fds(self._control, [b"?"], descriptors)
                 channel.send(self._control.fileno(), pickle.dumps((verb, argument)))
+                while not connection.wait([self._control], _WAKE_SECONDS):
+                    if time.monotonic() > deadline:
+                        raise PastDeadline
                 reply: int | None = pickle.loads(channel.receive(self._control.fileno()))
             except (OSError, EOFError) as error:
                 raise _ForkServerGone from error
@@ -144,24 +158,29 @@ class Launcher:
         with self._lock:
             self._expected.append(name)
 
-    def launch(self, backend_name: str, descriptors: Sequence[int], modules: list[str]) -> Child:
+    def launch(
+        self, backend_name: str, descriptors: Sequence[int], modules: list[str], deadline: float
+    ) -> Child:
         """Starts `worker.main` in a fresh process.
 
         Args:
             descriptors: Its standard output and error, then the arguments of `worker.main`.
             modules: What it will import, which a fork server can import once for all.
+
+        Raises:
+            PastDeadline: If `time.monotonic()` passes `deadline` first.
         """
         with self._lock:
             modules = [*modules, *self._expected]
             can_fork = start_method() == "fork" and self._may_fork
-            if can_fork and (child := self._fork(backend_name, descriptors, modules)):
+            if can_fork and (child := self._fork(backend_name, descriptors, modules, deadline)):
                 return child
         stdout, stderr, *rest = descriptors
         process = interpreter.start("memtune.executors.worker", rest, backend_name, stdout, stderr)
         return Child(process.pid, process.wait)
 
     def _fork(
-        self, backend_name: str, descriptors: Sequence[int], modules: list[str]
+        self, backend_name: str, descriptors: Sequence[int], modules: list[str], deadline: float
     ) -> Child | None:
         if self._fork_server and self._fork_server.environment != _import_environment():
             self._discard()
@@ -169,9 +188,8 @@ class Launcher:
         for _ in range(3):
             self._fork_server = self._fork_server or ForkServer(backend_name)
             try:
-                if child := self._fork_server.fork(
-                    descriptors, modules if self._may_preload else []
-                ):
+                preloaded = modules if self._may_preload else []
+                if child := self._fork_server.fork(descriptors, preloaded, deadline):
                     return child
                 if not self._may_preload:  # Importing Keras alone has started the driver.
                     self._may_fork = False

@@ -90,7 +90,7 @@ def _charts(project: Project, view: View, front: Sequence[str]) -> Iterator[dict
         ),
         (
             "Best score over time",
-            "The pauses between searches are left out.",
+            "The pauses between searches are left out, and so are the worst trials.",
             charts.best_over_time(project),
         ),
         ("Each trial's peak", "A pruned trial needs more than its bar.", charts.peaks(view)),

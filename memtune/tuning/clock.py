@@ -50,7 +50,8 @@ class SearchClock:
             self.fastest_epoch = min(seconds, self.fastest_epoch or seconds)
 
     def allows_trial(self) -> bool:
-        """Tells whether another trial might finish an epoch. After one refusal, none may."""
-        self.has_cut_search |= self.left <= (self.fastest_epoch or 0)
-        self.has_allowed_trial |= not self.has_cut_search
-        return not self.has_cut_search
+        """Tells whether another trial might finish an epoch."""
+        is_allowed = self.left > (self.fastest_epoch or 0)
+        self.has_allowed_trial |= is_allowed
+        self.has_cut_search |= not is_allowed
+        return is_allowed

@@ -53,19 +53,27 @@ class Curve:
         return None if epoch.score is None else self.length - 1
 
     @property
-    def score(self) -> float | None:
-        """The average of each execution's best score; `None` if no epoch has reported one."""
-        return self.result(is_unfinished=False)[0][self._objective.name] if self._best else None
+    def bests(self) -> list[float]:
+        """The best score of each execution that has one."""
+        return [epoch.score or 0.0 for epoch in self._best.values()]
 
-    def result(self, is_unfinished: bool) -> tuple[dict[str, float], int]:
+    @property
+    def last_scored(self) -> int:
+        """The latest execution that has a score, or -1."""
+        return max(self._best, default=-1)
+
+    @property
+    def score(self) -> float | None:
+        """The average of those; `None` if no epoch has reported a score."""
+        return sum(self.bests) / len(self._best) if self._best else None
+
+    def result(self, executions: int) -> tuple[dict[str, float], int]:
         """Returns the metrics at the best epoch, and that epoch, as keras-tuner would find them.
 
         Args:
-            is_unfinished: Whether the last execution was cut off. It is then left out of the
-                average, unless there is no other.
+            executions: How many of the first executions with a score to average.
         """
-        best = list(self._best.values())
-        best = best[:-1] if is_unfinished and len(best) > 1 else best
+        best = list(self._best.values())[:executions]
         logs = [_numbers(one.logs) | {self._objective.name: one.score or 0.0} for one in best]
         names = [name for name in logs[0] if all(name in one for one in logs)]
         metrics = {name: sum(one[name] for one in logs) / len(logs) for name in names}

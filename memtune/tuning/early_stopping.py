@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Iterable
 
 import keras_tuner
 import optuna
@@ -10,8 +9,9 @@ from optuna.pruners import BasePruner
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
+from memtune.core.result import Status
 from memtune.storage.epochs import Epoch
-from memtune.tuning.curve import Curve, score_in
+from memtune.tuning.curve import Curve
 from memtune.tuning.oracles import objectives
 from memtune.tuning.oracles.optuna_oracle import quietly
 from memtune.tuning.oracles.pruner import COSTS, DefaultPruner
@@ -40,16 +40,11 @@ class EarlyStopper:
         self._has_warned = False
         self.longest = 0
 
-    def replay(self, trial_id: str, epochs: Iterable[Epoch], score: float, stopped: bool) -> None:
-        """Learns of a trial that an earlier search ran."""
-        curve = Curve(self._objective)
-        # Some of Optuna's pruners take their notes only while they judge.
-        tell = self._report if isinstance(self._study.pruner, DefaultPruner) else self.judge
-        for saved in epochs:
-            epoch = saved._replace(score=score_in(saved.logs, self._objective))
-            if (step := curve.add(epoch)) is not None:
-                tell(trial_id, step, epoch)
-        self._end(trial_id, curve, score, stopped)
+    def replay(self, trial_id: str, step: int, epoch: Epoch) -> None:
+        """Learns of an epoch of an earlier search."""
+        trial = self._report(trial_id, step, epoch)
+        if not isinstance(self._study.pruner, DefaultPruner):
+            trial.should_prune()  # Some of Optuna's pruners take their notes only as they judge.
 
     def judge(self, trial_id: str, step: int, epoch: Epoch) -> bool:
         """Tells whether a trial is unpromising, after one more epoch that has a score."""
@@ -66,10 +61,9 @@ class EarlyStopper:
             trial.set_user_attr(COSTS, costs)
         return trial
 
-    def end(self, trial_id: str, curve: Curve, score: float | None, stopped: bool) -> None:
-        """Learns how a trial ended. `score` is `None` if it has none."""
-        self._end(trial_id, curve, score, stopped)
-        if score is not None and curve.score is None and not (stopped or self._has_warned):
+    def warn_if_unscored(self, trial_id: str, curve: Curve) -> None:
+        """Warns once of a completed trial that could not have been stopped."""
+        if curve.score is None and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"stop_early cannot stop a trial such as {trial_id}, because none of its epochs "
@@ -78,12 +72,13 @@ class EarlyStopper:
                 stacklevel=2,
             )
 
-    def _end(self, trial_id: str, curve: Curve, score: float | None, stopped: bool) -> None:
+    def end(self, trial_id: str, curve: Curve, score: float | None, status: Status) -> None:
+        """Learns how a trial ended. `score` is `None` if it has none."""
         if score is None or not math.isfinite(score):
             self.forget(trial_id)
         elif trial := self._running.pop(trial_id, None):
             with quietly():
-                if stopped:
+                if status is Status.STOPPED:
                     self._study.tell(trial, state=TrialState.PRUNED)
                 else:
                     self._study.tell(trial, score)

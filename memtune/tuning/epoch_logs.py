@@ -91,25 +91,27 @@ class _Reporter:
         self._of_model: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._last: tuple[Any, int] | None = None
         self._open_fits: list[_Fit] = []
-        self._checkpoint_follows = self._has_scored = False
-        self._must_ask = self._must_stop = False
+        self._checkpoint_follows = self._has_scored = self._has_saved = False
+        self._must_ask = self._must_stop = self._has_cut_fit = False
 
     def execute(self, fit: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._refuse_more_training()
         outer, self._current = self._current, self._begin()
-        savers = tuner_files.checkpoint_callbacks()
-        self._checkpoint_follows = any(
-            isinstance(one, savers) for one in keras.tree.flatten(kwargs.get("callbacks"))
-        )
+        self._checkpoint_follows = _has_checkpoint(kwargs)
+        self._monitor.call("begin_execution", self._checkpoint_follows)
         try:
             results = fit(*args, **kwargs)
         finally:
             self._current, self._checkpoint_follows = outer, False
+        if self._has_cut_fit and self._executions > 1:  # It would lower the others' average.
+            self._refuse_more_training()
         self._monitor.call("end_execution")
         return results
 
     def fit(self, fit: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-        self._refuse_more_training()
+        # After a warm-up that saved nothing, the trial needs one more epoch to have weights.
+        if self._has_saved or not _has_checkpoint(kwargs):
+            self._refuse_more_training()
         if self._settings.is_quiet and len(args) < _PLACE_OF_VERBOSE:
             kwargs.setdefault("verbose", 0)
         self._open_fits.append(this := _Fit(kwargs.get("validation_freq", 1) != 1, {}))
@@ -145,6 +147,11 @@ class _Reporter:
             if self._settings.may_be_stopped:
                 tuner_files.save_build_config(callback)
             save(callback, epoch, logs)
+            self._has_saved = True
+        if has_score and self._settings.may_be_stopped:
+            self.report(callback.model, epoch, logs)
+            with contextlib.suppress(TransferError):
+                self._monitor.call("note_checkpoint")
         if not self._open_fits:
             self.stop_if_told(callback.model)
 
@@ -176,7 +183,7 @@ class _Reporter:
             self._refuse_more_training()
         elif self._must_stop and not is_last:
             self._monitor.call("note_stopped", False)
-            model.stop_training = True
+            model.stop_training = self._has_cut_fit = True
 
     def _refuse_more_training(self) -> None:
         if self._must_stop and not self._open_fits:
@@ -186,6 +193,11 @@ class _Reporter:
     def _begin(self) -> int:
         self._executions += 1
         return self._executions - 1
+
+
+def _has_checkpoint(kwargs: Mapping[str, Any]) -> bool:
+    savers = tuner_files.checkpoint_callbacks()
+    return any(isinstance(one, savers) for one in keras.tree.flatten(kwargs.get("callbacks")))
 
 
 def _as_json(value: Any) -> Any:

@@ -33,11 +33,11 @@ from memtune.executors.diagnosis import Outcome
 from memtune.process.channel import Remote
 from memtune.process.folder import Folder
 from memtune.storage import epochs, files
-from memtune.tuning import jobs
+from memtune.tuning import early_end, jobs
 from memtune.tuning.clock import GRACE_SECONDS, SearchClock
-from memtune.tuning.early_end import EarlyEnds
 from memtune.tuning.monitor import EpochMonitor
 from memtune.tuning.oracles.base import send_record
+from memtune.tuning.stopped_scores import StoppedScores
 from memtune.tuning.trial_server import TrialServer
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class SearchContext:
     calibration: Calibration
     clock: SearchClock
     stopper: "EarlyStopper | None"
-    early_ends: EarlyEnds
+    stopped_scores: StoppedScores
     arguments: Mapping[str, Any]
 
 
@@ -140,7 +140,7 @@ class ActiveTrial:
         raise_if_fatal(outcome)
         outcome = dataclasses.replace(outcome, planned_share=self._server.planned_share)
         if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
-            result = self._context.early_ends.settle(self.trial, outcome.result, self._monitor)
+            result = early_end.settle(self._tuner.oracle, self.trial, outcome.result, self._monitor)
             if result is None:
                 self._put_back()
             else:
@@ -162,17 +162,16 @@ class ActiveTrial:
         if self.state is not State.RUNNING:
             is_late = left <= 0
         else:
-            is_late = left <= -GRACE_SECONDS - _KILL_SECONDS and self._monitor.curve.score is None
+            is_late = left <= -GRACE_SECONDS - _KILL_SECONDS and self._monitor.kept.score is None
         if is_late:
             self._put_back()
 
     def _put_back(self) -> None:
         self.cancel()
         self._monitor.start_over(self._budget)
-        clock, blank = self._context.clock, self._budget.blank_result()
-        now = clock.search_seconds
+        now, blank = self._context.clock.search_seconds, self._budget.blank_result()
         self._save(dataclasses.replace(blank, status=Status.INTERRUPTED, search_seconds=now))
-        clock.has_cut_search, self.state = True, State.PUT_BACK
+        self.state = State.PUT_BACK
 
     def _end(self, result: TrialResult, error: BaseException | None) -> None:
         self._tidy_up()
@@ -202,10 +201,12 @@ class ActiveTrial:
         score = score if result.status.has_score else None
         if result.status is Status.COMPLETED and not self._monitor.count:
             context.clock.note_first_epoch(result.seconds)
-        elif result.status is Status.COMPLETED and score is not None:
-            context.early_ends.note_completed(self.trial.trial_id, score, curve)
+        if score is not None:
+            context.stopped_scores.note(self.trial.trial_id, result, score, curve)
         if context.stopper:
-            context.stopper.end(self.trial.trial_id, curve, score, result.status is Status.STOPPED)
+            context.stopper.end(self.trial.trial_id, curve, score, result.status)
+            if result.status is Status.COMPLETED and score is not None:
+                context.stopper.warn_if_unscored(self.trial.trial_id, curve)
 
     def cancel(self) -> None:
         """Ends its run with no result, and goes back to `WAITING`."""

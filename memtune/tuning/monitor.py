@@ -25,7 +25,7 @@ class EpochMonitor:
     Attributes:
         count: How many epochs the run has reported.
         executions: How many calls of the hypermodel's `fit` have returned.
-        curve: The epochs whose checkpoints have been saved.
+        curve: The epochs that have been judged.
         stopped_by: Why the run has left out some of its training, if it has.
         has_returned: Whether the user's code went on to its end, as far as the run has said.
     """
@@ -47,24 +47,35 @@ class EpochMonitor:
         """Forgets the epochs of an earlier run."""
         self._budget = budget
         self.count = self.executions = 0
-        self.curve = Curve(self._objective)
+        self.curve, self._checkpointed = Curve(self._objective), Curve(self._objective)
+        self._awaits_checkpoint = False
         self.stopped_by: Reason | None = None
         self.has_returned = True
         self._verdict: Reason | None = None
-        self._unsaved: list[epochs.Epoch] = []
+        self._unjudged: list[epochs.Epoch] = []
         self._fastest_epoch = math.inf
         self._ram_levels: list[int] = []
         self._gpu_levels: list[int] = []
-        self._last_execution = -1
         if self._stopper:
             self._stopper.forget(self._trial_id)
 
     @property
-    def is_in_execution(self) -> bool:
-        """Whether the latest epoch is of an execution that may not have ended."""
-        return self._last_execution >= self.executions
+    def whole_executions(self) -> int:
+        """How many of those in `kept` count. One that may be unfinished does only if alone."""
+        kept = self.kept
+        return max(1, len(kept.bests) - (kept.last_scored >= self.executions))
+
+    @property
+    def kept(self) -> Curve:
+        """The epochs that may give a score. If the trial saves weights, they must match it."""
+        is_cut_first = self._awaits_checkpoint and self.stopped_by is not Reason.UNPROMISING
+        return self._checkpointed if self._checkpointed.bests or is_cut_first else self.curve
 
     # What the trial's process calls.
+
+    def begin_execution(self, has_checkpoint: bool) -> None:
+        """Takes note of whether the hypermodel's `fit` is given a callback that saves weights."""
+        self._awaits_checkpoint = has_checkpoint and not self.executions
 
     def end_epoch(
         self, execution: int, number: int, logs: dict[str, Any], figures: list[Any]
@@ -73,21 +84,25 @@ class EpochMonitor:
         reading = Reading(*figures)
         epoch = epochs.Epoch(execution, number, logs, score_in(logs, self._objective), reading)
         epochs.append(self._folder, epoch)
-        self._unsaved.append(epoch)
+        self._unjudged.append(epoch)
         self.count += 1
         if self.count == 1:
             self._clock.note_first_epoch(reading.seconds)
         if not self._has_warned:
             self._watch_growth(reading)
 
+    def note_checkpoint(self) -> None:
+        """Takes note that the latest epoch's weights are saved, unless better ones were."""
+        for epoch in self._unjudged[-1:]:
+            self._checkpointed.add(epoch)
+
     def should_stop(self, is_custom_loop: bool) -> bool:
-        """Takes note that the latest epoch's checkpoint is saved, and judges the trial by it."""
-        unsaved, self._unsaved = self._unsaved, []
-        for epoch in unsaved:
+        """Judges the trial, once all callbacks have seen its latest epoch."""
+        unjudged, self._unjudged = self._unjudged, []
+        for epoch in unjudged:
             before, now = self.curve.reading.seconds, epoch.reading.seconds
             if before is not None and now is not None:  # The first epoch includes compiling.
                 self._fastest_epoch = min(self._fastest_epoch, now - before)
-            self._last_execution = epoch.execution
             step = self.curve.add(epoch)
             if step is not None and self._stopper:
                 is_unpromising = self._stopper.judge(self._trial_id, step, epoch)
@@ -106,6 +121,7 @@ class EpochMonitor:
     def end_execution(self) -> None:
         """Takes note that an execution has ended within the budget."""
         self.executions += 1
+        self._awaits_checkpoint = False
 
     def _watch_growth(self, now: Reading) -> None:
         budget = self._budget

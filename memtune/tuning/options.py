@@ -197,8 +197,10 @@ def refuse_unknown(names: Iterable[str], *classes: type) -> None:
     known = {name for kind in classes for name in inspect.signature(kind).parameters}
     for name in names:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            words = {*name.split("_")}
+            nearest = sorted(one for one in known if words <= {*one.split("_")})
+            nearest = nearest[:2] or difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
             raise ArgumentError(f"Unrecognized argument {name}.{hint}")
 
 

@@ -19,9 +19,10 @@ from memtune.estimation.calibration import Calibration
 from memtune.executors.base import Executor
 from memtune.storage import epochs
 from memtune.tuning.clock import SearchClock
-from memtune.tuning.early_end import EarlyEnds
+from memtune.tuning.curve import Curve, score_in
 from memtune.tuning.life_cycle import ActiveTrial, SearchContext, State
 from memtune.tuning.oracles.base import send_record
+from memtune.tuning.stopped_scores import StoppedScores
 
 _IDLE_SECONDS = 0.2
 
@@ -56,7 +57,8 @@ class Search:
         arguments: Mapping[str, Any],
     ) -> None:
         self._tuner, self._executor, oracle = tuner, executor, tuner.oracle
-        calibration = Calibration(getattr(oracle, "memory_records", {}).values())
+        earlier = getattr(oracle, "memory_records", {}).values()
+        calibration = Calibration(earlier)
         stopper = None
         if stop_early is not False:
             from memtune.tuning.early_stopping import EarlyStopper  # Optuna is slow to import.
@@ -64,11 +66,12 @@ class Search:
             peaks = getattr(oracle, "memory_objectives", [])
             stopper = EarlyStopper(stop_early, oracle.objective, peaks)
         self._context = SearchContext(
-            tuner, executor, calibration, clock, stopper, EarlyEnds(oracle), arguments
+            tuner, executor, calibration, clock, stopper, StoppedScores(oracle), arguments
         )
         others = (f"{tuner.tuner_id}-{number}" for number in range(1, executor.slots))
         self._slots = [_Slot(name) for name in (tuner.tuner_id, *others)]
-        if (stopper or clock.limit) and not tuner_hooks.is_worker():
+        may_stop = stopper or clock.limit or any(one.scored_executions for one in earlier)
+        if may_stop and not tuner_hooks.is_worker():
             self._learn_from_earlier_trials()
 
     def _learn_from_earlier_trials(self) -> None:
@@ -78,9 +81,16 @@ class Search:
             saved = list(epochs.read_trial(self._tuner.get_trial_dir(trial.trial_id)))
             if saved:
                 context.clock.note_first_epoch(saved[0].reading.seconds)
-            if context.stopper and trial.status == TrialStatus.COMPLETED:
-                is_stopped = oracle.result_of(trial.trial_id).status is Status.STOPPED
-                context.stopper.replay(trial.trial_id, saved, trial.score, is_stopped)
+            if trial.status != TrialStatus.COMPLETED:
+                continue
+            record, curve = oracle.result_of(trial.trial_id), Curve(oracle.objective)
+            for one in saved:  # Format 1 has no scores in its epochs.
+                epoch = one._replace(score=score_in(one.logs, oracle.objective))
+                if (step := curve.add(epoch)) is not None and context.stopper:
+                    context.stopper.replay(trial.trial_id, step, epoch)
+            context.stopped_scores.note(trial.trial_id, record, trial.score, curve)
+            if context.stopper:
+                context.stopper.end(trial.trial_id, curve, trial.score, record.status)
 
     def run(self) -> None:
         """Runs trials until the oracle has no more."""
@@ -113,11 +123,8 @@ class Search:
             slot.ask_at = None
         elif trial.status == TrialStatus.IDLE:
             slot.ask_at = time.monotonic() + _IDLE_SECONDS
-        elif (
-            self._context.clock.left <= 0
-        ):  # The oracle took a while, or is a chief with more time.
+        elif self._context.clock.left <= 0:  # The oracle was slow, or is a chief with more time.
             send_record(self._tuner.oracle, trial.trial_id, TrialResult(Status.INTERRUPTED))
-            self._context.clock.has_cut_search, slot.ask_at = True, None
         else:
             self._tuner.on_trial_begin(trial)
             slot.active = ActiveTrial(self._context, trial)
@@ -127,7 +134,7 @@ class Search:
             return
         active.end_if_done()
         if active.state is State.PUT_BACK:
-            slot.active = None
+            slot.active, slot.ask_at = None, 0.0
         elif active.state is State.ENDED:
             slot.active = None
             for other in self._slots:  # A pruned trial makes room for one more.

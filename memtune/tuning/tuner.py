@@ -12,7 +12,7 @@ import keras_tuner
 import pandas as pd
 from keras_tuner.engine.trial import Trial
 
-from memtune.compat import keras_state, tuner_files, tuner_hooks
+from memtune.compat import chief_hooks, keras_state, tuner_files, tuner_hooks
 from memtune.core.arguments import parse_count
 from memtune.errors import ArgumentError, MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
@@ -187,7 +187,8 @@ class Tuner(tuner_hooks.TunerHooks):
         ):
             if tuner_hooks.is_chief():
                 notices.of_objective(self.oracle.objective)
-                super().search(*fit_args, **fit_kwargs)
+                with chief_hooks.ending_on_time(self.oracle, lambda: not clock.allows_trial()):
+                    super().search(*fit_args, **fit_kwargs)
             else:
                 self._run_trials(clock, fit_args, fit_kwargs)
         if not tuner_hooks.is_worker():

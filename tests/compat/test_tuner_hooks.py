@@ -12,7 +12,7 @@ import keras_tuner
 import pytest
 
 import memtune
-from memtune.compat import features, oracle_hooks, tuner_files, tuner_hooks
+from memtune.compat import chief_hooks, features, oracle_hooks, tuner_files, tuner_hooks
 from tests.support import ROOT, Scripted, classifier, digits, run_script, scoring
 
 FEATURES = [
@@ -52,7 +52,7 @@ def probe_without(feature):
 
 
 def test_the_installed_keras_tuner_has_every_hook():
-    assert [feature.name for feature in FEATURES if feature.missing] == []
+    assert [feature.name for feature in (*FEATURES, chief_hooks.WAITING) if feature.missing] == []
 
 
 @each_hook(REQUIRED)

@@ -125,6 +125,8 @@ def test_a_choice_may_have_capitals_and_spaces():
         ({"max_consecutive_pruned_trials": 0}, "max_consecutive_pruned_trials takes a whole"),
         ({"objective": keras_tuner.Objective("peak_ram_mb", "max")}, 'can only be "min"'),
         ({"directory": "gs://bucket/searches"}, "directory takes a local path"),
+        ({"timeout": 60}, "Did you mean search_timeout or trial_timeout"),
+        ({"early_stop": True}, "Did you mean stop_early"),
         ({"max_gpu": 4096}, "argument max_gpu. Did you mean max_gpu_mb"),
     ],
 )

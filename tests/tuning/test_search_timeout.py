@@ -1,12 +1,14 @@
 """`search_timeout`: a search ends on time, and keeps what its trials have finished."""
 
+import atexit
 import time
 from pathlib import Path
 
+import keras
 import pytest
 
 import memtune
-from tests.support import digits, tuner_for
+from tests.support import digits, run_script, tuner_for
 from tests.tuning.curves import QUALITY, Curves, Loop, endings, rising, tuner_of
 
 LIMIT = 6
@@ -61,6 +63,89 @@ def test_an_execution_that_is_cut_off_does_not_lower_the_average():
     search_on_time(tuner, epochs=4)
     assert endings(tuner) == [("stopped", "deadline", 5)]
     assert tuner.memory_table().score[0] == rising(0.5, 3)
+
+
+def test_nor_does_an_execution_that_ends_itself_in_time():
+    def is_second(epoch):
+        if epoch == 19:
+            Path("first").touch()
+        return epoch < 19 and Path("first").exists()
+
+    slow = Curves(lambda level, epoch: epoch, lambda level, epoch: 0.8 * is_second(epoch))
+    tuner = tuner_of([0.5], slow, search_timeout=LIMIT, executions_per_trial=3)
+    search_on_time(tuner, epochs=20)
+    [(status, reason, epochs)] = endings(tuner)
+    assert (status, reason, 20 < epochs < 40) == ("stopped", "deadline", True)
+    assert tuner.memory_table().score[0] == 19
+    assert tuner.get_best_models()[0].mark == 20
+
+
+def test_a_trial_that_is_killed_after_its_checkpoint_has_the_score_of_those_weights():
+    def dawdle(epoch, logs):
+        time.sleep(600 * (epoch == 2))
+
+    class Dawdling(Curves):
+        def train(self, model, callbacks, **kwargs):
+            last = keras.callbacks.LambdaCallback(on_epoch_end=dawdle)
+            return super().train(model, [*callbacks, last], **kwargs)
+
+    tuner = tuner_of([0.5], Dawdling(lambda level, epoch: epoch + 1), search_timeout=LIMIT)
+    search_on_time(tuner, epochs=1000)
+    assert tuner.memory_table().score[0] == tuner.get_best_models()[0].mark == 3
+
+
+def test_a_trial_that_is_killed_before_it_has_weights_runs_again():
+    class WarmingUp(Curves):
+        def train(self, model, callbacks, **kwargs):
+            super().train(model, callbacks[:1], **kwargs)
+            return super().train(model, callbacks, **kwargs)
+
+    slow = WarmingUp(seconds=lambda level, epoch: 600 * (epoch == 2))
+    tuner = tuner_of([0.5], slow, search_timeout=3)
+    with pytest.warns(UserWarning, match="no best trial yet"):
+        search_on_time(tuner, epochs=1000)
+    assert list(tuner.memory_table().status) == ["interrupted"]
+
+
+def test_code_that_expects_every_epoch_loses_none_of_them(capsys):
+    class Indexing(Curves):
+        def train(self, model, callbacks, **kwargs):
+            return super().train(model, callbacks, **kwargs).history["val_quality"][999]
+
+    slow = Indexing(lambda level, epoch: epoch + 1, lambda level, epoch: 0.5)
+    tuner = tuner_of([0.5], slow, search_timeout=LIMIT)
+    search_on_time(tuner, epochs=1000)
+    [(status, reason, epochs)] = endings(tuner)
+    assert (status, reason, tuner.memory_table().score[0]) == ("stopped", "deadline", epochs)
+    assert "IndexError" in capsys.readouterr().err
+
+
+def test_slow_exit_handlers_do_not_delay_the_end():
+    tuner = tuner_for(lambda _: atexit.register(time.sleep, 600) and 1.0, search_timeout=2)
+    began = time.monotonic()
+    tuner.search(verbose=0)
+    assert time.monotonic() - began < 2 + 5
+    assert list(tuner.memory_table().score) == [1]
+
+
+def test_a_slow_start_of_the_fork_server_does_not_delay_the_end():
+    Path("sitecustomize.py").write_text("import time; time.sleep(600)")
+    output = run_script(
+        """
+        import os, time, memtune
+
+        class Empty(memtune.Tuner):
+            def run_trial(self, trial, **kwargs):
+                return 1.0
+
+        tuner = Empty(search_timeout=1)
+        os.environ["PYTHONPATH"] = os.getcwd()
+        began = time.monotonic()
+        tuner.search()
+        print(time.monotonic() - began < 1 + 5, list(tuner.memory_table().status))
+        """
+    )
+    assert "True ['interrupted']" in output
 
 
 def test_a_trial_without_an_epoch_runs_again_and_each_search_gets_the_whole_time():

@@ -164,6 +164,78 @@ def test_the_folds_of_a_run_trial_and_a_score_that_the_epochs_do_not_give():
     assert "trial 0000 returned 0.05 where its epochs gave 0.75" in warning
 
 
+class HarderFolds(memtune.Tuner):
+    """Its second fold scores 0.5 less than its first."""
+
+    def run_trial(self, trial, verbose, seconds=lambda level, epoch: 0):
+        scores = []
+        for loss in (0, 0.5):
+            curves = Curves(lambda level, epoch, loss=loss: level - loss, seconds)
+            callbacks = [Scores(curves, trial.hyperparameters["case"])]
+            model = curves.build(trial.hyperparameters)
+            history = curves.train(model, callbacks, epochs=5, verbose=0)
+            scores.append(max(history.history["val_quality"]))
+        return sum(scores) / 2
+
+
+def test_a_trial_that_is_stopped_in_an_easy_fold_does_not_outrank_the_leader():
+    for levels in ([0.8, 0.7], [0.8, 0.7, 0.6]):  # The second search resumes the first.
+        tuner = HarderFolds(Scripted(levels, objective=QUALITY), stop_early=True, predict=False)
+        tuner.search(verbose=0)
+        table = tuner.memory_table()
+        assert list(table.score) == pytest.approx([level - 0.25 for level in levels])
+        assert "That was 0.7, and is corrected by -0.25" in table.message[1]
+        assert tuner.get_best_hyperparameters()[0]["case"] == 0.8
+
+
+def test_that_holds_if_the_leader_ends_after_the_stopped_trial():
+    def seconds(level, epoch):
+        if (level, epoch) == (0.8, 4):
+            Path("ahead").touch()
+            wait_until(Path("ended").exists)
+        elif level == 0.7:
+            wait_until(Path("ahead").exists)
+        return 0
+
+    class Noting(HarderFolds):
+        def on_trial_end(self, trial):
+            super().on_trial_end(trial)
+            Path("ended").touch()
+
+    def create():
+        oracle = Scripted([0.8, 0.7], objective=QUALITY)
+        return Noting(oracle, stop_early=True, parallel=2, max_ram_mb=1000, predict=False)
+
+    create().search(seconds=seconds, verbose=0)
+    reopened = create()
+    assert list(reopened.memory_table().score) == pytest.approx([0.55, 0.45])
+    assert reopened.oracle.get_best_trials()[0].trial_id == "0000"
+
+
+def test_a_trial_that_is_stopped_in_a_warm_up_still_has_weights():
+    class WarmingUp(Curves):
+        def train(self, model, callbacks, **kwargs):
+            super().train(model, callbacks[:1], **kwargs)
+            return super().train(model, callbacks, **kwargs)
+
+    tuner = tuner_of([0.5], WarmingUp(), stop_early=AtStep(1))
+    tuner.search(epochs=8, verbose=0)
+    assert endings(tuner) == [("stopped", "unpromising", 3)]
+    assert list(tuner.memory_table().score) == [rising(0.5, 2)]
+    assert tuner.get_best_models()[0].mark == 3
+
+
+def test_code_that_expects_every_epoch_fails_with_the_cause():
+    class Indexing(Curves):
+        def train(self, model, callbacks, **kwargs):
+            return super().train(model, callbacks, **kwargs).history["val_quality"][7]
+
+    tuner = tuner_of([0.8, 0.2], Indexing(), stop_early=True)
+    tuner.search(epochs=8, verbose=0)
+    assert endings(tuner) == [FULL, ("failed", "error", 3)]
+    assert "stop_early ended its fit after 3 epochs" in tuner.memory_table().message[1]
+
+
 def test_the_code_after_a_stopped_fit_runs_and_gives_the_score():
     class Evaluating(Curves):
         def train(self, model, callbacks, **kwargs):

@@ -24,11 +24,17 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # A worker can send its chief no other text unchanged, so a record is sent as a metric's name.
 _RECORD_PREFIX = "memtune-record:"
+_NEW_SCORE = "memtune-score"
 
 
 def send_record(oracle: keras_tuner.Oracle, trial_id: str, record: TrialResult) -> None:
     """Tells an oracle, in this process or the chief's, that a run has started or how it ended."""
     oracle.update_trial(trial_id, {_RECORD_PREFIX + json.dumps(records.to_json(record)): 0.0})
+
+
+def send_score(oracle: keras_tuner.Oracle, trial_id: str, score: float) -> None:
+    """Tells such an oracle to replace a trial's score, even if the trial has ended."""
+    oracle.update_trial(trial_id, {_NEW_SCORE: score})
 
 
 def _synchronized(method: _Method) -> _Method:
@@ -80,6 +86,7 @@ class Oracle(Bookkeeping):
         self._without_weights: set[str] = set()
         self.is_brief = self.rescues_trials = self.uses_default_pruner = False
         self.search_clock = SearchClock()
+        self._out_of_time: set[str] = set()
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
@@ -89,6 +96,7 @@ class Oracle(Bookkeeping):
         self._keep_checkpoints = keep_checkpoints
         self._without_weights = set()
         self._pruned_to_retry = []
+        self._out_of_time = set()
         for trial_id, record in self.pruned_records().items():
             if self._might_fit_now(record):
                 self.retry_pruned(self.trials[trial_id])
@@ -114,7 +122,9 @@ class Oracle(Bookkeeping):
         if tuner_id not in self.ongoing_trials:
             is_queued = bool(self.queued_trial_ids)
             is_out_of_time = self.has_work_left and not self.search_clock.allows_trial()
-            if is_out_of_time or (self.has_given_up and not is_queued):
+            is_leaving = tuner_id in self._out_of_time  # A worker has a clock of its own.
+            if is_out_of_time or is_leaving or (self.has_given_up and not is_queued):
+                self._out_of_time.discard(tuner_id)
                 self.tuner_ids.discard(tuner_id)
                 return Trial(self.get_space(), status=TrialStatus.STOPPED)
             if self._pruned_to_retry and not is_queued and self.remaining_trials() != 0:
@@ -131,6 +141,9 @@ class Oracle(Bookkeeping):
             record = records.from_json(json.loads(first.removeprefix(_RECORD_PREFIX)))
             self._take_record(trial, record)
             return trial
+        if first == _NEW_SCORE:
+            self._replace_score(trial, metrics[first])
+            return trial
         if not self.needs_objective():
             metrics.pop(self.objective.name, None)  # It is a placeholder. The peak comes later.
         for name in metrics:
@@ -142,6 +155,15 @@ class Oracle(Bookkeeping):
             is_objective = name == self.objective.name
             direction = self.objective.direction if is_objective else objectives.direction_of(name)
             trial.metrics.register(name, direction or "min")
+
+    def _replace_score(self, trial: Trial, score: float) -> None:
+        name = self.objective.name
+        step = trial.metrics.get_best_step(name)
+        del trial.metrics.metrics[name]
+        self._register(trial, name)
+        trial.metrics.update(name, score, step)
+        trial.score = None if trial.score is None else score
+        self.write_trial_file(trial)
 
     def _take_record(self, trial: Trial, record: TrialResult) -> None:
         if record.unfinished_runs:  # A run starts: nothing that an earlier one reported counts.
@@ -157,7 +179,8 @@ class Oracle(Bookkeeping):
         """Queues a trial that had no time to finish an epoch, for the next search."""
         for tuner_id in [key for key, one in self.ongoing_trials.items() if one is trial]:
             del self.ongoing_trials[tuner_id]
-            self.tuner_ids.discard(tuner_id)
+            self._out_of_time.add(tuner_id)
+        self.search_clock.has_cut_search = True
         self.queued_trial_ids.append(trial.trial_id)
 
     @_synchronized
