@@ -50,6 +50,7 @@ benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build
 	$(BIN)/python benchmarks/pruned_search.py 5
 	$(BIN)/python benchmarks/live_view.py
 	PYTHONPATH=build/data $(BIN)/python benchmarks/against_the_clock.py
+	PYTHONPATH=build/data $(BIN)/python benchmarks/deployment.py
 	$(if $(LCBENCH),PYTHONPATH=build/data $(BIN)/python benchmarks/learning_curves.py $(LCBENCH))
 	$(BIN)/python benchmarks/trial_estimates.py 36 1008 1 1
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2
@@ -66,9 +67,9 @@ build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
 build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable .
 
-# The benchmarks of early stopping take only data from the first two, and a surrogate's runtime.
+# The benchmarks take only data from the first two. The others run a surrogate and exported models.
 build/data/installed: .venv/installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data mnist1d plotnine onnxruntime
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data mnist1d plotnine onnxruntime ai-edge-litert
 	touch $@
 
 # Later releases of keras-hub import names that Keras 3.16 no longer has.

@@ -94,3 +94,9 @@ def test_a_unet_trains_in_a_quarter_of_its_memory():
     plain, lean = map(int, re.search(r"took (\d+) MiB, and memtune.fit (\d+)", output).groups())
     assert lean <= plain / 4
     assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-5
+
+
+def test_a_network_is_tuned_for_a_phone_and_exported():
+    output = run_example("tune_for_a_phone.py")
+    assert "Once deployed, at batch size 1; max_model_mb of 50 KiB" in output
+    assert int(re.search(r"digits.tflite has (\d+) KiB", output)[1]) < 60

@@ -257,6 +257,10 @@ class Backend(abc.ABC):
     def _accelerator(self) -> str | None:
         """Names what the started backend computes on, unless that is the CPU."""
 
+    def pooled_peak(self, call: Callable[[], object]) -> int | None:
+        """Returns the most that a call takes of a pool of host memory, if tensors come from one."""
+        return None
+
     def steps(self) -> "Steps":
         """Returns what runs a model's step in less memory.
 

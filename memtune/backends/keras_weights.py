@@ -48,6 +48,11 @@ def item_bytes(dtype: str) -> int:
     return 1 if dtype == "string" else np.dtype(dtype).itemsize
 
 
+def model_bytes(model: Any) -> int:
+    """Returns the size of a model's weights at their dtypes. Keras lists a shared one once."""
+    return sum(Weight.of(one).size for one in model.weights)
+
+
 def outer_layers(model: Any) -> Iterator[Any]:
     """Yields the layers that a user would name: a model's own, and those of the models in it."""
     for layer in model.layers:

@@ -104,9 +104,12 @@ def estimate(arguments: Namespace) -> int:
             f'{as_text(path)} {found}. Write one with model.save("model.keras").'
         )
     from memtune.core.arguments import parse_count
-    from memtune.core.units import parse_size
+    from memtune.core.units import format_mib, parse_size
 
     batch_size = parse_count("--batch-size", arguments.batch_size)
+    rows = batch_size if arguments.inference else 1
+    if arguments.inference_batch_size is not None:
+        rows = parse_count("--inference-batch-size", arguments.inference_batch_size)
     budgets = {"max_gpu_mb": arguments.max_gpu_mb, "max_ram_mb": arguments.max_ram_mb}
     has_budget = any(map(parse_size, budgets, budgets.values()))
     if arguments.approximate and not has_budget:
@@ -125,9 +128,15 @@ def estimate(arguments: Namespace) -> int:
     result = estimating.estimate(build, **shared)
     if result.reason:
         result = dataclasses.replace(result, reason=in_flags("estimate", result.reason))
-    figures = result.as_plain_data()
+    deployed = result
+    if not arguments.inference or rows != batch_size:
+        deployed = estimating.estimate(build, **{**shared, "batch_size": rows, "training": False})
+    sizes = {"model_mb": deployed.model_mb, "inference_mb": deployed.inference_mb}
+    figures = {**result.as_plain_data(), **sizes, "inference_batch_size": rows}
     if not arguments.json:
-        print(result, flush=True)
+        print(f"{result}\n\nOnce deployed, at batch size {rows}:")
+        for name, size in sizes.items():
+            print(f"{'unknown' if size is None else format_mib(size):>14}  {name}", flush=True)
     if has_budget and result.peak_mb is not None:
         plan = fitting.plan(build, approximate=arguments.approximate, **budgets, **shared)
         figures["plan"] = plan.as_plain_data()

@@ -111,6 +111,12 @@ def _estimate(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--inference", action="store_true", help="estimate predict instead of fit")
     parser.add_argument(
+        "--inference-batch-size",
+        type=int,
+        metavar="N",
+        help="the batch of the printed inference memory; default: 1, or with --inference the batch",
+    )
+    parser.add_argument(
         "--device", type=str.lower, choices=("cpu", "gpu"), help="default: where it would run"
     )
     for flag in ("--max-gpu-mb", "--max-ram-mb"):

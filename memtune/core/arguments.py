@@ -19,6 +19,7 @@ _SECONDS_PER_UNIT = {
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
 _TIME_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*")
+_MILLISECONDS = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ms|s)?")
 _TEN_YEARS = 10 * 365 * 86400
 
 
@@ -72,6 +73,26 @@ def _read_seconds(value: object) -> float:
     if _TIME_PART.sub("", text):
         return float(text)
     return sum(float(count) * _SECONDS_PER_UNIT[unit] for count, unit in _TIME_PART.findall(text))
+
+
+def parse_milliseconds(name: str, value: object) -> float | None:
+    """Reads the argument `name`: milliseconds, or text such as "20ms" or "0.5s", or `None`."""
+    if value is None:
+        return None
+    amount = math.nan
+    if isinstance(value, datetime.timedelta):
+        amount = value.total_seconds() * 1000
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            amount = float(value)
+    elif isinstance(value, str) and (match := _MILLISECONDS.fullmatch(value.strip().lower())):
+        amount = float(match[1]) * (1000 if match[2] == "s" else 1)
+    if not 0 < amount < _TEN_YEARS * 1000:
+        raise ArgumentError(
+            f'{name} takes a positive number of milliseconds, text such as "20ms", or None; '
+            f"got {value!r}."
+        )
+    return amount
 
 
 def parse_count(name: str, value: Any, alternative: str = "") -> int:

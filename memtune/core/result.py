@@ -32,6 +32,7 @@ class Reason(enum.StrEnum):
     PREDICTED = "predicted"
     OVER_BUDGET = "over_budget"
     OUT_OF_MEMORY = "out_of_memory"
+    DEPLOYMENT = "deployment"
     ERROR = "error"
     CRASHED = "crashed"
     TIMEOUT = "timeout"
@@ -41,6 +42,7 @@ class Reason(enum.StrEnum):
 
 _STATUS_OF = {
     **dict.fromkeys((Reason.PREDICTED, Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY), Status.PRUNED),
+    Reason.DEPLOYMENT: Status.PRUNED,
     **dict.fromkeys((Reason.ERROR, Reason.CRASHED, Reason.TIMEOUT), Status.FAILED),
     **dict.fromkeys((Reason.UNPROMISING, Reason.DEADLINE), Status.STOPPED),
 }
@@ -65,6 +67,9 @@ class TrialResult:
         plan: The one that it followed, in a few words; `None` if it needed none.
         no_prediction: A clause that says why no peak could be predicted.
         device: The GPU's name, or `CPU`.
+        model_mb: This and the next two are the costs of its model once deployed. They are in the
+            units of their budgets, which may be fractions of a MiB.
+        inference_batch_size: That of the latter two; `None` if no cost was found before training.
         epochs: How many it finished, in all of its executions.
         search_seconds: For how long the project had been searched when it ended.
         scored_executions: If its code returned no score, of how many executions the best epochs
@@ -96,6 +101,13 @@ class TrialResult:
     gpu_budget_bytes: int | None = None
     ram_budget_bytes: int | None = None
     parameters: int | None = None
+    model_mb: float | None = None
+    inference_mb: float | None = None
+    latency_ms: float | None = None
+    max_model_mb: float | None = None
+    max_inference_mb: float | None = None
+    max_latency_ms: float | None = None
+    inference_batch_size: int | None = None
     seconds: float | None = None
     epochs: int | None = None
     search_seconds: float | None = None
@@ -106,7 +118,7 @@ class TrialResult:
     timeline: tuple[Point, ...] = dataclasses.field(default=(), repr=False)
 
     def ended_by(self, reason: Reason, message: str | None) -> Self:
-        """Returns the result of a run that was cut short. Only a lack of memory prunes a trial."""
+        """Returns the result of a run that was cut short. Only a budget prunes a trial."""
         status = _STATUS_OF[reason]
         counts = status is not Status.PRUNED
         return dataclasses.replace(
@@ -115,8 +127,13 @@ class TrialResult:
 
     @property
     def is_pruned(self) -> bool:
-        """Whether the run ended for want of memory."""
+        """Whether the run ended for want of memory, or for a budget of the deployed model."""
         return self.status is Status.PRUNED
+
+    @property
+    def never_trained(self) -> bool:
+        """Whether it was pruned before training, so that it has no peak to speak of."""
+        return self.reason in (Reason.PREDICTED, Reason.DEPLOYMENT)
 
     @property
     def problem(self) -> str | None:

@@ -12,8 +12,8 @@ from memtune.errors import ArgumentError
 
 MIB = 2**20
 
-_TEXT = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<percent>%)|(?P<unit>[mgt])(?:i?b?))?")
-_MIB_PER_UNIT = {None: 1, "m": 1, "g": 1024, "t": 1024**2}
+_TEXT = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<percent>%)|(?P<unit>[kmgt])(?:i?b?))?")
+_MIB_PER_UNIT = {None: 1, "k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _LARGEST_MACHINE_MIB = 32 * 1024**2
 # In bytes it still fits the 64-bit integers that drivers and tables use.
 _MOST_MIB = 2**40
@@ -41,7 +41,7 @@ def parse_size(name: str, value: object) -> Size | None:
     """
     if value is None:
         return None
-    size = _read(value)
+    size = _read(value, takes_kib=False)
     if size is not None and size.is_percent and 0 < size.amount <= 100:
         return size
     if size is not None and not size.is_percent:
@@ -60,6 +60,26 @@ def parse_size(name: str, value: object) -> Size | None:
     )
 
 
+def parse_mib(name: str, value: object) -> float | None:
+    """Reads a size that may be small, and is no share of anything, as MiB; `None` stays `None`.
+
+    Raises:
+        ArgumentError: If `value` is not a positive number of MiB, or text such as "500KB".
+    """
+    if value is None:
+        return None
+    size = _read(value, takes_kib=True)
+    if size is None or size.is_percent or not 0 < size.amount < math.inf:
+        cause = ", and no percentage" if size and size.is_percent else ""
+        raise ArgumentError(
+            f'{name} takes a positive number of MiB or text such as "500KB" or "1.5 GiB"{cause}; '
+            f"got {value!r}."
+        )
+    if size.amount > _LARGEST_MACHINE_MIB:
+        _warn_of_huge_size(name, value, size.amount)
+    return min(size.amount, float(_MOST_MIB))
+
+
 def _warn_of_huge_size(name: str, value: object, mib: float) -> None:
     if mib / MIB <= _LARGEST_MACHINE_MIB:
         remedy = f"If you meant bytes, write {name}={mib / MIB:.0f}."
@@ -72,11 +92,13 @@ def _warn_of_huge_size(name: str, value: object, mib: float) -> None:
     )
 
 
-def _read(value: object) -> Size | None:
+def _read(value: object, takes_kib: bool) -> Size | None:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         with contextlib.suppress(OverflowError):
             return Size(float(value))
     if isinstance(value, str) and (match := _TEXT.fullmatch(value.strip().lower())):
+        if match["unit"] == "k" and not takes_kib:
+            return None
         amount = float(match["number"]) * _MIB_PER_UNIT[match["unit"]]
         return Size(amount, is_percent=bool(match["percent"]))
     return None
@@ -95,6 +117,16 @@ def format_size(size_bytes: int) -> str:
     """Writes a size for a message, such as "4096 MiB"."""
     mib = size_bytes / MIB
     return f"{mib:.1f} MiB" if 0 < mib < 10 and not mib.is_integer() else f"{mib:.0f} MiB"
+
+
+def format_number(value: float) -> str:
+    """Writes a figure with four digits, or as many as its whole part has."""
+    return f"{value:.4g}" if value < 1000 else f"{value:.0f}"
+
+
+def format_mib(mib: float) -> str:
+    """Writes a size that may be small, such as "512 KiB" or "13.42 MiB"."""
+    return f"{format_number(mib)} MiB" if mib >= 1 else f"{format_number(mib * 1024)} KiB"
 
 
 def format_duration(seconds: float) -> str:

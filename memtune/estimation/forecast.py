@@ -165,6 +165,8 @@ class _Run:
             layers=_costliest_layers(self._model, self._at_peak),
             tensors=_largest_tensors(self._weights, self._tensors_to_name()),
             overhead_terms={**graph_terms, **step_terms},
+            model_bytes=_sum(self._weights),
+            forward_bytes=None if step.is_training else step.batch_bytes + step_bytes,
         )
 
     def _leanest_bytes(self, breakdown: dict[str, float], graph_bytes: int) -> int:

@@ -32,6 +32,8 @@ class Estimate:
     Attributes:
         device: The GPU's name, "cpu", or "gpu" for a GPU that is not there.
         leanest_bytes: Roughly the peak with the leanest plan, which nothing has checked.
+        model_bytes: The weights at their dtypes, without optimizer state.
+        forward_bytes: For inference, the tensors at the peak of one pass, with its inputs.
         reason: Why the peak is unknown, if it is.
         calibrated: Whether the method has been checked against measurements of this kind.
         breakdown: The peak's parts, in MiB.
@@ -53,6 +55,8 @@ class Estimate:
     layers: Mapping[str, float] = field(default_factory=dict)
     tensors: tuple[Tensor, ...] = ()
     overhead_terms: Mapping[str, int] = field(default_factory=dict)  # For fitting the overheads.
+    model_bytes: int | None = None
+    forward_bytes: int | None = None
 
     @property
     def peak_mb(self) -> float | None:
@@ -68,6 +72,18 @@ class Estimate:
     def range_mb(self) -> tuple[float, float] | None:
         """Where the peak is likely to fall."""
         return self.range_bytes and (self.range_bytes[0] / MIB, self.range_bytes[1] / MIB)
+
+    @property
+    def model_mb(self) -> float | None:
+        """The size of the weights."""
+        return to_mib(self.model_bytes)
+
+    @property
+    def inference_mb(self) -> float | None:
+        """With `training=False`, the weights and the tensors of one pass, without any overhead."""
+        if self.model_bytes is None or self.forward_bytes is None:
+            return None
+        return to_mib(self.model_bytes + self.forward_bytes)
 
     def why_too_large(self, budget: Budget) -> str | None:
         """Says what is too large, if it is certain that the model cannot fit."""

@@ -32,6 +32,10 @@ class Run(abc.ABC):
         """Tells whether the memory that a started task is predicted to need is free for it yet."""
         return True
 
+    def may_time(self) -> bool:
+        """Tells whether no other run will compute beside a timed task, from now until it ends."""
+        return True
+
 
 class Executor(abc.ABC):
     """Runs tasks under one budget. Everything happens in the thread that calls `wait`.

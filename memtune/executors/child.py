@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
+import psutil
+
 from memtune.core.result import Reason
 from memtune.core.timeline import Reading
 from memtune.executors import diagnosis
@@ -85,7 +87,7 @@ class ChildProcess:
         self._watchdog: Watchdog | None = None
         self._usage: Usage | None = None
         self._report: Report | None = None
-        self._is_over = False
+        self._is_over = self._is_suspended = False
         self._pid = self._replies = -1
 
     def begin(self, arrays: int) -> None:
@@ -96,7 +98,8 @@ class ChildProcess:
 
     def advance(self) -> None:
         """Carries out the events that have come."""
-        if self._life and self.is_active:
+        # A reply to a suspended process could fill its pipe, and block the caller.
+        if self._life and self.is_active and not self._is_suspended:
             self.is_active = False
             self.is_active = next(self._life, False)
 
@@ -120,6 +123,18 @@ class ChildProcess:
         """Keeps the time for which it is made to wait out of its seconds and its time limit."""
         if self._watchdog:
             self._watchdog.clock.pause(reason, holds)
+
+    def suspend(self, holds: bool) -> None:
+        """Stops the process and its descendants, or lets them go on. One that is done may exit."""
+        holds = holds and self.is_active and self._report is None
+        if holds == self._is_suspended:
+            return
+        self._is_suspended = holds
+        self.pause_clock("another run is being timed", holds)
+        for pid in self.pids:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                (process.suspend if holds else process.resume)()
 
     def _live(self, arrays: int) -> Generator[bool, None, None]:
         """Serves the process, yielding whenever it has to wait, and leaves nothing of it behind."""

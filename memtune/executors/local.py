@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 
 from memtune.backends.base import Backend
 from memtune.core.budget import Budget
@@ -56,17 +57,31 @@ class LocalExecutor(Executor):
             for run in self._runs:
                 if run.ticket in evicted:
                     run.end_process()
+        is_timing = self._suspend_for_timing()
         for run in self._runs:
-            if run.child is None and not (run.ticket and run.ticket.wanted is not None):
+            has_room = not (run.ticket and run.ticket.wanted is not None)
+            if run.child is None and has_room and not is_timing:
                 self._start(run)
         self._news.wait(WAKE_SECONDS)
         self._news.clear()
         for run in self._runs:
             run.advance()
 
+    def _suspend_for_timing(self) -> bool:
+        """Suspends every run but the first that has asked to time something, if any has."""
+        asking = [run for run in self._runs if run.asked_to_time is not None]
+        timed = min(asking, key=lambda run: run.asked_to_time or 0, default=None)
+        for run in self._runs:
+            run.is_timing = run is timed
+            if run.child:
+                run.child.suspend(timed is not None and run is not timed)
+        return timed is not None
+
     def _start(self, run: "_LocalRun") -> None:
         budget = self.budget.on_gpus(run.ticket.gpus) if run.ticket else self.budget
         budget = run.attempt.applied_to(budget)
+        if run.task.is_timed:
+            budget = dataclasses.replace(budget, threads=None)
         run.on_start(budget)
         is_alone = not any(other.child for other in self._runs)
         packed, answer = self._packer.pack(run.task, budget.threads, may_overwrite=is_alone)
@@ -80,6 +95,8 @@ class _LocalRun(Run):
     Attributes:
         ticket: Its claim on memory, if there are other slots.
         child: Its process, while it has one.
+        asked_to_time: When that process first called `may_time`.
+        is_timing: Whether the others are suspended for it.
     """
 
     def __init__(
@@ -90,7 +107,8 @@ class _LocalRun(Run):
         if admission:
             self.ticket = admission.enter(attempt.own_gpu, attempt.own_ram, attempt.reserve)
         self.child: ChildProcess | None = None
-        self.is_closed = False
+        self.asked_to_time: float | None = None
+        self.is_timing = self.is_closed = False
         self._admission = admission
         self._asked_for: TrialResult | None = None
 
@@ -104,6 +122,10 @@ class _LocalRun(Run):
         self.child.pause_clock("there is no room", is_waiting)
         return not is_waiting
 
+    def may_time(self) -> bool:
+        self.asked_to_time = self.asked_to_time or time.monotonic()
+        return self.is_timing
+
     def advance(self) -> None:
         if self.child is None:
             return
@@ -115,7 +137,7 @@ class _LocalRun(Run):
 
     def end_process(self) -> None:
         """Unless it is closed too, it keeps its place in the queue and starts over later."""
-        child, self.child, self._asked_for = self.child, None, None
+        child, self.child, self._asked_for, self.asked_to_time = self.child, None, None, None
         if child:
             child.close()
 

@@ -8,6 +8,9 @@ from memtune.core.units import MIB
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_LARGEST_KEPT_BYTES = 32 * MIB
+
+_returns_large_blocks = False
 
 
 @functools.cache
@@ -27,6 +30,15 @@ def return_large_blocks() -> None:
     By default glibc learns to keep blocks of up to 32 MiB, in an arena per thread. A peak then
     depends on which thread ran which operation, so a trial near its budget is pruned at random.
     """
+    global _returns_large_blocks
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 1 * MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
+        _returns_large_blocks = True
+
+
+def keep_large_blocks() -> None:
+    """Undoes that, if it was done. Fresh pages take time, which an ordinary program is spared."""
+    if _returns_large_blocks and (libc := _glibc()):
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BYTES)

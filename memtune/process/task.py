@@ -35,6 +35,7 @@ class Task:
         name: What sets its random numbers apart from another task's, where they cannot follow on.
         is_parallel: Whether other tasks may run meanwhile.
         is_probe: Whether it only asks a question, and so leaves the caller's generators alone.
+        is_timed: Whether it times something, and so needs all the cores and not a share of them.
     """
 
     function: Callable[..., Any]
@@ -45,6 +46,7 @@ class Task:
     name: str = ""
     is_parallel: bool = False
     is_probe: bool = False
+    is_timed: bool = False
 
     def call(self, place: Place) -> Any:
         """Makes the call."""

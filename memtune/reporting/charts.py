@@ -18,9 +18,10 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
+from memtune.core.deployment import COSTS
 from memtune.core.result import Reason, Status
 from memtune.core.text import as_text
-from memtune.core.units import MIB
+from memtune.core.units import MIB, format_number
 from memtune.reporting import influence, progress
 from memtune.reporting.project import Objective, Project
 from memtune.reporting.view import View, likely_mb, size_mb
@@ -48,28 +49,28 @@ class _Chart(Figure):
         return picture.getvalue()
 
 
-def score_against_memory(view: View, front: Sequence[str]) -> Figure:
+def score_against_cost(view: View, front: Sequence[str], is_wide: bool = True) -> Figure:
     """Draws the completed and pruned trials, the budget, and a line through the ids in `front`."""
-    figure, axes = _new_chart(_WIDE)
+    figure, axes = _new_chart(_WIDE if is_wide else _HALF)
     if not view.scored:
         return _only_text(figure, "No completed trial has a measured peak.")
-    points = {trial.trial_id: (size_mb(trial), trial.score or 0) for trial in view.scored}
+    points = {trial.trial_id: (view.size(trial), trial.score or 0) for trial in view.scored}
     for status, fill in ((Status.COMPLETED, _PALE), (Status.STOPPED, "none")):
         if own := [points[one.trial_id] for one in view.scored if one.status is status]:
             axes.scatter(*zip(*own, strict=True), color=_PALE, facecolor=fill, label=status.value)
+    kind = "latency" if view.cost == "latency_ms" else "size"
     if best := sorted((points[one], one) for one in front if one in points):
         sizes, scores = zip(*(point for point, _ in best), strict=True)
-        axes.step(sizes, scores, "o-", where="post", color=_BLUE, label="best for its size")
+        axes.step(sizes, scores, "o-", where="post", color=_BLUE, label=f"best for its {kind}")
     above = view.objective.direction == "max"
-    if pruned := [size_mb(trial) for trial in view.having(Status.PRUNED)]:
+    if pruned := list(map(view.size, view.having(Status.PRUNED))):
         heights, near_the_axis = [0.03] * len(pruned), axes.get_xaxis_transform()
-        axes.plot(
-            pruned, heights, ">", color=_ORANGE, transform=near_the_axis, label="pruned: at least"
-        )
+        mark, label = ("x", "pruned") if view.cost in COSTS else (">", "pruned: at least")
+        axes.plot(pruned, heights, mark, color=_ORANGE, transform=near_the_axis, label=label)
     _mark_budget(axes.axvline, view)
     _scale(axes, "x", [*pruned, *(size for size, _ in points.values())], view)
     axes.margins(y=0.12)
-    axes.set_xlabel(f"Peak {view.memory_name} (MiB)")
+    axes.set_xlabel(view.axis_label)
     _label_scores(axes, view.objective)
     _label_points(axes, best, above)
     return _with_legend(figure)
@@ -121,7 +122,7 @@ def peaks(view: View) -> Figure:
     named = view.trials[:: -(-len(view.trials) // _MOST_LABELS)]
     labels = [as_text(trial.trial_id) for trial in named]
     axes.set_xticks([places[trial.trial_id] for trial in named], labels, parse_math=False)
-    axes.set(xlabel="Trial", ylabel=f"Peak {view.memory_name} (MiB)")
+    axes.set(xlabel="Trial", ylabel=view.axis_label)
     return _with_legend(figure)
 
 
@@ -267,15 +268,14 @@ def _with_legend(figure: Figure) -> Figure:
 
 
 def _mark_budget(draw_line: Any, view: View) -> None:
-    if view.budget_mb:
-        draw_line(
-            view.budget_mb, color=_INK, ls="--", lw=1, label=f"budget, {view.budget_mb:.0f} MiB"
-        )
+    if view.budget:
+        figure = format_number(view.budget) if view.cost in COSTS else f"{view.budget:.0f}"
+        draw_line(view.budget, color=_INK, ls="--", lw=1, label=f"budget, {figure} {view.unit}")
 
 
 def _scale(axes: Axes, name: str, sizes: Sequence[float], view: View | None = None) -> None:
     """Makes an axis logarithmic if its sizes are far apart, and labels it with plain numbers."""
-    sizes = [*sizes, *([view.budget_mb] if view and view.budget_mb else [])]
+    sizes = [*sizes, *([view.budget] if view and view.budget else [])]
     if (ratio := max(sizes) / min(sizes)) > _LOG_FROM_RATIO:
         axes.set(**{f"{name}scale": "log"})
         axis = axes.xaxis if name == "x" else axes.yaxis

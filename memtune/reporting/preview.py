@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memtune.core.budget import Budget
-from memtune.core.result import TrialResult
+from memtune.core.result import Reason, TrialResult
 from memtune.core.text import as_text
 from memtune.core.units import MIB, format_size, to_mib
 from memtune.reporting import wording
@@ -78,6 +78,8 @@ def _totals(candidates: Sequence[Candidate], budget: Budget) -> list[str]:
     lines = []
     if known := [one.fits for one in candidates if one.fits is not None]:
         where = budget.describe_model_limit()
+        if any(one.record.reason is Reason.DEPLOYMENT for one in candidates):
+            where += " and the deployment budgets"
         share = sum(known) / len(known)
         lines.append(f"{sum(known)} of {len(known)} ({share:.0%}) are predicted to fit in {where}.")
     if peaks := sorted(one.peak_bytes for one in candidates if one.peak_bytes):

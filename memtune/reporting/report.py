@@ -13,8 +13,10 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
+from memtune.core.deployment import COSTS
 from memtune.core.result import Reason
 from memtune.core.text import as_text
+from memtune.core.units import format_number
 from memtune.reporting import charts, wording
 from memtune.reporting.project import Project
 from memtune.reporting.table import memory_table
@@ -81,7 +83,16 @@ def _charts(project: Project, view: View, front: Sequence[str]) -> Iterator[dict
         (
             "Score against memory",
             "The line shows the best score that was reached with each amount of memory.",
-            charts.score_against_memory(view, front),
+            charts.score_against_cost(view, front),
+        ),
+        *(
+            (
+                f"Score against {COSTS[name]}",
+                "It holds for the machine that ran the search." * (name == "latency_ms"),
+                charts.score_against_cost(own, own.front(), is_wide=False),
+            )
+            for name in COSTS
+            if (own := view.by(name)).scored
         ),
         (
             "Learning curves",
@@ -148,5 +159,7 @@ def _cell(column: str, value: Any) -> _Cell:
         return _Cell("")
     if column == "seconds":
         return _Cell(f"{number:,.1f}", number)
+    if column in COSTS:
+        return _Cell(format_number(number), number)
     is_rounded = column.endswith("_mb") and not column.startswith("hp_")
     return _Cell(f"{number:,.0f}" if is_rounded or number.is_integer() else as_text(number), number)

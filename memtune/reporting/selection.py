@@ -10,9 +10,11 @@ from typing import Any
 
 import pandas as pd
 
+from memtune.core.arguments import parse_milliseconds
+from memtune.core.deployment import COSTS
 from memtune.core.result import CPU, Reason, Status
 from memtune.core.text import as_text, without_controls
-from memtune.core.units import MIB, parse_size
+from memtune.core.units import parse_mib
 from memtune.errors import ArgumentError
 
 Compare = Callable[[Any, Any], Any]
@@ -40,7 +42,7 @@ _HEADINGS = {
     "hyperparameters": "hyperparameters",
 }
 # A hyperparameter could be meant by one of these names before the table had such a column.
-_LATER_COLUMNS = {"plan", "epochs_trained"}
+_LATER_COLUMNS = {"plan", "epochs_trained", *COSTS}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 # A spreadsheet runs a cell that begins with one of these.
@@ -139,10 +141,11 @@ def _with_unit(name: str, text: str) -> float:
     unit = _SECONDS.get(text[-1:].lower())
     if name == "seconds" and unit and (number := _as_number(text[:-1])) is not None:
         return number * unit
-    if name.endswith("_mb") and not name.startswith("hp_"):
-        with contextlib.suppress(ArgumentError):
-            if (size := parse_size(name, text)) and not size.is_percent:
-                return size.bytes_of(0) / MIB
+    with contextlib.suppress(ArgumentError):
+        if name.endswith("_mb") and not name.startswith("hp_") and (mib := parse_mib(name, text)):
+            return mib
+        if name == "latency_ms" and (milliseconds := parse_milliseconds(name, text)):
+            return milliseconds
     raise ArgumentError(f"{name} holds numbers, and {text!r} is not one.")
 
 

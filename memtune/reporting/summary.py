@@ -7,9 +7,10 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from memtune.core.deployment import COSTS, Deployment
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
-from memtune.core.units import MIB, format_duration
+from memtune.core.units import MIB, format_duration, format_number
 from memtune.reporting import wording
 from memtune.storage.records import SavedTrial
 
@@ -23,9 +24,8 @@ def print_summary(trials: Sequence[SavedTrial], objective: str, best_id: str | N
     if not trials:
         console.print(Text("No trials yet."))
         return
-    console.print(
-        Group(_heading(trials), _table(trials, best_id), _totals(trials, objective, best_id))
-    )
+    tables = _table(trials, best_id), *_costs(trials, best_id)
+    console.print(Group(_heading(trials), *tables, _totals(trials, objective, best_id)))
 
 
 def _heading(trials: Sequence[SavedTrial]) -> Text:
@@ -46,7 +46,7 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
         del figures["pred."]
     if not any(trial.status is Status.STOPPED for trial in trials):
         del figures["epochs"]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = _plain_table()
     for name in ("trial", "status"):
         table.add_column(name, no_wrap=True)
     for name in ("score", *figures):
@@ -65,6 +65,34 @@ def _table(trials: Sequence[SavedTrial], best_id: str | None) -> Table:
         )
         table.add_row(*map(Text, cells), style="bold" if is_best else _STYLES.get(trial.status))
     return table
+
+
+def _costs(trials: Sequence[SavedTrial], best_id: str | None) -> list[Text | Table]:
+    """Returns a second table if the search asked for costs, since the first has no room left."""
+    measured = [trial for trial in trials if wording.costs(trial.record)]
+    if not measured:
+        return []
+    names = [name for name in COSTS if any(getattr(one.record, name) for one in measured)]
+    table = _plain_table()
+    table.add_column("trial", no_wrap=True)
+    for name in names:
+        table.add_column(name, justify="right", no_wrap=True)
+    deployment = Deployment.of(measured[-1].record)
+    for trial in measured:
+        is_best, costs = (
+            trial.trial_id == best_id,
+            [deployment.cost(n, trial.record) for n in names],
+        )
+        cells = ["" if cost is None else format_number(cost) for cost in costs]
+        style = "bold" if is_best else _STYLES.get(trial.status)
+        table.add_row(Text(as_text(trial.trial_id) + "*" * is_best), *cells, style=style)
+    title = f"Once deployed, at batch size {deployment.inference_batch_size}"
+    budgets = map(deployment.describe, deployment.limits)
+    return [Text("\n" + "; ".join([title, *budgets]), style="bold"), table]
+
+
+def _plain_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
 def _peak(size: int | None, record: TrialResult) -> str:

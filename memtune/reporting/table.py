@@ -26,6 +26,9 @@ _COLUMNS: dict[str, tuple[type, Callable[[SavedTrial], object]]] = {
     "message": (object, lambda trial: trial.record.message),
     "plan": (object, lambda trial: trial.record.plan),
     "epochs_trained": (float, lambda trial: trial.record.epochs),
+    "model_mb": (float, lambda trial: trial.record.model_mb),
+    "inference_mb": (float, lambda trial: trial.record.inference_mb),
+    "latency_ms": (float, lambda trial: trial.record.latency_ms),
 }
 
 

@@ -1,10 +1,13 @@
 """Prepares a search's figures for the charts, which show one device and use MiB."""
 
+import dataclasses
+import functools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from memtune.core.deployment import COSTS, Deployment
 from memtune.core.result import CPU, Reason, Status, TrialResult
 from memtune.core.units import MIB, to_mib
 from memtune.reporting.project import Objective
@@ -19,12 +22,14 @@ class View:
     Attributes:
         device: The device that they ran on, or `None` if no trial has memory figures.
         left_out: How many trials ran on another device, or without memtune.
+        cost: The column that `size` reads, if that is not the peak of the models' memory.
     """
 
     trials: Sequence[SavedTrial]
     objective: Objective
     device: str | None
     left_out: int
+    cost: str | None = None
 
     @classmethod
     def of(
@@ -41,25 +46,58 @@ class View:
         """The name of the memory that holds the models."""
         return "host memory" if self.device in (None, CPU) else "GPU memory"
 
+    def by(self, column: str) -> Self:
+        """Returns the same trials, seen by a peak or by a deployment cost."""
+        is_usual = column == "peak_gpu_mb" or (column == "peak_ram_mb" and self.device == CPU)
+        return dataclasses.replace(self, cost=None if is_usual else column)
+
     @property
-    def budget_mb(self) -> float | None:
-        """The last trial's budget for the memory that holds the models."""
+    def unit(self) -> str:
+        """The unit of `size` and `budget`."""
+        return "ms" if self.cost == "latency_ms" else "MiB"
+
+    @property
+    def axis_label(self) -> str:
+        """What `size` is, with its unit."""
+        name = f"peak {'host memory' if self.cost else self.memory_name}"
+        name = COSTS.get(self.cost or "", name)
+        if self.cost in ("inference_mb", "latency_ms"):
+            name += f" at batch size {self._deployment.inference_batch_size}"
+        return f"{name[0].upper()}{name[1:]} ({self.unit})"
+
+    @functools.cached_property
+    def _deployment(self) -> Deployment:
+        measured = [trial.record for trial in self.trials if trial.record.inference_batch_size]
+        return Deployment.of(measured[-1]) if measured else Deployment()
+
+    @property
+    def budget(self) -> float | None:
+        """The last trial's budget for `size`."""
+        if self.cost in COSTS:
+            return self._deployment.limits.get(self.cost)
         record = self.trials[-1].record if self.trials else TrialResult()
-        return to_mib(record.gpu_budget_bytes if record.on_gpu else record.ram_budget_bytes)
+        on_gpu = record.on_gpu and not self.cost
+        return to_mib(record.gpu_budget_bytes if on_gpu else record.ram_budget_bytes)
+
+    def size(self, trial: SavedTrial) -> float:
+        """Returns a trial's `cost` or else its `size_mb`, or 0 if that is unknown."""
+        if self.cost in COSTS:
+            return self._deployment.cost(self.cost, trial.record) or 0
+        return (trial.record.peak_ram_bytes or 0) / MIB if self.cost else size_mb(trial)
 
     def having(self, status: Status) -> list[SavedTrial]:
-        """Returns the trials that have this status and a known `size_mb`."""
-        return [trial for trial in self.trials if trial.status is status and size_mb(trial)]
+        """Returns the trials that have this status and a known `size`."""
+        return [trial for trial in self.trials if trial.status is status and self.size(trial)]
 
     @property
     def scored(self) -> list[SavedTrial]:
-        """The trials that have both a score and a peak."""
-        return [trial for trial in self.trials if trial.score is not None and size_mb(trial)]
+        """The trials that have both a score and a `size`."""
+        return [trial for trial in self.trials if trial.score is not None and self.size(trial)]
 
     def front(self) -> list[str]:
-        """Returns the trials that no other beats in both score and memory, smallest first."""
+        """Returns the trials that no other beats in both score and `size`, smallest first."""
         sign = -1 if self.objective.direction == "max" else 1
-        costs = {one.trial_id: (size_mb(one), sign * (one.score or 0)) for one in self.scored}
+        costs = {one.trial_id: (self.size(one), sign * (one.score or 0)) for one in self.scored}
         return sorted(undominated(costs), key=costs.__getitem__)
 
 

@@ -4,6 +4,7 @@ import collections
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
+from memtune.core.deployment import COSTS, Deployment, format_cost
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
 from memtune.core.units import format_size
@@ -36,11 +37,18 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Trial
         parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
     if not record.on_gpu or record.ram_budget_bytes:
         parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
+    parts += [f"{name} {figure}" for name, figure in costs(record).items()]
     if record.plan:
         parts.append(f"with {as_text(record.plan)}")
-    if record.reason is Reason.PREDICTED:  # It never trained, so it has no peak.
+    if record.never_trained:
         parts = [record.message or ""]
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
+
+
+def costs(record: TrialResult) -> dict[str, str]:
+    """Writes a trial's deployment costs by their names, if its search asked for any."""
+    known = {name: getattr(record, name) for name in COSTS if record.inference_batch_size}
+    return {COSTS[name]: format_cost(name, one) for name, one in known.items() if one is not None}
 
 
 def _peak(kind: str, peak: int | None, budget: int | None, record: TrialResult) -> str:
@@ -118,3 +126,21 @@ def smallest_need(pruned: Mapping[str, TrialResult]) -> str:
         f"The smallest need seen was at least {format_size(record.need_bytes)}, in trial "
         f"{trial_id}. {record.message or 'It completed under an earlier budget.'}"
     )
+
+
+def least_costs(records: Mapping[str, TrialResult], deployment: Deployment) -> list[str]:
+    """Says, for each deployment budget that some trials are over, how near they came."""
+    lines = []
+    for name in deployment.limits:
+        over = {
+            key: getattr(one, name)
+            for key, one in records.items()
+            if deployment.exceeded(one) == name
+        }
+        if over:
+            trial_id = min(over, key=over.__getitem__)
+            lines.append(
+                f"Of the {len(over)} over max_{name}, the least {COSTS[name]} was "
+                f"{format_cost(name, over[trial_id])}, in trial {trial_id}."
+            )
+    return lines

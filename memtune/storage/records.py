@@ -52,7 +52,7 @@ def from_json(data: Mapping[str, Any]) -> TrialResult:
             values[name] = words(values[name])
     timeline = tuple(map(Point._make, values.pop("timeline", ())))
     for name, value in values.items():
-        _check(name, value, _NUMBER | None if name.endswith("seconds") else kinds[name])
+        _check(name, value, _NUMBER | None if kinds[name] == float | None else kinds[name])
         if isinstance(value, _NUMBER) and not 0 <= value < 2**64:
             raise ValueError(f"{name} cannot be {value!r}")
     for point in timeline:

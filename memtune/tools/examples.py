@@ -65,7 +65,7 @@ class Example:
             ):
                 return blanks
             kinds = [one.dtype for one in keras.tree.flatten(declared)]
-            typed = map(_blank, (one.shape[1:] for one in keras.tree.flatten(blanks)), kinds)
+            typed = map(blank, (one.shape[1:] for one in keras.tree.flatten(blanks)), kinds)
             return keras.tree.pack_sequence_as(blanks, list(typed))
         shapes = [tuple(one.shape[1:]) for one in keras.tree.flatten(declared) if one is not None]
         if not shapes or any(None in shape for shape in shapes):
@@ -76,7 +76,7 @@ class Example:
                 f"The model {what}, so the size of a batch is unknown. Pass input_shape=, without "
                 "the batch's own dimension, or some data as x=."
             )
-        return keras.tree.map_structure(lambda one: _blank(one.shape[1:], one.dtype), declared)
+        return keras.tree.map_structure(lambda one: blank(one.shape[1:], one.dtype), declared)
 
 
 def symbolic(arrays: Any, rows: int) -> Any:
@@ -118,7 +118,8 @@ def _declared_inputs(model: keras.Model) -> Any:
     return model.input
 
 
-def _blank(shape: Any, dtype: str) -> Any:
+def blank(shape: Any, dtype: str) -> Any:
+    """Returns a batch of one example that is all zeros, or empty text."""
     return np.full((1, *shape), "", object) if dtype == "string" else np.zeros((1, *shape), dtype)
 
 
@@ -149,7 +150,7 @@ def _blank_targets(model: keras.Model, inputs: Any) -> Any:
     def target(output: Any, loss: Any) -> Any:
         name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
         if "sparse" in name.lower():
-            return _blank(output.shape[1:-1], "int32")
-        return _blank(output.shape[1:], keras.config.floatx())
+            return blank(output.shape[1:-1], "int32")
+        return blank(output.shape[1:], keras.config.floatx())
 
     return keras.tree.pack_sequence_as(outputs, list(map(target, flat, losses)))

@@ -9,7 +9,8 @@ from optuna.pruners import BasePruner
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from memtune.core.result import Status
+from memtune.core import deployment
+from memtune.core.result import Status, TrialResult
 from memtune.storage.epochs import Epoch
 from memtune.tuning.curve import Curve
 from memtune.tuning.oracles import objectives
@@ -37,8 +38,13 @@ class EarlyStopper:
                 sampler=optuna.samplers.RandomSampler(seed=0),
             )
         self._running: dict[str, optuna.Trial] = {}
+        self._costs: dict[str, dict[str, float]] = {}
         self._has_warned = False
         self.longest = 0
+
+    def note_costs(self, trial_id: str, record: TrialResult) -> None:
+        """Learns a trial's deployment costs, before its first epoch."""
+        self._costs[trial_id] = {name: getattr(record, name) or 0 for name in deployment.COSTS}
 
     def replay(self, trial_id: str, step: int, epoch: Epoch) -> None:
         """Learns of an epoch of an earlier search."""
@@ -57,7 +63,10 @@ class EarlyStopper:
         trial = self._running[trial_id]
         trial.report(epoch.score, step)
         if self._peaks:
-            costs = [objectives.peak_so_far(name, epoch.reading) for name in self._peaks]
+            known = self._costs.get(trial_id, {})
+            costs = [
+                known.get(one, objectives.peak_so_far(one, epoch.reading)) for one in self._peaks
+            ]
             trial.set_user_attr(COSTS, costs)
         return trial
 

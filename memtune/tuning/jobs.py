@@ -14,6 +14,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune import backends
+from memtune.backends.keras_weights import model_bytes
 from memtune.compat import keras_2, keras_fit, trial_hooks, tuner_files, tuner_hooks
 from memtune.core.budget import Budget
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
@@ -53,9 +54,9 @@ def run_trial(
 
     with (
         _reporting_writes(trial, tuner.oracle.objective, caller),
-        _declaring(trial.hyperparameters, caller),
-        _checking(tuner, place.budget, caller, rescue) if predict else nullcontext(),
+        declaring(trial.hyperparameters, caller),
         _counting_parameters(tuner, caller),
+        _checking(tuner, place.budget, caller, rescue) if predict else nullcontext(),
         epoch_logs.reporting(tuner, monitor, place.read, epoch_settings),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
@@ -106,7 +107,7 @@ def preview_trial(
     )
     with (
         contextlib.suppress(_Previewed),
-        _declaring(trial.hyperparameters, caller),
+        declaring(trial.hyperparameters, caller),
         checks.guarding(),
         keras_fit.around_fit(fit_without_callbacks),
         keras_fit.before_weight_update(stop_custom_loop),
@@ -144,7 +145,7 @@ def explore_space(
     """Finds hyperparameters: as keras-tuner does, or else by one build with `values`."""
 
     def build_and_declare(build: Callable[..., Any], hp: keras_tuner.HyperParameters) -> Any:
-        with _declaring(hp, caller):
+        with declaring(hp, caller):
             model = build(hp)
         if tuner_hooks.checks_models(tuner):
             keras_2.refuse(model)
@@ -203,7 +204,7 @@ def _reporting_writes(
 
 
 @contextlib.contextmanager
-def _declaring(hp: keras_tuner.HyperParameters, caller: Handle) -> Iterator[None]:
+def declaring(hp: keras_tuner.HyperParameters, caller: Handle) -> Iterator[None]:
     """Reports each new hyperparameter at once.
 
     If one whose default is too large went down with its trial, the oracle would never learn of it,
@@ -220,14 +221,17 @@ def _declaring(hp: keras_tuner.HyperParameters, caller: Handle) -> Iterator[None
         declare()
 
 
+def wait_until(caller: Handle, question: str) -> None:
+    """Asks the trial's server one of its questions, such as "may_allocate", until it says yes."""
+    while not caller.call(question):
+        time.sleep(_WAITING_SECONDS)
+
+
 @contextlib.contextmanager
 def _checking(
     tuner: keras_tuner.Tuner, budget: Budget, caller: Handle, rescue: Rescue | None
 ) -> Iterator[None]:
-    def wait_for_memory() -> None:
-        while not caller.call("may_allocate"):
-            time.sleep(_WAITING_SECONDS)
-
+    wait_for_memory = functools.partial(wait_until, caller, "may_allocate")
     judge, savers = (
         functools.partial(caller.call, "judge", budget),
         tuner_files.checkpoint_callbacks(),
@@ -244,19 +248,38 @@ def _checking(
 
 @contextlib.contextmanager
 def _counting_parameters(tuner: keras_tuner.Tuner, caller: Handle) -> Iterator[None]:
-    """Reports a model's size once it is built. One without an `Input` is built only by `fit`."""
-    models: weakref.WeakSet[Any] = weakref.WeakSet()
+    """Reports a model's size once it is built. One without an `Input` is built only by `fit`.
 
-    def count(result: object = None) -> None:
-        if isinstance(result, keras.Model):
-            models.add(result)
+    Unless the hypermodel builds a model, it reports those that are fitted.
+    """
+    models: weakref.WeakSet[Any] = weakref.WeakSet()
+    has_built = False
+
+    def count() -> None:
         for model in [model for model in models if model.built]:
-            caller.call("count", int(model.count_params()))
+            caller.call("count", int(model.count_params()), model_bytes(model))
             models.remove(model)
 
+    def after_build(model: object) -> None:
+        nonlocal has_built
+        if isinstance(model, keras.Model):
+            has_built = True
+            models.add(model)
+        count()
+
+    def fit_and_count(fit: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not has_built:
+            models.add(model)
+        count()
+        try:
+            return fit(model, *args, **kwargs)
+        finally:
+            count()
+
     with (
-        trial_hooks.around_build(tuner, _then(count)),
-        trial_hooks.around_execution(tuner, _then(count)),
+        trial_hooks.around_build(tuner, _then(after_build)),
+        trial_hooks.around_execution(tuner, _then(lambda results: count())),
+        keras_fit.around_fit(fit_and_count),
     ):
         yield
     count()

@@ -6,6 +6,7 @@
        ^                        |
        +--------- retry --------+
 
+With a deployment budget or objective, a trial goes round once more: its first run finds its costs.
 At the search's time limit, a trial that has nothing to keep goes back to the oracle instead.
 """
 
@@ -24,8 +25,9 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FailedTrialError, FatalError
 
 from memtune.core.budget import Budget
+from memtune.core.deployment import COSTS, Deployment
 from memtune.core.result import Status, TrialResult
-from memtune.errors import DeviceError, ProjectError
+from memtune.errors import ArgumentError, DeviceError, ProjectError
 from memtune.estimation.calibration import Calibration
 from memtune.executors import retry
 from memtune.executors.base import Executor, Run
@@ -33,9 +35,10 @@ from memtune.executors.diagnosis import Outcome
 from memtune.process.channel import Remote
 from memtune.process.folder import Folder
 from memtune.storage import epochs, files
-from memtune.tuning import early_end, jobs
+from memtune.tuning import costs, early_end, jobs
 from memtune.tuning.clock import GRACE_SECONDS, SearchClock
 from memtune.tuning.monitor import EpochMonitor
+from memtune.tuning.oracles import objectives
 from memtune.tuning.oracles.base import send_record
 from memtune.tuning.stopped_scores import StoppedScores
 from memtune.tuning.trial_server import TrialServer
@@ -56,6 +59,17 @@ class State(enum.Enum):
     PUT_BACK = enum.auto()  # For the next search to run.
 
 
+class UnreportedObjective(ArgumentError):
+    """An `Objective` that is named like a deployment cost is no metric of the user's."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(
+            f"The trial reported no metric named {names[0]}. For memtune's own figure, give this "
+            f'objective as plain text: "{names[0]}".'
+        )
+        self.names = names
+
+
 @dataclass(frozen=True)
 class SearchContext:
     """What the trials of one search share.
@@ -70,6 +84,7 @@ class SearchContext:
     clock: SearchClock
     stopper: "EarlyStopper | None"
     stopped_scores: StoppedScores
+    deployment: Deployment
     arguments: Mapping[str, Any]
 
 
@@ -80,12 +95,18 @@ class ActiveTrial:
         self.trial, self.state = trial, State.WAITING
         self._context, self._tuner, self._executor = context, context.tuner, context.executor
         oracle, self._folder = self._tuner.oracle, self._tuner.get_trial_dir(trial.trial_id)
-        self._server = TrialServer(self._tuner, trial, context.calibration, self._may_allocate)
+        self._server = TrialServer(
+            self._tuner, trial, context.calibration, self._may_allocate, self._may_time
+        )
         self._monitor = EpochMonitor(
             trial.trial_id, self._folder, oracle.objective, context.clock, context.stopper
         )
         # A worker's oracle is its chief's, and has no results to show.
-        earlier = getattr(oracle, "memory_records", {}).get(trial.trial_id, TrialResult())
+        records = getattr(oracle, "memory_records", {})
+        earlier = records.get(trial.trial_id, TrialResult())
+        # Hyperband's later rounds go on from the weights of an earlier trial.
+        self._parent = trial.hyperparameters.values.get("tuner/trial_id")
+        self._take_costs(records.get(self._parent, TrialResult()))
         self._attempt = dataclasses.replace(
             retry.first_attempt(earlier.unfinished_runs),
             deadline=context.clock.deadline + GRACE_SECONDS,
@@ -94,20 +115,29 @@ class ActiveTrial:
         self._run: Run | None = None
         self._budget = self._executor.budget
 
+    def _take_costs(self, record: TrialResult) -> None:
+        deployment = self._context.deployment
+        self._costs = {name: deployment.cost(name, record) for name in COSTS}
+        self._lacks_costs = deployment.lacks_costs(record) or not deployment.allows(record)
+        if self._context.stopper:
+            self._context.stopper.note_costs(self.trial.trial_id, record)
+
     def submit_if_due(self) -> None:
         """Goes from `WAITING` to `QUEUED`."""
         if self.state is not State.WAITING or time.monotonic() < self._due:
             return
-        trial, is_parallel = self.trial, self._executor.is_parallel
-        # Hyperband's later rounds go on from the weights of an earlier trial.
-        earlier = trial.hyperparameters.values.get("tuner/trial_id")
-        needed = [] if earlier is None else [f"trial_{earlier}"]
+        context, trial, is_parallel = self._context, self.trial, self._executor.is_parallel
         own = {"trial": trial, "is_parallel": is_parallel, "monitor": Remote(self._monitor)}
-        arguments: dict[str, Any] = {**self._context.arguments, **own}
+        arguments: dict[str, Any] = {**context.arguments, **own}
         if self._attempt.aim:
             arguments["rescue"] = dataclasses.replace(arguments["rescue"], aim=self._attempt.aim)
+        if self._lacks_costs:
+            task = costs.task(self._server, trial, context.deployment, arguments)
+        else:
+            task = self._server.task(jobs.run_trial, **arguments)
+        needed = [] if self._parent is None else [f"trial_{self._parent}"]
         task = dataclasses.replace(
-            self._server.task(jobs.run_trial, **arguments),
+            task,
             folder=Folder(Path(self._tuner.project_dir), f"trial_{trial.trial_id}", needed),
             name=trial.trial_id,
             is_parallel=is_parallel,
@@ -122,7 +152,12 @@ class ActiveTrial:
         self._server.start_over()
         self._monitor.start_over(budget)
         epochs.forget(self._folder)
-        self._save(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
+        if not self._lacks_costs:  # Or that run's end would hide how often the search has died.
+            self._save(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
+
+    def _may_time(self) -> bool:
+        assert self._run is not None
+        return self._run.may_time()
 
     def _may_allocate(self, predicted: TrialResult) -> bool:
         assert self._run is not None
@@ -137,14 +172,11 @@ class ActiveTrial:
         if self._run is None or (outcome := self._run.outcome) is None:
             self._put_back_if_late()
             return
+        self._raise_if_unreported(outcome.error)
         raise_if_fatal(outcome)
         outcome = dataclasses.replace(outcome, planned_share=self._server.planned_share)
         if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
-            result = early_end.settle(self._tuner.oracle, self.trial, outcome.result, self._monitor)
-            if result is None:
-                self._put_back()
-            else:
-                self._end(self._server.with_reports(result), outcome.error)
+            self._conclude(outcome)
             return
         if attempt.reserve and not self._attempt.reserve:
             message = f"memtune: Trial {self.trial.trial_id} {retry.RUNS_AGAIN_RESERVED}"
@@ -155,6 +187,29 @@ class ActiveTrial:
             )
         self.cancel()
         self._attempt, self._due = attempt, time.monotonic() + attempt.delay
+
+    def _raise_if_unreported(self, error: BaseException | None) -> None:
+        oracle = self._tuner.oracle
+        if hasattr(oracle, "unreported_objectives"):
+            names = oracle.unreported_objectives()
+        else:
+            names = objectives.possible_costs(oracle.objective)
+        if missing := [name for name in names if objectives.is_missing(name, error)]:
+            raise UnreportedObjective(missing)
+
+    def _conclude(self, outcome: Outcome) -> None:
+        deployment = self._context.deployment
+        result = costs.result_of(outcome, deployment) if self._lacks_costs else outcome.result
+        if self._lacks_costs and result.reason is None:
+            self.cancel()
+            self._take_costs(result)
+            return
+        if deployment.wanted and not self._lacks_costs:
+            result = deployment.with_costs(result, self._costs)
+        if kept := early_end.settle(self._tuner.oracle, self.trial, result, self._monitor):
+            self._end(self._server.with_reports(kept), outcome.error)
+        else:
+            self._put_back()
 
     def _put_back_if_late(self) -> None:
         """A run that has something to keep is ended by its own watchdog, which saves its files."""
@@ -218,8 +273,9 @@ class ActiveTrial:
     def _discard_run(self) -> None:
         if self.state is State.RUNNING:
             self._tidy_up()
-            with contextlib.suppress(ProjectError):  # This notes that the search did not die of it.
-                self._save(self._budget.blank_result())
+            if not self._lacks_costs:
+                with contextlib.suppress(ProjectError):  # The search did not die of this run.
+                    self._save(self._budget.blank_result())
 
     def _tidy_up(self) -> None:
         files.remove_partial_files(self._folder)

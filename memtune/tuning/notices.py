@@ -7,6 +7,8 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune.core.budget import Budget
+from memtune.core.deployment import COSTS, Deployment
+from memtune.core.result import TrialResult
 from memtune.core.units import format_duration, format_size
 from memtune.errors import BudgetError
 from memtune.executors.base import Executor
@@ -36,9 +38,19 @@ def of_objective(objective: keras_tuner.Objective) -> None:
     peaks = objective.peaks if isinstance(objective, MemoryObjective) else []
     if peaks:
         _say(
-            "Memory alone picks the smallest model, however poor. To rank by quality, write "
+            f"{COSTS.get(peaks[0], 'memory').capitalize()} alone picks the smallest model, however "
+            "poor. To rank by quality, write "
             f'objective=["val_accuracy", "{peaks[0].replace("peak", "max")}"].'
         )
+
+
+def of_unreported(names: list[str]) -> None:
+    """Says that some objectives turn out to be deployment costs."""
+    _say(
+        f"The trial reported no metric named {' or '.join(names)}, so the objective is taken to "
+        "mean memtune's own figure, and the trial runs again. To save that time, give it as plain "
+        f'text: "{names[0]}".'
+    )
 
 
 def _say(text: str) -> None:
@@ -51,25 +63,23 @@ def after_search(oracle: Oracle) -> None:
     Raises:
         BudgetError: If the budget left it with no result at all.
     """
-    budget = _describe(oracle.memory_budget)
+    budget = _describe(oracle.memory_budget, oracle.deployment)
     budgeted = (record for record in oracle.memory_records.values() if record.budget_bytes)
     for line in wording.missing_predictions(budgeted) if oracle.verbose else ():
         _say(f"{line} The budget is enforced all the same.")
     trials = [trial for key, trial in oracle.trials.items() if key not in oracle.lost_trials]
     failures = sum(trial.status == TrialStatus.FAILED for trial in trials)
     # If there is no best trial, those that completed are over a budget that has been lowered since.
-    completed = (trial.trial_id for trial in trials if trial.status == TrialStatus.COMPLETED)
+    unchecked = oracle.lacking_costs()
+    checked = (trial for trial in trials if trial not in unchecked)
+    completed = (trial.trial_id for trial in checked if trial.status == TrialStatus.COMPLETED)
     too_large = oracle.pruned_records() | {key: oracle.result_of(key) for key in completed}
     # Where candidates fitted and then failed, their tracebacks have said what is wrong.
     has_fitted = failures or (oracle.search_clock.has_cut_search and oracle.queued_trial_ids)
+    has_fitted = has_fitted or unchecked
     if too_large and oracle.best_trial_id is None and (oracle.has_given_up or not has_fitted):
         others = f", and {failures} failed for another reason" if failures else ""
-        advice = wording.advice_to_rescue(too_large.values())
-        raise BudgetError(
-            f"No candidate fitted {budget}: {len(too_large)} needed more{others}. "
-            f"{wording.smallest_need(too_large)}\nRaise the budget, or add smaller models or "
-            + " ".join(["batch sizes to the search space.", *advice])
-        )
+        raise BudgetError(_nothing_fitted(oracle, too_large, others))
     if oracle.has_given_up and oracle.remaining_trials() != 0:
         warnings.warn(
             f"The search ended early: {oracle.pruned_in_a_row} candidates in a row did not fit "
@@ -87,6 +97,23 @@ def after_search(oracle: Oracle) -> None:
             "which counts as failed. Check how the objective is computed.",
             stacklevel=3,
         )
+
+
+def _nothing_fitted(oracle: Oracle, too_large: dict[str, TrialResult], others: str) -> str:
+    deployment = oracle.deployment
+    exceeded = {key: deployment.exceeded(one) for key, one in too_large.items()}
+    for_memory = {key: one for key, one in too_large.items() if not exceeded[key]}
+    names = [deployment.describe(one) for one in deployment.limits if one in exceeded.values()]
+    facts = wording.least_costs(too_large, deployment)
+    if for_memory:
+        names.insert(0, _describe(oracle.memory_budget, Deployment()))
+        facts.append(wording.smallest_need(for_memory))
+    advice = wording.advice_to_rescue(for_memory.values())
+    return (
+        f"No candidate fitted {' and '.join(names)}: {len(too_large)} needed more{others}. "
+        f"{' '.join(facts)}\nRaise the budget, or add smaller models "
+        + " ".join([f"{'or batch sizes ' * bool(for_memory)}to the search space.", *advice])
+    )
 
 
 def _of_time_limit(oracle: Oracle) -> None:
@@ -122,9 +149,10 @@ def _ran_out(oracle: Oracle, counted: int, trials: list[Trial]) -> str:
     return text
 
 
-def _describe(budget: Budget | None) -> str:
+def _describe(budget: Budget | None, deployment: Deployment) -> str:
+    named = list(map(deployment.describe, deployment.limits))
     if budget is None:
-        return "the workers' budget"
+        return " and ".join(["the workers' budget", *named])
     budgets = (("max_gpu_mb", budget.gpu_bytes), (budget.ram_argument, budget.ram_bytes))
-    named = [f"{name} of {format_size(size)}" for name, size in budgets if size]
+    named[:0] = [f"{name} of {format_size(size)}" for name, size in budgets if size]
     return " and ".join(named) or "the memory that is free here"

@@ -24,6 +24,7 @@ from memtune.core.arguments import (
     parse_seconds,
 )
 from memtune.core.budget import Budget
+from memtune.core.deployment import Deployment
 from memtune.errors import ArgumentError
 from memtune.executors.budget_request import BudgetRequest
 from memtune.tuning.epoch_logs import EpochSettings
@@ -49,6 +50,7 @@ class Options:
     """
 
     request: BudgetRequest
+    deployment: Deployment
     inline: bool
     predict: bool
     parallel: int | Literal["auto"]
@@ -90,6 +92,7 @@ class Options:
         search_timeout: object,
         stop_early: object,
         live: object,
+        deployment: Deployment,
         oracle: object,
         **budget: Any,
     ) -> Self:
@@ -129,6 +132,7 @@ class Options:
         predict = predict and backends.current().can_predict()
         return cls(
             request=request,
+            deployment=deployment,
             inline=inline,
             predict=predict,
             parallel=slots,
@@ -160,7 +164,7 @@ def _parse_stop_early(value: object, oracle: object) -> object:
     if value is not False and objective and isinstance(ranking(objective), MemoryObjective):
         raise ArgumentError(
             "stop_early compares trials by their score in each epoch, and the objective is memory "
-            'alone. Add a metric, as in objective=["val_accuracy", "max_gpu_mb"].'
+            'or latency alone. Add a metric, as in objective=["val_accuracy", "max_gpu_mb"].'
         )
     return value
 

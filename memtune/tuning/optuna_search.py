@@ -61,6 +61,9 @@ class OptunaSearch(Tuner):
 
     @property
     def study(self) -> optuna.Study:
-        """The Optuna study. With a budget, its "memory" constraint is the share used, less 1."""
+        """The Optuna study. Each budget is a constraint, whose value is the share used, less 1.
+
+        They are named "memory", "model_mb", "inference_mb" and "latency_ms".
+        """
         study: optuna.Study = self.oracle.study
         return study

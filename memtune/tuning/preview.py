@@ -17,7 +17,7 @@ from memtune.core.result import TrialResult
 from memtune.errors import MemtuneError
 from memtune.estimation.calibration import Calibration
 from memtune.reporting.preview import Candidate
-from memtune.tuning import jobs, life_cycle, setup
+from memtune.tuning import costs, jobs, life_cycle, setup
 from memtune.tuning.options import Options
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.trial_server import TrialServer
@@ -58,6 +58,11 @@ def sample(
             outcome = executor.run(dataclasses.replace(task, is_probe=True))
             life_cycle.raise_if_fatal(outcome)
             record = server.with_reports(outcome.result)
+            if options.deployment.limits and record.reason is None:
+                arguments = {"args": args, "kwargs": kwargs, "predict": options.predict}
+                task = costs.task(server, trial, options.deployment, arguments)
+                found = costs.result_of(executor.run(task), options.deployment)
+                record = record.ended_by(found.reason, found.message) if found.reason else record
             trial.hyperparameters = server.declared or trial.hyperparameters
             trial.status = TrialStatus.FAILED  # It has no score.
             tuner.oracle.end_trial(trial)

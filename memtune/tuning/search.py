@@ -14,13 +14,15 @@ import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
 from memtune.compat import tuner_hooks
+from memtune.core.deployment import Deployment
 from memtune.core.result import Status, TrialResult
 from memtune.estimation.calibration import Calibration
 from memtune.executors.base import Executor
 from memtune.storage import epochs
+from memtune.tuning import costs, notices
 from memtune.tuning.clock import SearchClock
 from memtune.tuning.curve import Curve, score_in
-from memtune.tuning.life_cycle import ActiveTrial, SearchContext, State
+from memtune.tuning.life_cycle import ActiveTrial, SearchContext, State, UnreportedObjective
 from memtune.tuning.oracles.base import send_record
 from memtune.tuning.stopped_scores import StoppedScores
 
@@ -54,22 +56,31 @@ class Search:
         executor: Executor,
         clock: SearchClock,
         stop_early: Any,
+        deployment: Deployment,
         arguments: Mapping[str, Any],
     ) -> None:
-        self._tuner, self._executor, oracle = tuner, executor, tuner.oracle
-        earlier = getattr(oracle, "memory_records", {}).values()
-        calibration = Calibration(earlier)
-        stopper = None
-        if stop_early is not False:
-            from memtune.tuning.early_stopping import EarlyStopper  # Optuna is slow to import.
-
-            peaks = getattr(oracle, "memory_objectives", [])
-            stopper = EarlyStopper(stop_early, oracle.objective, peaks)
-        self._context = SearchContext(
-            tuner, executor, calibration, clock, stopper, StoppedScores(oracle), arguments
-        )
+        self._tuner, self._executor, self._clock = tuner, executor, clock
+        self._stop_early, self._arguments = stop_early, arguments
         others = (f"{tuner.tuner_id}-{number}" for number in range(1, executor.slots))
         self._slots = [_Slot(name) for name in (tuner.tuner_id, *others)]
+        self._prepare(deployment)
+
+    def _prepare(self, deployment: Deployment) -> None:
+        """Sets up what the trials share, for the oracle's objective as it is now."""
+        tuner, oracle, clock = self._tuner, self._tuner.oracle, self._clock
+        if not tuner_hooks.is_worker():
+            costs.complete_earlier_trials(tuner, self._executor, clock, self._arguments)
+        earlier = getattr(oracle, "memory_records", {}).values()
+        calibration, scores = Calibration(earlier), StoppedScores(oracle)
+        stopper = None
+        if self._stop_early is not False:
+            from memtune.tuning.early_stopping import EarlyStopper  # Optuna is slow to import.
+
+            peaks = getattr(oracle, "memory_objectives", list(deployment.objectives))
+            stopper = EarlyStopper(self._stop_early, oracle.objective, peaks)
+        self._context = SearchContext(
+            tuner, self._executor, calibration, clock, stopper, scores, deployment, self._arguments
+        )
         may_stop = stopper or clock.limit or any(one.scored_executions for one in earlier)
         if may_stop and not tuner_hooks.is_worker():
             self._learn_from_earlier_trials()
@@ -84,6 +95,8 @@ class Search:
             if trial.status != TrialStatus.COMPLETED:
                 continue
             record, curve = oracle.result_of(trial.trial_id), Curve(oracle.objective)
+            if context.stopper:
+                context.stopper.note_costs(trial.trial_id, record)
             for one in saved:  # Format 1 has no scores in its epochs.
                 epoch = one._replace(score=score_in(one.logs, oracle.objective))
                 if (step := curve.add(epoch)) is not None and context.stopper:
@@ -132,7 +145,12 @@ class Search:
     def _collect(self, slot: _Slot) -> None:
         if (active := slot.active) is None:
             return
-        active.end_if_done()
+        try:
+            active.end_if_done()
+        except UnreportedObjective as error:
+            if tuner_hooks.is_worker():  # It cannot change its chief's objective.
+                raise
+            self._start_over_with_costs(error.names)
         if active.state is State.PUT_BACK:
             slot.active, slot.ask_at = None, 0.0
         elif active.state is State.ENDED:
@@ -140,3 +158,12 @@ class Search:
             for other in self._slots:  # A pruned trial makes room for one more.
                 other.ask_at = 0.0
             self._tuner.on_trial_end(active.trial)
+
+    def _start_over_with_costs(self, names: list[str]) -> None:
+        notices.of_unreported(names)
+        for active in self._active_trials():
+            active.cancel()
+        self._tuner.oracle.take_as_costs(names)
+        self._prepare(self._tuner.oracle.deployment)
+        for slot in self._slots:
+            slot.active = slot.active and ActiveTrial(self._context, slot.active.trial)

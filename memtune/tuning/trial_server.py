@@ -11,6 +11,7 @@ from keras_tuner.engine.trial import Trial
 from memtune.compat import tuner_hooks
 from memtune.core.budget import Budget
 from memtune.core.result import TrialResult
+from memtune.core.units import to_mib
 from memtune.estimation.calibration import Calibration
 from memtune.estimation.result import Estimate
 from memtune.process import plain
@@ -32,7 +33,7 @@ class TrialServer:
     Args:
         trial: The one that it serves, unless the process only looks at the search space.
         calibration: Corrects the estimates.
-        may_allocate: See `Run.may_allocate`.
+        may_allocate, may_time: See `Run`.
 
     Attributes:
         declared: The hyperparameters as last heard of, if the run declared or changed any.
@@ -46,9 +47,11 @@ class TrialServer:
         trial: Trial | None = None,
         calibration: Calibration | None = None,
         may_allocate: Callable[[TrialResult], bool] = lambda predicted: True,
+        may_time: Callable[[], bool] = lambda: True,
     ) -> None:
         self._tuner, self._trial = tuner, trial
         self._calibration, self._may_allocate = calibration or Calibration(), may_allocate
+        self.may_time = may_time
         self.declared: keras_tuner.HyperParameters | None = None
         self.start_over()
 
@@ -57,6 +60,7 @@ class TrialServer:
         self.planned_share: float | None = None
         self._plans: dict[str, None] = {}
         self._parameters: int | None = None
+        self._model_bytes: int | None = None
         self._largest: Estimate | None = None
         self._predicted = TrialResult()
 
@@ -71,7 +75,13 @@ class TrialServer:
         """Adds the model's size and the predictions to what was measured of the run."""
         predictions = {name: getattr(self._predicted, name) for name in _PREDICTIONS}
         plan = "; ".join(self._plans) or None
-        return dataclasses.replace(measured, parameters=self._parameters, plan=plan, **predictions)
+        size = self._model_bytes
+        if size is None and self._largest:  # The run was killed in the `fit` that built its model.
+            size = self._largest.model_bytes
+        model_mb = to_mib(size) if measured.model_mb is None else measured.model_mb
+        return dataclasses.replace(
+            measured, parameters=self._parameters, model_mb=model_mb, plan=plan, **predictions
+        )
 
     # What the trial's process calls.
 
@@ -79,9 +89,11 @@ class TrialServer:
         """Takes note of hyperparameters at once, since the run may be killed the next moment."""
         self.declared = keras_tuner.HyperParameters.from_config(config)
 
-    def count(self, parameters: int) -> None:
+    def count(self, parameters: int, model_bytes: int | None = None) -> None:
         """Takes note of a model's size."""
         self._parameters = max(self._parameters or 0, parameters)
+        if model_bytes is not None:
+            self._model_bytes = max(self._model_bytes or 0, model_bytes)
 
     def judge(self, budget: Budget, estimate: Estimate) -> str | None:
         """Takes note of what a model is about to need. Says why that is too large, if it is."""

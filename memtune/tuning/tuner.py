@@ -14,6 +14,7 @@ from keras_tuner.engine.trial import Trial
 
 from memtune.compat import chief_hooks, keras_state, tuner_files, tuner_hooks
 from memtune.core.arguments import parse_count
+from memtune.core.deployment import Deployment
 from memtune.errors import ArgumentError, MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
 from memtune.reporting import epochs, summary, table
@@ -70,6 +71,11 @@ class Tuner(tuner_hooks.TunerHooks):
         search_timeout: The time that each call of `search` may take: seconds, or text such as "8h".
         stop_early: Whether to end unpromising trials after a few epochs, or an Optuna pruner.
         live: Whether to show one screen that updates in place, instead of each trial's output.
+        max_model_mb: The most that the model's weights may take: MiB, or text such as "500KB".
+            A candidate that is over this or the next two is pruned before it trains.
+        max_inference_mb: The same for the weights and the peak of one forward pass.
+        max_latency_ms: The same for the median time of a warm forward pass, on the trial's device.
+        inference_batch_size: The batch of that pass.
 
     Raises:
         ValueError: If an argument is wrong. Nothing on disk has been touched.
@@ -94,6 +100,10 @@ class Tuner(tuner_hooks.TunerHooks):
         search_timeout: float | str | None = None,
         stop_early: "bool | BasePruner" = False,
         live: bool = False,
+        max_model_mb: float | str | None = None,
+        max_inference_mb: float | str | None = None,
+        max_latency_ms: float | str | None = None,
+        inference_batch_size: int = 1,
         **kwargs: Any,
     ) -> None:
         tuner_hooks.check()
@@ -115,6 +125,9 @@ class Tuner(tuner_hooks.TunerHooks):
             search_timeout=search_timeout,
             stop_early=stop_early,
             live=live,
+            deployment=Deployment.parse(
+                max_model_mb, max_inference_mb, max_latency_ms, inference_batch_size
+            ),
             oracle=given["oracle"],
         )
         if options.rescue and given.get("distribution_strategy") is not None:
@@ -152,6 +165,8 @@ class Tuner(tuner_hooks.TunerHooks):
 
     def _share_budget(self, oracle: Any) -> None:
         oracle.memory_budget = self.__budget if self.__options.trains_here else None
+        oracle.deployment = self.__options.deployment.minimizing(oracle.memory_objectives)
+        self.__deployment = oracle.deployment  # A worker's oracle will be its chief's.
         oracle.rescues_trials = self.__options.rescue is not None
         oracle.uses_default_pruner = self.__options.stop_early is True
 
@@ -227,7 +242,7 @@ class Tuner(tuner_hooks.TunerHooks):
         self, clock: SearchClock, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         options, is_worker = self.__options, tuner_hooks.is_worker()
-        if has_work := is_worker or self.oracle.has_work_left:
+        if has_work := is_worker or self.oracle.has_work_left or self.oracle.lacking_costs():
             executor = setup.executor_for_search(self, options, self.__budget)
         else:  # Only the hooks will run, so it does not matter who holds the GPU.
             executor = setup.serial_executor(options, self.__budget)
@@ -242,7 +257,7 @@ class Tuner(tuner_hooks.TunerHooks):
                 self.oracle.is_brief = executor.slots > 1
             arguments = {"args": args, "kwargs": kwargs, "epoch_settings": options.epoch_settings}
             arguments |= {"predict": options.predict, "rescue": options.rescue}
-            Search(self, executor, clock, options.stop_early, arguments).run()
+            Search(self, executor, clock, options.stop_early, self.__deployment, arguments).run()
 
     def preview(self, *fit_args: Any, num_samples: int = 20, **fit_kwargs: Any) -> pd.DataFrame:
         """Prints the predicted peaks of a random sample of the space, and the share that fits.
@@ -285,23 +300,29 @@ class Tuner(tuner_hooks.TunerHooks):
         trials = records.read_trials(self.project_dir)
         summary.print_summary(trials, self.oracle.objective.name, best_id)
 
-    def pareto_front(self) -> pd.DataFrame:
-        """Returns the table's rows that no other beats in both score and memory, smallest first.
+    def pareto_front(self, by: str | None = None) -> pd.DataFrame:
+        """Returns the table's rows that no other beats in both score and cost, cheapest first.
 
-        Memory is the peaks that `objective` names, or else that of the model's device.
+        Args:
+            by: The cost: "model_mb", "inference_mb", "latency_ms" or a peak. By default it is those
+                that `objective` names, or else the peak of the model's device.
         """
         rows = self.memory_table().set_index("trial_id", drop=False)
-        return rows.loc[trade_off.front(self.oracle)].reset_index(drop=True)
+        return rows.loc[trade_off.front(self.oracle, by)].reset_index(drop=True)
 
-    def plot_memory(self) -> "Figure":
-        """Returns a Matplotlib figure of score against memory, with the front and the budget."""
+    def plot_memory(self, by: str | None = None) -> "Figure":
+        """Returns a Matplotlib figure of score against cost, with the front and the budget.
+
+        Args:
+            by: As for `pareto_front`.
+        """
         from memtune.reporting import charts  # Matplotlib takes a while to import.
 
-        front = trade_off.front(self.oracle)
+        front = trade_off.front(self.oracle, by)
         device = self.oracle.memory_records[front[0]].device if front else None
         objective = Objective(self.oracle.objective.name, self.oracle.objective.direction)
         view = View.of(records.read_trials(self.project_dir), objective, device)
-        return charts.score_against_memory(view, front)
+        return charts.score_against_cost(view.by(trade_off.axis(self.oracle, by)), front)
 
     def get_best_hyperparameters(
         self,
@@ -309,13 +330,17 @@ class Tuner(tuner_hooks.TunerHooks):
         *,
         max_gpu_mb: float | str | None = None,
         max_ram_mb: float | str | None = None,
+        max_model_mb: float | str | None = None,
+        max_inference_mb: float | str | None = None,
+        max_latency_ms: float | str | None = None,
     ) -> list[keras_tuner.HyperParameters]:
         """Returns the best trials' hyperparameters, if asked only of those within a tighter budget.
 
         Raises:
             BudgetError: If no trial is within it.
         """
-        best = trade_off.best_within(self.oracle, num_trials, max_gpu_mb, max_ram_mb)
+        costs = max_model_mb, max_inference_mb, max_latency_ms
+        best = trade_off.best_within(self.oracle, num_trials, max_gpu_mb, max_ram_mb, costs)
         return [trial.hyperparameters for trial in best]
 
     def get_best_models(
@@ -324,9 +349,13 @@ class Tuner(tuner_hooks.TunerHooks):
         *,
         max_gpu_mb: float | str | None = None,
         max_ram_mb: float | str | None = None,
+        max_model_mb: float | str | None = None,
+        max_inference_mb: float | str | None = None,
+        max_latency_ms: float | str | None = None,
     ) -> list[Any]:
         """Returns the best trials' models, chosen as by `get_best_hyperparameters`."""
-        best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb)
+        costs = max_model_mb, max_inference_mb, max_latency_ms
+        best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb, costs)
         loaders = (functools.partial(self.load_model, trial) for trial in best)
         # A subclass's own `load_model` need not come through the one below.
         return [independent.load(one, is_only_one=len(best) == 1) for one in loaders]

@@ -305,3 +305,20 @@ def test_a_gpu_that_the_backend_cannot_use_is_an_error_and_no_result(monkeypatch
     monkeypatch.setattr(devices, "visible_gpus", lambda: [Gpu("GPU-absent", "Absent", 8192 * MIB)])
     with pytest.raises(memtune.MemtuneError, match=r"can use 0 of the 1 visible GPUs \(Absent\)"):
         run_cases(float, max_gpu_mb=1024)
+
+
+@pytest.mark.filterwarnings("ignore:The latency_ms of trial")
+def test_deployment_costs_are_found_before_training():
+    def build(hp):
+        units = hp.values.get("case", 1)
+        return classifier(layers.Dense(units, "relu"), layers.Dense(units, "relu"))
+
+    budgets = {"max_inference_mb": 60, "max_latency_ms": 9000, "inference_batch_size": 2048}
+    tuner = memtune.Tuner(Scripted([8, 3000], objective="loss"), build, **budgets)
+    tuner.search(*digits(), verbose=0)
+    small, large = tuner.memory_table().itertuples()
+    assert (small.status, large.reason) == ("completed", "deployment")
+    assert small.model_mb * MIB == 4 * small.parameters
+    assert small.latency_ms > 0
+    # Each hidden tensor takes 23 MiB, and at least two exist at once.
+    assert 40 < large.inference_mb - large.model_mb < 100

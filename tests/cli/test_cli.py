@@ -77,7 +77,11 @@ def test_a_saved_models_estimate_is_that_of_its_function(capsys):
     assert figures["peak_mb"] == pytest.approx(direct.peak_mb, rel=0.1)
     assert figures["breakdown"]["optimizer state"] == direct.breakdown["optimizer state"]
     assert main(["estimate", "model.keras", "--batch-size", "8", "--inference"]) == 0
-    assert "Layers that cost most" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Layers that cost most" in printed
+    assert figures["model_mb"] == 4 * direct.parameters / 2**20
+    assert figures["inference_mb"] == pytest.approx(figures["model_mb"] + 8 / 1024, abs=0.005)
+    assert "at batch size 8:\n     4.047 MiB  model_mb\n      4.11 MiB  inference_mb" in printed
 
 
 def test_a_file_that_cannot_be_estimated_safely_gets_a_message(capsys):

@@ -6,6 +6,7 @@ import time
 import warnings
 from pathlib import Path
 
+import keras
 import numpy as np
 import psutil
 import pytest
@@ -23,6 +24,7 @@ from tests.support import (
     MIB,
     ROOT,
     build_small,
+    classifier,
     code_of,
     digits,
     is_alive,
@@ -62,6 +64,18 @@ class TestOnRay(ExecutorContract):
     @pytest.fixture
     def make_executor(self):
         return lambda **sizes: RayExecutor(backends.current(), BudgetRequest.parse(**sizes), 1)
+
+
+@pytest.mark.filterwarnings("ignore:The latency_ms of trial")
+def test_deployment_costs_are_found_on_the_nodes():
+    def build(hp):
+        return classifier(keras.layers.Dense(hp.Choice("units", [8, 4000])))
+
+    tuner = memtune.GridSearch(build, "loss", max_model_mb=0.1, max_latency_ms=9000, **ON_RAY)
+    tuner.search(*digits(), verbose=0)
+    small, large = tuner.memory_table().sort_values("hp_units").itertuples()
+    assert (small.status, large.reason) == ("completed", "deployment")
+    assert small.latency_ms > 0
 
 
 def test_records_and_weights_come_back_and_earlier_weights_are_sent_out():

@@ -121,6 +121,14 @@ def test_a_hyperparameter_called_plan_keeps_its_name():
     assert list(selection.select(table, ["plan=b"], None, False).trial_id) == ["1"]
 
 
+def test_a_cost_is_compared_in_its_units_unless_a_hyperparameter_has_its_name():
+    table = pd.DataFrame({"trial_id": ["0", "1"], "model_mb": [0.1, 0.6], "latency_ms": [900, 3]})
+    for condition, trial in (("model_mb<500KB", "0"), ("latency_ms<0.5s", "1")):
+        assert list(selection.select(table, [condition], None, False).trial_id) == [trial]
+    table["hp_model_mb"] = [2, 1]
+    assert list(selection.select(table, [], "model_mb", False).trial_id) == ["1", "0"]
+
+
 @pytest.mark.parametrize("name", ["epochs", "epochs_trained", "Epochs_Trained"])
 def test_a_hyperparameter_keeps_its_name_beside_the_column_of_epochs(name):
     table = pd.DataFrame({"trial_id": ["0", "1"], "epochs_trained": [9, 3], f"hp_{name}": [3, 9]})

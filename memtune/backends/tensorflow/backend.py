@@ -136,6 +136,16 @@ class TensorFlow(Backend):
             with contextlib.suppress(ValueError, tf.errors.OpError):
                 tf.config.experimental.reset_memory_stats(gpu)
 
+    def pooled_peak(self, call: Callable[[], object]) -> int | None:
+        try:
+            tf.config.experimental.reset_memory_stats("CPU:0")
+            before: int = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        except (ValueError, tf.errors.OpError):  # Only a pool keeps statistics.
+            return None
+        call()
+        peak: int = tf.config.experimental.get_memory_info("CPU:0")["peak"]
+        return peak - before
+
     def drop_caches(self) -> None:
         """Does nothing, since TensorFlow's allocators never give memory back."""
 

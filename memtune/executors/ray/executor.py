@@ -54,8 +54,7 @@ class RayExecutor(Executor):
         self._packer = TaskPacker(backend, is_local=False)
         # By default Ray ends a worker after each task that had a GPU, and its fork server with it.
         # With any retries at all, it would retry without end a task that its memory monitor kills.
-        options = {"max_calls": 0, "max_retries": 0, **self._resources.as_options()}
-        self._task = ray.remote(**options)(node.run)
+        self._task = ray.remote(max_calls=0, max_retries=0)(node.run)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._relay = ray.remote(num_cpus=0, scheduling_strategy=here)(node.CallRelay).remote()
         self._calls = self._relay.exchange.remote({})
@@ -77,7 +76,8 @@ class RayExecutor(Executor):
         self._packer.check(task)
 
     def submit(self, task: Task, attempt: Attempt, on_start: OnStart) -> Run:
-        threads = self._resources.cpus
+        claim = self._resources.for_timing() if task.is_timed else self._resources
+        threads = claim.cpus
         packed, answer = self._packer.pack(task, threads, may_overwrite=True)
         arrays = self._packer.packer.arrays
         if self._arrays is None or self._arrays[0] != arrays.version:
@@ -92,7 +92,7 @@ class RayExecutor(Executor):
             arrays=[self._arrays[1]],
             files=task.folder.read() if task.folder else {},
         )
-        result = self._task.remote(job, self._relay)
+        result = self._task.options(**claim.as_options()).remote(job, self._relay)
         budget = attempt.applied_to(self.budget)
         self._runs[job.key] = _RemoteRun(result, answer, task.folder, budget, on_start)
         return self._runs[job.key]

@@ -1,5 +1,6 @@
 """What to ask Ray for, for each run."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -91,12 +92,14 @@ class Resources:
     Attributes:
         gpu_share: Of one GPU; zero to run on the CPU.
         at_once: How many runs the cluster has room for.
+        node_cpus: All the cores of the smallest node that can take a run.
     """
 
     cpus: int
     gpu_share: float
     memory_bytes: int
     at_once: int
+    node_cpus: int
 
     @classmethod
     def of(cls, request: BudgetRequest, nodes: list[Node], most_at_once: int | None) -> Self:
@@ -124,7 +127,12 @@ class Resources:
         cores = min(sum(node.cpus for node in nodes) // at_once, *(node.cpus for node in rooms))
         while cores > 1 and sum(min(rooms.get(n, 0), n.cpus // cores) for n in nodes) < at_once:
             cores -= 1
-        return cls(max(1, int(cores)), share, memory, int(at_once))
+        whole = int(min(node.cpus for node in rooms))
+        return cls(max(1, int(cores)), share, memory, int(at_once), max(1, whole))
+
+    def for_timing(self) -> Self:
+        """Returns the claim of a run that needs a node's cores and a GPU to itself."""
+        return dataclasses.replace(self, cpus=self.node_cpus, gpu_share=math.ceil(self.gpu_share))
 
     def as_options(self) -> dict[str, Any]:
         """Returns it as Ray takes it."""

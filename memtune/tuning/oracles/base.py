@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune.core.budget import Budget
+from memtune.core.deployment import Deployment
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.units import to_mib
 from memtune.reporting import wording
@@ -62,9 +64,9 @@ class Oracle(Bookkeeping):
     A pruned trial does not use up `max_trials`, is not retried, is never among the best, and
     neither adds to a run of failures nor ends one. Its status is ``"STOPPED"``.
 
-    It takes the arguments of `keras_tuner.Oracle`, and `objective` may name a peak. Subclass it and
-    write `populate_space` as usual. An oracle that does not derive from it gains the same behaviour
-    when a memtune tuner takes it.
+    It takes the arguments of `keras_tuner.Oracle`, and `objective` may name a peak or a cost.
+    Subclass it and write `populate_space` as usual. An oracle that does not derive from it gains
+    the same behaviour when a memtune tuner takes it.
     """
 
     def __init__(self, objective: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -74,8 +76,8 @@ class Oracle(Bookkeeping):
     def set_up_pruning(self) -> None:
         """Adds the state that this class needs to that of `keras_tuner.Oracle`."""
         self.connect_hooks()
-        self.memory_objectives = objectives.peaks_in(self.objective)
-        self.objective: keras_tuner.Objective = objectives.ranking(self.objective)
+        self.deployment = Deployment()
+        self._set_objective(self.objective)
         self.memory_records = {}
         self.lost_trials = set()
         self.memory_budget: Budget | None = None
@@ -87,6 +89,45 @@ class Oracle(Bookkeeping):
         self.is_brief = self.rescues_trials = self.uses_default_pruner = False
         self.search_clock = SearchClock()
         self._out_of_time: set[str] = set()
+
+    def _set_objective(self, objective: keras_tuner.Objective) -> None:
+        self._whole_objective = objective
+        self.memory_objectives = objectives.peaks_in(objective)
+        self.objective: keras_tuner.Objective = objectives.ranking(objective)
+        self.deployment = self.deployment.minimizing(self.memory_objectives)
+
+    def unreported_objectives(self) -> list[str]:
+        """Returns the objectives that are named like a cost, and that no trial has reported."""
+        names, trials = objectives.possible_costs(self.objective), self.trials.values()
+        return [name for name in names if not any(one.metrics.exists(name) for one in trials)]
+
+    def take_as_costs(self, names: list[str]) -> None:
+        """Settles that some of those mean memtune's own figures."""
+        self._set_objective(objectives.with_costs(self._whole_objective, names))
+
+    def reload(self) -> None:
+        """Reads the project, and changes nothing on disk."""
+        super().reload()
+        # A trial can have a score without such a metric only if an earlier search has settled it.
+        measured = [one for one in self.memory_records.values() if one.inference_batch_size]
+        scored = [one for one in measured if one.status.has_score]
+        settled = [
+            name
+            for name in self.unreported_objectives()
+            if any(objectives.figure_of(objectives.COLUMNS[name], one) for one in scored)
+        ]
+        if settled:
+            self.take_as_costs(settled)
+
+    def lacking_costs(self) -> list[Trial]:
+        """Returns the trials that were scored before some deployment cost was asked for."""
+        scored = (one for one in self.trials.values() if one.status == TrialStatus.COMPLETED)
+        return [one for one in scored if self.deployment.lacks_costs(self.result_of(one.trial_id))]
+
+    def add_costs(self, trial: Trial, costs: dict[str, float | None]) -> None:
+        """Completes the record of one of those."""
+        record = self.deployment.with_costs(self.result_of(trial.trial_id), costs)
+        self.write_record_file(trial.trial_id, record)
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
@@ -231,6 +272,12 @@ class Oracle(Bookkeeping):
         record = self.result_of(trial.trial_id)
         if self.needs_objective():
             super().score_trial(trial)
+            for name in filter(trial.metrics.exists, self.deployment.objectives):
+                warnings.warn(
+                    f'The objective "{name}" means memtune\'s own figure, and not the metric of '
+                    f'that name. For the metric, write keras_tuner.Objective("{name}", "min").',
+                    stacklevel=1,
+                )
         else:
             histories = trial.metrics.metrics.values()
             trial.score = self.objective.score(record)
@@ -275,6 +322,8 @@ class Oracle(Bookkeeping):
         record, budget = self.result_of(trial.trial_id), self.memory_budget
         if record.is_pruned or trial.trial_id in self.lost_trials or has_infinite_score(trial):
             return False
+        if trial.status == TrialStatus.COMPLETED and not self.deployment.allows(record):
+            return False
         if trial.status != TrialStatus.COMPLETED or budget is None:
             return record.status is not Status.INTERRUPTED
         here = budget.for_device(record.device)
@@ -282,6 +331,8 @@ class Oracle(Bookkeeping):
         return self.needs_objective() if here is None else here.allows(record)
 
     def _might_fit_now(self, record: TrialResult) -> bool:
+        if record.reason is Reason.DEPLOYMENT:
+            return not self.deployment.exceeded(record)
         if self.memory_budget is None or record.device is None:
             return False
         budget = self.memory_budget.for_device(record.device)

@@ -5,11 +5,12 @@ and a pruned trial has no score from which it could learn better. Each proposal 
 against this model first. A proposal that it rejects never becomes a trial.
 """
 
+import collections
 import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras_tuner
 import numpy as np
@@ -50,25 +51,31 @@ def load_of(record: TrialResult, budget: Budget | None) -> float | None:
     return load or None
 
 
-class MemoryModel:
-    """A Gaussian process for the logarithm of `load_of`, over a space.
+class _Load(NamedTuple):
+    """The share of a budget that some values took, and the uncertainty of its logarithm."""
+
+    values: Mapping[str, Any]
+    share: float
+    noise: float
+
+
+class _LoadModel:
+    """A Gaussian process for the logarithm of the share that is taken of one budget.
 
     Needs multiply: twice the width or the batch is about twice the memory. So the model is linear
     in the logarithms of the hyperparameters, with a smooth term for what is left.
     """
 
-    def __init__(
-        self, space: Sequence[Any], trials: Sequence[tuple[Mapping[str, Any], TrialResult, float]]
-    ) -> None:
+    def __init__(self, space: Sequence[Any], trials: Sequence[_Load]) -> None:
         from scipy import stats  # These take a second to import.
         from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
         self._space = space
-        self._latest_misses = sum(load >= 1 for _, _, load in trials[-_LATEST_TRIALS:])
+        self._latest_misses = sum(one.share >= 1 for one in trials[-_LATEST_TRIALS:])
         self.threshold: float = _THRESHOLD / 2**self._latest_misses
-        points = self._points(values for values, _, _ in trials)
-        loads = np.log([load for _, _, load in trials])
-        noise = np.array([_noise(record, load) for _, record, load in trials])
+        points = self._points(one.values for one in trials)
+        loads = np.log([one.share for one in trials])
+        noise = np.array([one.noise for one in trials])
         kernel = 2.0 * kernels.DotProduct(1.0) + 0.1 * kernels.RBF(0.7)
         self._process = GaussianProcessRegressor(kernel, alpha=noise**2, optimizer=None)
         # A trial that was stopped needed more than it had: as much more as the others suggest.
@@ -82,28 +89,6 @@ class MemoryModel:
         self._chance_above = stats.norm.sf
         self._tried, self._missed = points, loads >= 0
 
-    @classmethod
-    def learn(cls, oracle: Oracle) -> Self | None:
-        """Returns what a memtune oracle's trials tell; `None` until one has been over budget."""
-        trials = []
-        budget = oracle.memory_budget
-        for trial_id in oracle.end_order[-_MOST_TRIALS:]:
-            record = oracle.result_of(trial_id)
-            is_comparable = budget is None or budget.for_device(record.device)
-            if is_comparable and (record.status.has_score or record.is_pruned):
-                trials.append((oracle.trials[trial_id].hyperparameters.values, record))
-        ends = [one.need_bytes for _, one in trials if one.is_pruned and one.need_bytes]
-        least = min(ends, default=None)
-        loads = [load_of(one, budget) or _load_without_budget(one, least) for _, one in trials]
-        known = [(*trial, load) for trial, load in zip(trials, loads, strict=True) if load]
-        if not any(load >= 1 for _, _, load in known):
-            return None
-        return cls(oracle.hyperparameters.space, known)
-
-    def may_fit(self, proposals: Sequence[Values]) -> NDArray[np.bool_]:
-        """Tells which proposals are likely enough to fit to be worth a trial."""
-        return self.chances(proposals) < self.threshold
-
     def chances(self, proposals: Sequence[Values]) -> Array:
         """Returns each proposal's chance of being over budget."""
         points = self._points(proposals)
@@ -116,19 +101,63 @@ class MemoryModel:
             chances = np.maximum(chances, _THRESHOLD * self._missed[distances.argmin(axis=1)])
         return chances
 
-    def nearest_that_fit(self, values: Values) -> list[Values]:
-        """Returns the nearest points that may fit, in the direction of fastest falling memory."""
+    def way_down(self, values: Values) -> list[Values]:
+        """Returns points ever further from some values, where the share falls fastest."""
         start = np.array([place_of(hp, values) for hp in self._space])
         nudges = 0.25 * np.eye(len(start))
         around = [values_at(self._space, start + nudge) for nudge in (*nudges, *-nudges)]
         up, down = self._process.predict(self._points(around)).reshape(2, -1)
         slope = (up - down) / (np.linalg.norm(up - down) or 1)
-        way = [values_at(self._space, start - far * slope) for far in _STEP_LENGTHS]
-        return list(itertools.compress(way, self.may_fit(way)))[:3]
+        return [values_at(self._space, start - far * slope) for far in _STEP_LENGTHS]
 
     def _points(self, proposals: Iterable[Mapping[str, Any]]) -> Array:
         rows = [[x for hp in self._space for x in _features(hp, one)] for one in proposals]
         return np.array([[0.0, *row] for row in rows])
+
+
+class MemoryModel:
+    """A model for each budget that a trial has been over: that of memory, or of a cost."""
+
+    def __init__(self, models: Sequence[_LoadModel]) -> None:
+        self._models = models
+        self.threshold = min(one.threshold for one in models)
+
+    @classmethod
+    def learn(cls, oracle: Oracle) -> Self | None:
+        """Returns what a memtune oracle's trials tell; `None` until one has been over budget."""
+        trials = []
+        budget, deployment = oracle.memory_budget, oracle.deployment
+        for trial_id in oracle.end_order[-_MOST_TRIALS:]:
+            record = oracle.result_of(trial_id)
+            is_comparable = budget is None or budget.for_device(record.device)
+            if is_comparable and (record.status.has_score or record.is_pruned):
+                trials.append((oracle.trials[trial_id].hyperparameters.values, record))
+        ends = [one.need_bytes for _, one in trials if one.is_pruned and one.need_bytes]
+        least = min(ends, default=None)
+        loads: dict[str, list[_Load]] = collections.defaultdict(list)
+        for values, record in trials:
+            if share := load_of(record, budget) or _load_without_budget(record, least):
+                loads["memory"].append(_Load(values, share, _noise(record, share)))
+            for name, share in deployment.shares_used(record).items():
+                if share:
+                    loads[name].append(_Load(values, share, _MEASURED))
+        binding = [own for own in loads.values() if any(one.share >= 1 for one in own)]
+        space = oracle.hyperparameters.space
+        return cls([_LoadModel(space, own) for own in binding]) if binding else None
+
+    def may_fit(self, proposals: Sequence[Values]) -> NDArray[np.bool_]:
+        """Tells which proposals are likely enough to fit to be worth a trial."""
+        return self.chances(proposals) < self.threshold
+
+    def chances(self, proposals: Sequence[Values]) -> Array:
+        """Returns each proposal's chance of being over the budget that it is likeliest to pass."""
+        chances: Array = np.max([one.chances(proposals) for one in self._models], axis=0)
+        return chances
+
+    def nearest_that_fit(self, values: Values) -> list[Values]:
+        """Returns the nearest points that may fit, on the way down from the tightest budget."""
+        way = max(self._models, key=lambda one: one.chances([values])[0]).way_down(values)
+        return list(itertools.compress(way, self.may_fit(way)))[:3]
 
 
 def choose(

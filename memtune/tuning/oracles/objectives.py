@@ -1,4 +1,4 @@
-"""Objectives: their directions, and peaks of memory among them."""
+"""Objectives: their directions, and the peaks of memory and deployment costs among them."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import keras
 import keras_tuner
 from keras_tuner.engine.metrics_tracking import infer_metric_direction
 
+from memtune.core.deployment import COSTS
 from memtune.core.result import TrialResult
 from memtune.core.timeline import Reading
 from memtune.core.units import to_mib
@@ -19,6 +20,10 @@ _PEAKS = {
     "max_gpu_mb": "peak_gpu_mb",
     "max_ram_mb": "peak_ram_mb",
 }
+_COSTS = {spelling: name for name in COSTS for spelling in (name, f"max_{name}")}
+COLUMNS = _PEAKS | _COSTS
+"""The column that each name for a figure of memtune's own means."""
+
 _SHORT_LOSS_NAMES = ("bce", "mae", "mape", "mse", "msle", "BCE", "MAE", "MAPE", "MSE", "MSLE")
 _WORD_START = re.compile("(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 _METRIC_CLASSES = {
@@ -29,8 +34,12 @@ _METRIC_CLASSES = {
 }
 
 
+class _Cost(keras_tuner.Objective):
+    """A deployment cost. A plain `Objective` of the same name may be the user's own metric."""
+
+
 class MemoryObjective(keras_tuner.Objective):
-    """Memory alone. It is known only once a trial is over, so the last epoch counts as the best."""
+    """Peaks or costs alone. No epoch reports them, so the last epoch counts as the best."""
 
     def __init__(self, peaks: list[str]) -> None:
         super().__init__(peaks[0] if len(peaks) == 1 else "multi_objective", "min")
@@ -46,29 +55,52 @@ class MemoryObjective(keras_tuner.Objective):
         return a <= b
 
     def score(self, record: TrialResult) -> float:
-        """Returns a finished trial's score in MiB, or NaN if a peak is unknown."""
-        figures = (peak_mb(peak, record) for peak in self.peaks)
+        """Returns a finished trial's score, or NaN if a figure is unknown."""
+        figures = (figure_of(peak, record) for peak in self.peaks)
         return sum(float("nan") if figure is None else figure for figure in figures)
 
 
-def peak_mb(peak: str, record: TrialResult) -> float | None:
-    """Returns a peak as an objective means it: without a GPU, the GPU's is the host's."""
-    return to_mib(record.model_peak_bytes if peak == "peak_gpu_mb" else record.peak_ram_bytes)
+def figure_of(column: str, record: TrialResult) -> float | None:
+    """Returns a figure as an objective means it: without a GPU, the GPU's peak is the host's."""
+    if column in COSTS:
+        cost: float | None = getattr(record, column)
+        return cost
+    return to_mib(record.model_peak_bytes if column == "peak_gpu_mb" else record.peak_ram_bytes)
 
 
 def peak_so_far(peak: str, reading: Reading) -> int:
-    """Returns the same peak of a trial that is running, in bytes, or 0 if it is unknown."""
+    """Returns a peak of a trial that is running, in bytes, or 0 if it is unknown."""
     on_gpu = reading.peak_gpu_bytes if peak == "peak_gpu_mb" else None
     return on_gpu or reading.peak_ram_bytes or 0
 
 
 def peaks_in(objective: keras_tuner.Objective) -> list[str]:
-    """Returns the peaks that an objective names."""
+    """Returns the peaks and the costs that an objective names."""
     if isinstance(objective, MemoryObjective):
         return objective.peaks
-    return list(
-        dict.fromkeys(_PEAKS[one.name] for one in parts_of(objective) if one.name in _PEAKS)
-    )
+    return list(dict.fromkeys(COLUMNS[one.name] for one in parts_of(objective) if _is_ours(one)))
+
+
+def _is_ours(objective: keras_tuner.Objective) -> bool:
+    return objective.name in _PEAKS or isinstance(objective, _Cost)
+
+
+def possible_costs(objective: keras_tuner.Objective) -> list[str]:
+    """Returns the parts of an objective that are costs, unless trials report them as metrics."""
+    parts = [] if isinstance(objective, MemoryObjective) else parts_of(objective)
+    return [one.name for one in parts if one.name in _COSTS and one.direction == "min"]
+
+
+def with_costs(objective: keras_tuner.Objective, names: list[str]) -> keras_tuner.Objective:
+    """Returns an objective in which some of the `possible_costs` are costs."""
+    parts = parts_of(objective)
+    return _sum_of([_Cost(one.name, "min") if one.name in names else one for one in parts])
+
+
+def is_missing(name: str, error: BaseException | None) -> bool:
+    """Tells whether an error is one of keras-tuner's for an objective that was not reported."""
+    expected = re.split("found:|Received:", str(error))[0]
+    return isinstance(error, KeyError | ValueError) and bool(re.search(rf"\b{name}\b", expected))
 
 
 def parts_of(objective: keras_tuner.Objective) -> list[keras_tuner.Objective]:
@@ -97,11 +129,13 @@ def with_directions(objective: Any) -> Any:
     if not isinstance(objective, str):
         return objective
     direction = "min" if objective in _PEAKS else direction_of(objective)
+    if direction is None and objective in _COSTS:
+        return _Cost(objective, "min")
     return keras_tuner.Objective(objective, direction) if direction else objective
 
 
 def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
-    """Returns what epochs and trials are ranked by: the objectives that are not memory, if any.
+    """Returns what epochs and trials are ranked by: the objectives that trials report, if any.
 
     keras-tuner would add them all up, and megabytes would outweigh an accuracy.
 
@@ -109,8 +143,8 @@ def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
         ArgumentError: If a peak is to be maximised.
     """
     parts = parts_of(objective)
-    memory = [part for part in parts if part.name in _PEAKS]
-    others = [part for part in parts if part.name not in _PEAKS]
+    memory = [part for part in parts if _is_ours(part)]
+    others = [part for part in parts if not _is_ours(part)]
     for part in memory:
         if part.direction != "min":
             raise ArgumentError(
@@ -121,5 +155,9 @@ def ranking(objective: keras_tuner.Objective) -> keras_tuner.Objective:
         return objective
     if not others:
         return MemoryObjective(peaks_in(objective))
+    return _sum_of(others)
+
+
+def _sum_of(parts: list[keras_tuner.Objective]) -> keras_tuner.Objective:
     # keras-tuner's class for several objectives is private, but an oracle makes one of a list.
-    return others[0] if len(others) == 1 else keras_tuner.Oracle(others, seed=1).objective
+    return parts[0] if len(parts) == 1 else keras_tuner.Oracle(parts, seed=1).objective

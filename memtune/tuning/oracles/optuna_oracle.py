@@ -24,6 +24,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from memtune.compat.oracle_hooks import ExactValues
 from memtune.core.patching import patched
+from memtune.core.result import Reason
 from memtune.errors import ProjectError
 from memtune.tuning.oracles import memory_model, objectives, optuna_space
 from memtune.tuning.oracles.base import Oracle
@@ -40,7 +41,7 @@ _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
 
 
 class OptunaOracle(Oracle, ExactValues):
-    """Asks a study for each trial, and tells it the score, with memory as a constraint."""
+    """Asks a study for each trial, and tells it the score, with each budget as a constraint."""
 
     def __init__(
         self, *, sampler: BaseSampler | None, storage: str | BaseStorage | None, **kwargs: Any
@@ -81,7 +82,9 @@ class OptunaOracle(Oracle, ExactValues):
         # What a study has been told cannot be revised, so other settings need another study.
         budget = self.memory_budget
         budgets = budget and [budget.device, budget.gpu_bytes, budget.ram_bytes]
-        settings = [self._project_id, names, is_maximum, budgets]
+        settings: list[Any] = [self._project_id, names, is_maximum, budgets]
+        if self.deployment.wanted:
+            settings += [self.deployment.limits, self.deployment.inference_batch_size]
         try:
             with quietly():
                 study = optuna.create_study(
@@ -212,20 +215,35 @@ class OptunaOracle(Oracle, ExactValues):
         if self._study is not None:
             self._tell(trial)
 
+    def add_costs(self, trial: Trial, costs: dict[str, float | None]) -> None:
+        super().add_costs(trial, costs)
+        self.on_final(trial)
+
+    def take_as_costs(self, names: list[str]) -> None:
+        super().take_as_costs(names)
+        for asked in self._asked.values():
+            self._end(asked, None, TrialState.FAIL)
+        self._study, self._asked = None, {}
+
     def _result(self, trial: Trial) -> tuple[TrialState, list[float] | None]:
         record = self.result_of(trial.trial_id)
         if trial.status != TrialStatus.COMPLETED:
             return TrialState.PRUNED if record.is_pruned else TrialState.FAIL, None
-        peaks = [objectives.peak_mb(name, record) for name in self.memory_objectives]
+        peaks = [objectives.figure_of(name, record) for name in self.memory_objectives]
         figures = [trial.score] * self.needs_objective() + peaks
         return (TrialState.FAIL, None) if None in figures else (TrialState.COMPLETE, figures)
 
     def _tell(self, trial: Trial) -> None:
         state, figures = self._result(trial)
         record = self.result_of(trial.trial_id)
+        if trial.status == TrialStatus.COMPLETED and self.deployment.lacks_costs(record):
+            return  # What a study has been told cannot be revised, so this waits for `add_costs`.
         excess = (memory_model.load_of(record, self.memory_budget) or 0) - 1
-        excess = max(excess, _LEAST_EXCESS) if state is TrialState.PRUNED else excess
+        if state is TrialState.PRUNED and record.reason is not Reason.DEPLOYMENT:
+            excess = max(excess, _LEAST_EXCESS)
         constraints = {_CONSTRAINT: excess} if self._is_constrained() else {}
+        shares = self.deployment.shares_used(record)
+        constraints |= {name: shares.get(name, 0) - 1 for name in self.deployment.limits}
         if asked := self._asked.pop(trial.trial_id, None):
             self._record_params(asked, trial.hyperparameters.values)  # Those declared meanwhile.
             for name, value in constraints.items():
