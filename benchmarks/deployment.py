@@ -1,15 +1,15 @@
 """The deployment costs in a search's table, against separate measurements and against LiteRT.
 
 Ten models are from `keras.applications`, and ten are small ones of the kinds in Keras's examples.
-memtune's figures come from a search that names the costs as objectives, so `inference_mb` is always
-the estimate. The separate measurements are made in interpreters that never import memtune:
+memtune's figures come from a search that names a cost as its objective, and from `estimate`, which
+measures nothing. The separate measurements are made in interpreters that never import memtune:
 
 - The size is that of the arrays in the saved weights.
 - The peak is that size, plus the inputs and the most that the process grows in a warm pass.
 - The latency is the median of `predict_on_batch` over three seconds, after a second of warming up.
 - LiteRT's memory is the most that a process grows as it loads the exported model and runs it once.
 
-Usage: PYTHONPATH=build/data python benchmarks/deployment.py [sizes] [latency] [litert]
+Usage: PYTHONPATH=build/data python benchmarks/deployment.py [sizes] [latency]
 """
 
 import ctypes
@@ -139,6 +139,9 @@ def in_a_search(name, cost, *sizes):
         [row] = tuner.memory_table().to_dict("records")
         assert row["status"] == "completed", row["message"]
         rows[size] = row[cost]
+        if len(sizes) > 1:
+            guess = memtune.estimate(lambda: build(name), batch_size=int(size), training=False)
+            rows[f"estimate {size}"] = guess.inference_mb
     harness.report(model_mb=row["model_mb"], **rows)
 
 
@@ -220,27 +223,18 @@ def compare_sizes(name):
     pairs = {"model_mb": (ours["model_mb"], theirs["model_mb"])}
     for rows in ("1", "32"):
         pairs[f"inference_mb at {rows}"] = ours[rows], theirs[rows]
-    pairs["the pass alone at 32"] = tuple(one["32"] - one["model_mb"] for one in (ours, theirs))
+        pairs[f"estimate at {rows}"] = ours[f"estimate {rows}"], theirs[rows]
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/model.tflite"
+        file_mb = run("export", name, path)["file_mb"]
+        pairs["LiteRT's file to model_mb"] = file_mb, ours["model_mb"]
+        pairs["LiteRT's memory to inference_mb"] = run("in_litert", path)["memory_mb"], ours["1"]
     return pairs
 
 
 def compare_latency(name):
     ours, theirs = run("in_a_search", name, "latency_ms", 1), run("measured_latency", name)
     return {"latency_ms": (ours["1"], theirs["latency_ms"])}
-
-
-def compare_litert(name):
-    ours = run("in_a_search", name, "inference_mb", 1)
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/model.tflite"
-        file_mb, memory_mb = (
-            run("export", name, path)["file_mb"],
-            run("in_litert", path)["memory_mb"],
-        )
-    return {
-        "LiteRT's file to model_mb": (file_mb, ours["model_mb"]),
-        "LiteRT's memory to inference_mb": (memory_mb, ours["1"]),
-    }
 
 
 def compare(part):
@@ -258,5 +252,5 @@ if __name__ == "__main__":
         globals()[sys.argv[2]](*sys.argv[3:])
     else:
         harness.describe_machine()
-        for chosen in sys.argv[1:] or ("sizes", "latency", "litert"):
+        for chosen in sys.argv[1:] or ("sizes", "latency"):
             compare(chosen)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
-from memtune.compat import keras_state, keras_steps, keras_tracing
+from memtune.compat import keras_copying, keras_state, keras_steps, keras_tracing
 
 
 class Copies(NamedTuple):
@@ -51,6 +51,11 @@ def item_bytes(dtype: str) -> int:
 def model_bytes(model: Any) -> int:
     """Returns the size of a model's weights at their dtypes. Keras lists a shared one once."""
     return sum(Weight.of(one).size for one in model.weights)
+
+
+def has_all_weights(model: Any) -> bool:
+    """Tells whether every layer is built. A subclass's `build` may say so too soon."""
+    return all(layer.built for layer in (model, *keras_copying.all_layers(model)))
 
 
 def outer_layers(model: Any) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from memtune.core.arguments import parse_count, parse_milliseconds
 from memtune.core.result import Reason, TrialResult
@@ -99,15 +99,15 @@ class Deployment:
 
     def with_costs(self, record: TrialResult, costs: dict[str, float | None]) -> TrialResult:
         """Returns a record with some costs that were found under these budgets."""
-        known = {name: self.cost(name, record) for name in COSTS} | costs
-        return dataclasses.replace(
-            record,
-            **known,  # type: ignore[arg-type]
-            max_model_mb=self.max_model_mb,
-            max_inference_mb=self.max_inference_mb,
-            max_latency_ms=self.max_latency_ms,
-            inference_batch_size=self.inference_batch_size,
-        )
+        known: dict[str, Any] = {name: self.cost(name, record) for name in COSTS} | costs
+        rows = self.inference_batch_size
+        return self.with_limits(dataclasses.replace(record, inference_batch_size=rows, **known))
+
+    def with_limits(self, record: TrialResult) -> TrialResult:
+        """Returns a record that names these budgets, for those who read it without a tuner."""
+        limits: dict[str, Any] = {f"max_{name}": self.limits.get(name) for name in COSTS}
+        rows = record.inference_batch_size or (self.inference_batch_size if self.limits else None)
+        return dataclasses.replace(record, inference_batch_size=rows, **limits)
 
     def judged(self, record: TrialResult) -> TrialResult:
         """Prunes a candidate that is over a budget. It never trained, so it has no peaks."""

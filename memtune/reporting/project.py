@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from memtune.core.deployment import Deployment
 from memtune.core.text import as_text
 from memtune.errors import ProjectError
 from memtune.storage import records, search_file
@@ -67,8 +68,9 @@ class Project:
 
     @property
     def best_id(self) -> str | None:
-        """The id of the trial with the best score."""
-        scores = {one.trial_id: one.score for one in self.trials if one.score is not None}
+        """The id of the trial with the best score, of those within their deployment budgets."""
+        allowed = (one for one in self.trials if Deployment.of(one.record).allows(one.record))
+        scores = {one.trial_id: one.score for one in allowed if one.score is not None}
         choose = max if self.objective.direction == "max" else min
         return choose(scores, key=scores.__getitem__) if scores else None
 

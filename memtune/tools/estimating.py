@@ -10,7 +10,7 @@ import keras
 
 from memtune import backends
 from memtune.backends.dataflow import Untraceable
-from memtune.backends.keras_weights import Weight, model_bytes, state_of
+from memtune.backends.keras_weights import Weight, has_all_weights, model_bytes, state_of
 from memtune.compat import keras_2
 from memtune.core.arguments import parse_choice, parse_count, parse_flag
 from memtune.core.budget import Budget
@@ -187,7 +187,7 @@ def _estimate(
         except Exception as error:
             known = forecast.of_weights(weights(), device)
             least = known.least_bytes or None
-            size = model_bytes(model) if model.built else None
+            size = model_bytes(model) if has_all_weights(model) else None
             return Estimate(
                 device, least_bytes=least, reason=_why(error, example), model_bytes=size
             )

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from memtune import backends
 from memtune.backends.base import Tracer
-from memtune.backends.keras_weights import model_bytes
+from memtune.backends.keras_weights import has_all_weights, model_bytes
 from memtune.core.budget import Budget
 from memtune.core.units import MIB
 from memtune.errors import MemtuneError
@@ -22,8 +23,9 @@ from memtune.tools import examples, tracking
 
 _log = logging.getLogger("memtune")
 
-# The tensors of a pass take between these multiples of their estimate. The weights are exact.
-_LEAST_RATIO, _MOST_RATIO = 0.5, 2.0
+# The tensors of a pass take at least this share of their estimate. They may take many times it,
+# since the kernels for quantized or recurrent layers make copies that no trace shows.
+_LEAST_SHARE = 0.5
 # A process's size varies by less than this, whatever its tensors take.
 _HOST_NOISE_BYTES = MIB
 
@@ -48,20 +50,21 @@ class ForwardPass:
         self._model, self._example, self._rows = model, example, rows
         self._budget, self._tracer, self._before_running = budget, tracer, before_running
         self._shapes = examples.symbolic(example, rows)
-        if not model.built:
+        if not has_all_weights(model):
             model(self._shapes)
 
     def memory_mb(self, limit_mb: float | None) -> float:
         """Returns the weights and the peak of the pass.
 
-        That is an estimate, unless there is none or the limit lies within its error.
+        The pass is measured, unless its estimate is far over the limit or it has no room to run.
 
         Raises:
             MemtuneError: If the pass can be neither estimated nor measured.
         """
         weights, tensors = model_bytes(self._model) / MIB, self.estimated_bytes()
-        room = None if limit_mb is None else (limit_mb - weights) * MIB
-        if tensors is None or (room and _LEAST_RATIO * tensors <= room <= _MOST_RATIO * tensors):
+        is_hopeless = weights + _LEAST_SHARE * (tensors or 0) / MIB > (limit_mb or math.inf)
+        has_room = self._budget.fits(model=int(weights * MIB + (tensors or 0) / _LEAST_SHARE))
+        if tensors is None or (has_room and not is_hopeless):
             measured, noise = self.measured_bytes(), _HOST_NOISE_BYTES * (not self._budget.gpus)
             if measured is not None and (tensors is None or abs(measured - tensors) > noise):
                 tensors = measured

@@ -17,7 +17,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune import backends
-from memtune.backends.keras_weights import model_bytes
+from memtune.backends.keras_weights import has_all_weights, model_bytes
 from memtune.compat import keras_fit, keras_steps, trial_hooks
 from memtune.core.deployment import Deployment
 from memtune.core.result import Reason, TrialResult
@@ -35,6 +35,11 @@ from memtune.tuning.clock import SearchClock
 from memtune.tuning.trial_server import TrialServer
 
 Costs = dict[str, float | None]
+
+_BUSY = (
+    "A latency_ms may be too high, because other programs kept the CPU busy in every attempt to "
+    "time it. For figures that can be compared, search while the machine is otherwise idle."
+)
 
 
 def task(
@@ -110,16 +115,7 @@ def _find(
     def wait_until(question: str) -> Callable[[], None]:
         return functools.partial(jobs.wait_until, caller, question)
 
-    with (
-        jobs.declaring(trial.hyperparameters, caller),
-        tracer.deferring() if tracer else contextlib.nullcontext(),
-    ):
-        model: Any = tuner.hypermodel.build(trial.hyperparameters) if tuner.hypermodel else None
-        if isinstance(model, keras.Model) and model.built and not weigh(model):
-            return costs
-        if (row := _declared_row(model)) is None:
-            del model
-            model, row = _from_trial(tuner, trial, args, kwargs)
+    def run_forward(model: keras.Model, row: Any) -> Costs:
         forward = ForwardPass(model, row, rows, place.budget, tracer, wait_until("may_allocate"))
         weigh(model)
         if is_due("inference_mb"):
@@ -128,12 +124,23 @@ def _find(
             latency = forward.latency(deployment.max_latency_ms, wait_until("may_time"))
             costs["latency_ms"] = latency.milliseconds
             if latency.was_busy:
-                warnings.warn(
-                    f"The latency_ms of trial {trial.trial_id} may be too high: other programs "
-                    f"kept {latency.others_share:.0%} of the CPU busy in every attempt to time it.",
-                    stacklevel=1,
-                )
-    return costs
+                warnings.warn(_BUSY, stacklevel=1)
+        return costs
+
+    with (
+        jobs.declaring(trial.hyperparameters, caller),
+        tracer.deferring() if tracer else contextlib.nullcontext(),
+    ):
+        model: Any = tuner.hypermodel.build(trial.hyperparameters) if tuner.hypermodel else None
+        if isinstance(model, keras.Model) and has_all_weights(model) and not weigh(model):
+            return costs
+        if (row := _declared_row(model)) is None:
+            del model
+            return run_forward(*_from_trial(tuner, trial, args, kwargs))
+        try:
+            return run_forward(model, row)
+        except Exception:  # It may need the trial's own code first, as to adapt a lookup layer.
+            return run_forward(*_from_trial(tuner, trial, args, kwargs))
 
 
 def _declared_row(model: object) -> Any:

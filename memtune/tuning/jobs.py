@@ -17,6 +17,8 @@ from memtune import backends
 from memtune.backends.keras_weights import model_bytes
 from memtune.compat import keras_2, keras_fit, trial_hooks, tuner_files, tuner_hooks
 from memtune.core.budget import Budget
+from memtune.core.units import MIB, format_mib
+from memtune.errors import ArgumentError
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
 from memtune.estimation.result import Estimate
 from memtune.executors import worker
@@ -38,6 +40,7 @@ def run_trial(
     rescue: Rescue | None,
     epoch_settings: epoch_logs.EpochSettings,
     is_parallel: bool,
+    checked_mb: float | None,
     monitor: Handle,
     caller: Handle,
     place: Place,
@@ -46,6 +49,7 @@ def run_trial(
 
     Args:
         is_parallel: Whether other trials run meanwhile. Their attributes could not all come back.
+        checked_mb: The size of the model whose deployment costs were found, if any were.
     """
     if place.folder is not None:
         tuner.directory, tuner.project_name = os.path.split(place.folder)
@@ -56,10 +60,22 @@ def run_trial(
         _reporting_writes(trial, tuner.oracle.objective, caller),
         declaring(trial.hyperparameters, caller),
         _counting_parameters(tuner, caller),
+        trial_hooks.around_build(tuner, _then(functools.partial(_refuse_larger, checked_mb))),
         _checking(tuner, place.budget, caller, rescue) if predict else nullcontext(),
         epoch_logs.reporting(tuner, monitor, place.read, epoch_settings),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
+
+
+def _refuse_larger(checked_mb: float | None, model: object) -> None:
+    if checked_mb is None or not isinstance(model, keras.Model):
+        return
+    if (size := model_bytes(model) / MIB) > checked_mb:
+        raise ArgumentError(
+            f"This trial built a model of {format_mib(size)}, but its deployment costs are those "
+            f"of the {format_mib(checked_mb)} that hypermodel.build(hp) returned by itself. Make "
+            "the model depend on hp alone, as get_best_models needs too."
+        )
 
 
 class _Previewed(BaseException):
@@ -248,28 +264,29 @@ def _checking(
 
 @contextlib.contextmanager
 def _counting_parameters(tuner: keras_tuner.Tuner, caller: Handle) -> Iterator[None]:
-    """Reports a model's size once it is built. One without an `Input` is built only by `fit`.
+    """Reports a model's size as it grows. One without an `Input` gets its weights only in `fit`.
 
     Unless the hypermodel builds a model, it reports those that are fitted.
     """
-    models: weakref.WeakSet[Any] = weakref.WeakSet()
+    models: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
     has_built = False
 
     def count() -> None:
-        for model in [model for model in models if model.built]:
-            caller.call("count", int(model.count_params()), model_bytes(model))
-            models.remove(model)
+        for model, reported in list(models.items()):
+            if model.built and (size := model_bytes(model)) != reported:
+                caller.call("count", int(model.count_params()), size)
+                models[model] = size
 
     def after_build(model: object) -> None:
         nonlocal has_built
         if isinstance(model, keras.Model):
             has_built = True
-            models.add(model)
+            models.setdefault(model, None)
         count()
 
     def fit_and_count(fit: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not has_built:
-            models.add(model)
+            models.setdefault(model, None)
         count()
         try:
             return fit(model, *args, **kwargs)

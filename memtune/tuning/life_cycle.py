@@ -129,6 +129,7 @@ class ActiveTrial:
         context, trial, is_parallel = self._context, self.trial, self._executor.is_parallel
         own = {"trial": trial, "is_parallel": is_parallel, "monitor": Remote(self._monitor)}
         arguments: dict[str, Any] = {**context.arguments, **own}
+        arguments["checked_mb"] = self._costs["model_mb"] if context.deployment.wanted else None
         if self._attempt.aim:
             arguments["rescue"] = dataclasses.replace(arguments["rescue"], aim=self._attempt.aim)
         if self._lacks_costs:

@@ -84,9 +84,9 @@ def _having(trials: _Trials, columns: Iterable[str], deployment: Deployment) -> 
         if lacking := len(trials) - len(known):
             batch = f" at batch size {deployment.inference_batch_size}" * (name != "model_mb")
             message = (
-                f"{name}{batch} is unknown for {lacking} of the {len(trials)} scored trials. To "
-                f"have it found, give the tuner max_{name} or name it in objective, and call "
-                "search again: no finished trial is trained again."
+                f"memtune's {name}{batch} is unknown for {lacking} of the {len(trials)} scored "
+                f"trials. To have it found, give the tuner max_{name} and call search again. No "
+                "finished trial is trained again."
             )
             if not known:
                 raise BudgetError(message)

@@ -76,7 +76,7 @@ class TrialServer:
         predictions = {name: getattr(self._predicted, name) for name in _PREDICTIONS}
         plan = "; ".join(self._plans) or None
         size = self._model_bytes
-        if size is None and self._largest:  # The run was killed in the `fit` that built its model.
+        if not size and self._largest:  # The run was killed in the `fit` that built its model.
             size = self._largest.model_bytes
         model_mb = to_mib(size) if measured.model_mb is None else measured.model_mb
         return dataclasses.replace(

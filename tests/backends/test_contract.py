@@ -307,7 +307,7 @@ def test_a_gpu_that_the_backend_cannot_use_is_an_error_and_no_result(monkeypatch
         run_cases(float, max_gpu_mb=1024)
 
 
-@pytest.mark.filterwarnings("ignore:The latency_ms of trial")
+@pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_deployment_costs_are_found_before_training():
     def build(hp):
         units = hp.values.get("case", 1)

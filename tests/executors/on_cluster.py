@@ -66,7 +66,7 @@ class TestOnRay(ExecutorContract):
         return lambda **sizes: RayExecutor(backends.current(), BudgetRequest.parse(**sizes), 1)
 
 
-@pytest.mark.filterwarnings("ignore:The latency_ms of trial")
+@pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_deployment_costs_are_found_on_the_nodes():
     def build(hp):
         return classifier(keras.layers.Dense(hp.Choice("units", [8, 4000])))

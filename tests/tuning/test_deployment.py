@@ -167,7 +167,7 @@ def slow(hp):
     return model
 
 
-@pytest.mark.filterwarnings("ignore:The latency_ms of trial")
+@pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_a_slow_model_is_pruned_and_nothing_fitting_names_the_budget():
     table = search(tuner_of([1, 100], slow, max_latency_ms="0.06s"))
     assert list(table.status) == ["completed", "pruned"]
@@ -178,7 +178,7 @@ def test_a_slow_model_is_pruned_and_nothing_fitting_names_the_budget():
         search(tuner)
 
 
-@pytest.mark.filterwarnings("ignore:The latency_ms of trial")
+@pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_parallel_trials_stand_still_while_one_is_timed():
     def note(name):
         with Path(name).open("a") as file:
@@ -225,7 +225,7 @@ def busy_machine():
 
 def test_a_machine_that_stays_busy_is_named():
     tuner = tuner_of([1], slow, max_latency_ms=5000)
-    with busy_machine(), pytest.warns(UserWarning, match="other programs kept .* busy"):
+    with busy_machine(), pytest.warns(UserWarning, match="other programs kept the CPU busy"):
         assert search(tuner).status[0] == "completed"
 
 
@@ -253,7 +253,19 @@ class CustomLoop(keras_tuner.HyperModel):
         return 0.5
 
 
-@pytest.mark.parametrize("build", [subclassed, CustomLoop()])
+def built_too_soon(hp):
+    model = subclassed(hp)
+    model.build((None, 8))
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:`build..` was called on layer")
+def test_a_model_that_says_it_is_built_is_counted_once_it_has_weights():
+    assert search(tuner_of([8], built_too_soon, predict=False)).model_mb[0] == model_mb(8)
+
+
+@pytest.mark.filterwarnings("ignore:`build..` was called on layer")
+@pytest.mark.parametrize("build", [subclassed, built_too_soon, CustomLoop()])
 def test_a_model_without_an_input_takes_its_shapes_from_the_data(build):
     table = search(tuner_of([8, 4000], build, max_model_mb=0.1, max_inference_mb=5))
     assert list(table.status) == ["completed", "pruned"]
@@ -262,7 +274,7 @@ def test_a_model_without_an_input_takes_its_shapes_from_the_data(build):
 
 
 @only_on("tensorflow")
-@pytest.mark.filterwarnings("ignore:The latency_ms of trial")
+@pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_a_model_of_text_is_timed_once_its_vocabulary_is_adapted():
     class Text(keras_tuner.HyperModel):
         def build(self, hp):
@@ -282,6 +294,46 @@ def test_a_model_of_text_is_timed_once_its_vocabulary_is_adapted():
     [row] = tuner.memory_table().itertuples()
     assert row.status == "completed", row.message
     assert row.latency_ms > 0
+
+
+@only_on("tensorflow")
+def test_a_model_that_cannot_run_until_fit_has_adapted_it_is_measured_then():
+    class Lookup(keras_tuner.HyperModel):
+        def build(self, hp):
+            layers = [keras.layers.IntegerLookup(), keras.layers.Embedding(9, 1)]
+            model = keras.Sequential([keras.Input((1,), dtype="int64"), *layers])
+            model.compile("sgd", "mse")
+            return model
+
+        def fit(self, hp, model, **kwargs):
+            model.layers[0].adapt(Y)
+            return model.fit(Y[:, None], Y[:, None, None], verbose=0)
+
+    tuner = tuner_of([1], Lookup(), "loss", max_inference_mb=50)
+    tuner.search(verbose=0)
+    assert tuner.memory_table().status[0] == "completed"
+
+
+@only_on("tensorflow")
+def test_a_quantized_model_that_needs_many_times_its_estimate_is_pruned():
+    def build(hp):
+        model = classifier(*(keras.layers.Dense(hp.values.get("case", 1)) for _ in range(2)))
+        model.quantize("int8")
+        return model
+
+    with pytest.raises(memtune.BudgetError, match="max_inference_mb of 5 MiB"):
+        search(tuner_of([1500], build, max_inference_mb=5, inference_batch_size=32))
+
+
+def test_a_trial_that_builds_another_model_than_was_checked_fails():
+    class Widening(memtune.Tuner):
+        def run_trial(self, trial, *args, **kwargs):
+            trial.hyperparameters.values["case"] *= 1000
+            return super().run_trial(trial, *args, **kwargs)
+
+    [row] = search(Widening(Scripted([4], objective="loss"), dense, max_model_mb=0.1)).itertuples()
+    assert row.status == "failed"
+    assert "built a model of 171.9 KiB, but its deployment costs are those of" in row.message
 
 
 def test_a_trial_without_a_keras_model_is_refused():
@@ -326,6 +378,13 @@ def test_a_cost_alone_is_the_score():
     assert tuner.get_best_models()[0].layers[0].units == 8
 
 
+def test_such_a_score_follows_a_new_batch_size():
+    for rows in (1, 64):
+        oracle = oracle_with("inference_mb", [32])
+        table = search(memtune.Tuner(oracle, wide, inference_batch_size=rows), X[:8], Y[:8])
+    assert table.score[0] == table.inference_mb[0] > 2
+
+
 def test_the_users_metric_of_the_same_name_keeps_its_meaning():
     class Own(Untrained):
         def fit(self, hp, model, *args, **kwargs):
@@ -367,10 +426,14 @@ def test_a_resumed_search_applies_its_budgets_to_the_trials_that_it_has():
     table = search(stricter)
     assert list(table.inference_mb.notna()) == [True, True, False]
     assert stricter.get_best_hyperparameters()[0].values["case"] == 8
+    assert Project.read(stricter.project_dir).best_id == stricter.oracle.best_trial_id
     assert trained() == {8: 1, 4000: 1}
     looser = tuner_of(cases, Untrained(), max_model_mb=1)
     assert list(search(looser).status) == ["completed"] * 3
     assert trained() == {8: 1, 4000: 1, 20_000: 1}
+    for limit, best in ((0.1, 0), (None, 2)):
+        table = search(tuner := tuner_of(cases, Untrained(), max_model_mb=limit))
+        assert Project.read(tuner.project_dir).best_id == table.trial_id[best]
 
 
 def test_hyperband_finds_a_candidates_costs_once():

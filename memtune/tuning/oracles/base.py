@@ -128,6 +128,9 @@ class Oracle(Bookkeeping):
         """Completes the record of one of those."""
         record = self.deployment.with_costs(self.result_of(trial.trial_id), costs)
         self.write_record_file(trial.trial_id, record)
+        if not self.needs_objective() and math.isfinite(score := self.objective.score(record)):
+            trial.score = score  # It may have been a cost at another batch size.
+            self.write_trial_file(trial)
 
     def begin_search(self, most_pruned_in_a_row: int | None, keep_checkpoints: int | None) -> None:
         """Gets ready for a search that holds the project's lock."""
@@ -138,6 +141,10 @@ class Oracle(Bookkeeping):
         self._without_weights = set()
         self._pruned_to_retry = []
         self._out_of_time = set()
+        for trial_id, record in list(self.memory_records.items()):
+            is_outdated = Deployment.of(record).limits != self.deployment.limits
+            if is_outdated and self.trials[trial_id].status == TrialStatus.COMPLETED:
+                self.write_record_file(trial_id, self.deployment.with_limits(record))
         for trial_id, record in self.pruned_records().items():
             if self._might_fit_now(record):
                 self.retry_pruned(self.trials[trial_id])
