@@ -121,7 +121,7 @@ def best_by(run, seconds, choose):
     return choose(scores, default=float("nan"))
 
 
-def compare(seeds=3, seconds=240):
+def compare(seeds=3, seconds=180):
     cores = queue.SimpleQueue()
     for core in os.sched_getaffinity(0):
         cores.put(core)

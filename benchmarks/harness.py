@@ -30,9 +30,11 @@ def run_side(script, *arguments, reaps=True):
     # This process adopts orphaned descendants, so that their CPU time is counted too.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     command = [sys.executable, os.path.abspath(script), "--side", *map(str, arguments)]
+    paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
     with tempfile.TemporaryDirectory() as folder:
         cpu, wall = _cpu_seconds(), time.perf_counter()
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         wall = time.perf_counter() - wall
     if reaps:
         _reap_orphans()
