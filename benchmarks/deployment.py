@@ -7,6 +7,7 @@ measures nothing. The separate measurements are made in interpreters that never 
 - The size is that of the arrays in the saved weights.
 - The peak is that size, plus the inputs and the most that the process grows in a warm pass.
 - The latency is the median of `predict_on_batch` over three seconds, after a second of warming up.
+  It is measured twice, to show how well this machine agrees with itself.
 - LiteRT's memory is the most that a process grows as it loads the exported model and runs it once.
 
 Usage: PYTHONPATH=build/data python benchmarks/deployment.py [sizes] [latency]
@@ -234,7 +235,11 @@ def compare_sizes(name):
 
 def compare_latency(name):
     ours, theirs = run("in_a_search", name, "latency_ms", 1), run("measured_latency", name)
-    return {"latency_ms": (ours["1"], theirs["latency_ms"])}
+    again = run("measured_latency", name)
+    return {
+        "latency_ms": (ours["1"], theirs["latency_ms"]),
+        "a second separate measurement": (again["latency_ms"], theirs["latency_ms"]),
+    }
 
 
 def compare(part):
