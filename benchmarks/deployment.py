@@ -13,6 +13,7 @@ measures nothing. The separate measurements are made in interpreters that never 
 Usage: PYTHONPATH=build/data python benchmarks/deployment.py [sizes] [latency]
 """
 
+import concurrent.futures
 import ctypes
 import re
 import statistics
@@ -204,7 +205,7 @@ def in_litert(path):
 
 
 def run(*arguments):
-    return harness.run_side(__file__, *arguments)
+    return harness.run_side(__file__, *arguments, reaps=False)
 
 
 def summarize(title, ratios):
@@ -243,11 +244,12 @@ def compare_latency(name):
 
 
 def compare(part):
-    results = {}
-    for name in (*SMALL, *APPLICATIONS):
-        results[name] = pairs = globals()[f"compare_{part}"](name)
-        figures = (f"{title}: {a:.4g} / {b:.4g}" for title, (a, b) in pairs.items())
-        print(name, *figures, sep=" | ", flush=True)
+    results, names = {}, (*SMALL, *APPLICATIONS)
+    with concurrent.futures.ThreadPoolExecutor(2 if part == "sizes" else 1) as pool:
+        for name, pairs in zip(names, pool.map(globals()[f"compare_{part}"], names), strict=True):
+            results[name] = pairs
+            figures = (f"{title}: {a:.4g} / {b:.4g}" for title, (a, b) in pairs.items())
+            print(name, *figures, sep=" | ", flush=True)
     for title in pairs:
         summarize(title, {name: np.divide(*one[title]) for name, one in results.items()})
 

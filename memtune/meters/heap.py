@@ -8,7 +8,7 @@ from memtune.core.units import MIB
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_LARGEST_KEPT_BYTES = 32 * MIB
+_SMALL_BYTES, _LARGEST_KEPT_BYTES = 2**15, 32 * MIB
 
 _returns_large_blocks = False
 
@@ -37,8 +37,14 @@ def return_large_blocks() -> None:
         _returns_large_blocks = True
 
 
+def return_small_blocks() -> None:
+    """Extends that to small tensors, if it was done. It would slow training down."""
+    if _returns_large_blocks and (libc := _glibc()):
+        libc.mallopt(_M_MMAP_THRESHOLD, _SMALL_BYTES)
+
+
 def keep_large_blocks() -> None:
-    """Undoes that, if it was done. Fresh pages take time, which an ordinary program is spared."""
+    """Undoes either, if it was done. Fresh pages take time, which an ordinary program is spared."""
     if _returns_large_blocks and (libc := _glibc()):
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BYTES)

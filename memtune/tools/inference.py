@@ -90,6 +90,7 @@ class ForwardPass:
 
     def measured_bytes(self) -> int | None:
         """Returns what they take in a warm pass."""
+        heap.return_small_blocks()
         backend, batch = backends.current(), self._batch
         self._model.predict_on_batch(batch)
         tensors = keras.tree.map_structure(_as_tensor, batch)
