@@ -109,6 +109,7 @@ def test_with_every_optional_hook_renamed_a_search_still_trains_measures_and_pru
     env = keras_tuner_with_renamed(
         *("Display", "_display", "SaveBestEpoch", "save_json", "load_json", "rmtree"),
         *("_try_build", "_build_and_fit_model", "_register", "validate_trial_results"),
+        "_get_best_value_and_best_epoch_from_history",
     )
     output = run_script(
         """

@@ -74,7 +74,7 @@ def test_the_sampler_learns_the_score_and_that_the_trial_fitted():
             ),
             "own brackets",
         ),
-        (lambda: memtune.Tuner(build_small, "max_gpu_mb", stop_early=True), "memory alone"),
+        (lambda: memtune.Tuner(build_small, "max_gpu_mb", stop_early=True), "Add a metric"),
         (lambda: memtune.Tuner(build_small, "loss", stop_early="yes"), "True, False or a pruner"),
         (lambda: memtune.Tuner(build_small, "loss", stop_early=AtStep), "True, False or a pruner"),
         (lambda: memtune.Tuner(build_small, "loss", search_timeout="soon"), "search_timeout takes"),
