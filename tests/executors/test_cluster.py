@@ -70,6 +70,12 @@ def test_what_ray_is_asked_for(options, most, cpus, share, memory_mib, at_once):
         Node(4, 0, 8 * GIB, 12 * GIB, None),
     ]
     claim = Resources.of(BudgetRequest.parse(**options), nodes, most)
-    assert claim == Resources(cpus, share, memory_mib * MIB, at_once)
+    smallest_node = 8 if share else 4
+    assert claim == Resources(cpus, share, memory_mib * MIB, at_once, smallest_node)
+    assert claim.for_timing().as_options() == {
+        "num_cpus": smallest_node,
+        "num_gpus": 1 if share else 0,
+        "memory": memory_mib * MIB,
+    }
     with pytest.raises(memtune.BudgetError, match="smallest GPU has 16384 MiB"):
         Resources.of(BudgetRequest.parse(max_gpu_mb="20GB"), nodes, most)
