@@ -252,9 +252,11 @@ def test_a_tensor_that_is_changed_behind_pytorchs_back_reaches_the_next_trial():
 @pytest.fixture
 def write_module(tmp_path, monkeypatch):
     names = []
+    # The path is absolute because the shared fork server imports libraries in its own folder.
+    header = f"open({str(tmp_path / 'imports.txt')!r}, 'a').write('x')\n"
 
     def write(name, source):
-        Path(f"{name}.py").write_text(f"open('imports.txt', 'a').write('x')\n{source}")
+        Path(f"{name}.py").write_text(header + source)
         names.append(name)
         return importlib.import_module(name)
 
