@@ -11,11 +11,11 @@ import memtune
 from tests.support import Scripted, digits, only_on, run_script
 
 X, Y = digits()
-RATES = [0.3, 0.01]
+RATES = [0.03, 0.003]  # From 0.3 on, some first weights make a trial diverge and fail.
 
 
 def compiled(model, hp):
-    model.compile(keras.optimizers.SGD(hp.values.get("case", 0.1)), "mse")
+    model.compile(keras.optimizers.SGD(hp.values.get("case", RATES[0])), "mse")
     return model
 
 
@@ -219,7 +219,7 @@ def test_a_part_that_build_keeps_is_named_and_does_not_stop_the_next_search():
     tuner = searched(Keeping())
     with pytest.warns(UserWarning, match="kept a part of the model.*get_layer"):
         tuner.get_best_models()
-    again = memtune.Tuner(Scripted([0.1], objective="loss"), tuner.hypermodel, overwrite=True)
+    again = memtune.Tuner(Scripted(RATES[:1], objective="loss"), tuner.hypermodel, overwrite=True)
     again.search(X, Y, verbose=0)
     assert list(again.memory_table().status) == ["completed"]
 
