@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WIDE := build/wide/bin
+CUDA := PYTHONPATH=build/hub build/cuda/bin
 OLDEST := build/oldest/bin
 # This release has a CPU build. Where pip offers only the CUDA one, add PyTorch's CPU index here.
 TORCH ?= torch==2.13.0
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
 CONTRACT := $(addprefix tests/,backends/test_contract.py backends/test_other_backends.py \
+                               estimation/test_named_gpus.py backends/test_autotuning.py \
                                estimation/test_later_steps.py serialize/test_best_models.py \
                                compat/test_probes.py compat/test_missing_hooks.py \
                                training/test_same_result.py training/test_fitting.py)
@@ -15,10 +17,11 @@ CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tool
                            estimation/test_prediction.py estimation/test_later_steps.py \
                            estimation/test_lower_bound.py compat/test_probes.py)
 QUICK := $(addprefix tests/,test_structure.py test_links.py core/test_budget.py \
+                            core/test_known_gpus.py estimation/test_fusion.py \
                             executors/test_retry.py executors/test_scheduler.py \
                             estimation/test_liveness.py reporting/test_selection.py)
 
-.PHONY: demo test test-quick test-backends test-cluster test-oldest lint benchmarks
+.PHONY: demo test test-quick test-backends test-cluster test-oldest test-gpu-compile test-gpu lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/memtune demo
@@ -38,6 +41,14 @@ test-cluster: build/wide/installed
 
 test-oldest: build/oldest/installed
 	$(OLDEST)/$(PYTEST) $(CORE)
+
+# JAX's CUDA wheels take 6 GB, so .ci/run leaves this out. It needs no GPU.
+test-gpu-compile: build/cuda/installed build/hub/installed
+	for backend in tensorflow jax; do KERAS_BACKEND=$$backend $(CUDA)/$(PYTEST) -m gpu_compile || exit; done
+
+# On a machine with a GPU, in the environment whose backends can use it.
+test-gpu:
+	$(PYTHON) tests/on_gpu.py gpu-results.json
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -60,12 +71,13 @@ benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build
 	$(OLDEST)/python benchmarks/memory_curves.py
 	for backend in tensorflow torch jax; do \
 	  KERAS_BACKEND=$$backend PYTHONPATH=build/hub $(WIDE)/python benchmarks/making_it_fit.py || exit; done
-	build/cuda/bin/python benchmarks/compiled_for_a100.py
+	$(CUDA)/python benchmarks/gpu_compiler.py --compile
+	for backend in tensorflow jax; do KERAS_BACKEND=$$backend $(CUDA)/python benchmarks/gpu_plans.py || exit; done
 
 .venv/installed: PACKAGES = --editable '.[test,dev]'
 build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
-build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable .
+build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable '.[test]'
 
 # The benchmarks take only data from the first two. The others run a surrogate and exported models.
 build/data/installed: .venv/installed

@@ -60,7 +60,7 @@ def test_imports_point_down():
                     "backends/",
                     "compat/",
                 ),
-                *("executors/inline.py", "cli/demo.py"),
+                *("executors/inline.py", "cli/demo.py", "cli/self_test/"),
             ),
         ),
         ("pynvml", ("meters/nvml.py",)),

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from memtune.backends import autotuning
 from memtune.backends.dataflow import Step
 from memtune.compat.features import Feature
 from memtune.core import importing, notes
@@ -18,7 +19,7 @@ from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.errors import DeviceError
 from memtune.meters import devices
-from memtune.meters.nesting import GpuUse
+from memtune.meters.nesting import GpuPeaks, GpuUse
 
 if TYPE_CHECKING:  # It imports Keras, which a script under `memtune run` must be the first to do.
     from memtune.backends.keras_weights import Weight
@@ -181,6 +182,8 @@ class Backend(abc.ABC):
         """
         if budget.gpus or budget.hides_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in budget.gpus)
+        if not budget.autotunes:
+            autotuning.switch_off()
         self._take_over(settings, seed)
         self.take_gpus(dataclasses.replace(budget, gpu_indices=tuple(range(len(budget.gpus)))))
         self.check_usable(self._run_first_operation(), budget)
@@ -256,6 +259,18 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def _accelerator(self) -> str | None:
         """Names what the started backend computes on, unless that is the CPU."""
+
+    def share_autotuning(self, folder: str) -> Any:
+        """Before `start`: has this run share its results through a folder, if the backend can.
+
+        Returns:
+            What `peaks_of_run` takes.
+        """
+        return None
+
+    def peaks_of_run(self, sharing: Any = None) -> AbstractContextManager[GpuPeaks]:
+        """Records the GPU peaks of a block, without the scratch memory of autotuning."""
+        return contextlib.nullcontext(GpuPeaks(self))
 
     def pooled_peak(self, call: Callable[[], object]) -> int | None:
         """Returns the most that a call takes of a pool of host memory, if tensors come from one."""

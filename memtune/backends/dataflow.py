@@ -3,7 +3,9 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
+
+from memtune.core.known_gpus import KnownGpu
 
 
 class Untraceable(Exception):
@@ -56,6 +58,25 @@ class Buffer:
         )
 
 
+class Role(enum.Enum):
+    """What XLA's GPU compiler can do with an operation."""
+
+    LIBRARY = enum.auto()  # Its inputs and results are stored, as a convolution's or a loop's are.
+    ELEMENTWISE = enum.auto()  # It can be computed inside the operations that read it.
+    COSTLY = enum.auto()  # The same, but only inside one.
+    RELU = enum.auto()
+    RELU_GRADIENT = enum.auto()
+    REDUCTION = enum.auto()  # It can compute its inputs itself, and its result is stored.
+    SOFTMAX = enum.auto()  # The same, and it can write over its input.
+    SCATTER = enum.auto()  # The same, and it adds to a tensor of zeros.
+    VIEW = enum.auto()
+
+
+def roles_from(**kinds: str) -> dict[str, Role]:
+    """Returns the role of each kind of operation, from a list of kinds for each role's name."""
+    return {kind: Role[role.upper()] for role, names in kinds.items() for kind in names.split()}
+
+
 @dataclass(eq=False, slots=True)
 class Operation:
     """One kernel.
@@ -76,6 +97,16 @@ class Operation:
     keeps_inputs: bool = False
     scratch: int = 0
     body: Sequence["Operation"] = ()
+    role: Role = Role.LIBRARY
+
+
+def needed_by_last(operations: Sequence[Operation]) -> list[Operation]:
+    """Returns the last operation, and those that it depends on."""
+    needed = set(operations[-1:])
+    for operation in reversed(operations):
+        if operation in needed:
+            needed.update(operation.after)
+    return [operation for operation in operations if operation in needed]
 
 
 class Runtime(enum.Enum):
@@ -87,6 +118,17 @@ class Runtime(enum.Enum):
     TORCH = enum.auto()
 
 
+class Compiled(NamedTuple):
+    """The bytes that XLA has planned for a step, beyond its variables and inputs.
+
+    Attributes:
+        scratch: The largest workspace in that, which a leaner algorithm might do without.
+    """
+
+    size: int
+    scratch: int = 0
+
+
 @dataclass(frozen=True)
 class Step:
     """One step of training or inference.
@@ -95,8 +137,8 @@ class Step:
         operations: Each comes after those that it depends on.
         traced: How many operations the backend holds for it, needed or not.
         batch_bytes: The size of its inputs, which no operation writes.
-        ask_compiler: Only if a compiler will rewrite the operations. It compiles the step, and
-            returns the bytes that it takes beyond variables and inputs, or `None` if not told.
+        ask_compiler: Only if a compiler will rewrite the operations. It compiles the step for
+            the GPU that it is given, or else for this device, which need not answer.
         certain_share: The part of its tensors that is left after the optional rewrites that the
             user has switched on.
         calls_compiler: Whether a function inside it is compiled on its own.
@@ -107,6 +149,6 @@ class Step:
     batch_bytes: int
     is_training: bool
     runtime: Runtime
-    ask_compiler: Callable[[], int | None] | None = None
+    ask_compiler: Callable[[KnownGpu | None], Compiled | None] | None = None
     certain_share: float = 1.0
     calls_compiler: bool = False

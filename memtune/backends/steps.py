@@ -16,6 +16,8 @@ from memtune.compat.features import Feature
 
 T = TypeVar("T")
 Tensors = list[Any]
+Lower = Callable[..., tuple[str, Any]]
+"""Takes a function's arguments, and returns its StableHLO for a GPU and zeros like its results."""
 
 
 class Mode(enum.StrEnum):
@@ -35,12 +37,14 @@ class Steps(abc.ABC):
         copies_state: Whether `updater` makes new weights and optimizer state beside the old.
         splitting_bytes: The RAM that stays taken by the check's kernels and programs, and by the
             gaps that small tensors leave in the heap. It is from `benchmarks/making_it_fit.py`.
+        instead_of_running: If set, it makes the functions that `compile` and `updater` return.
     """
 
     features: tuple[Feature, ...] = (keras_steps.PLANS,)
     is_eager = False
     copies_state = False
     splitting_bytes: int
+    instead_of_running: Callable[[Lower], Callable[..., Any]] | None = None
 
     # Taking the place of `train_function` and its like. `args` are what Keras calls those with.
 

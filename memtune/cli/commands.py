@@ -12,6 +12,7 @@ from typing import Any
 
 from memtune.cli.streams import quiet_unless_failing
 from memtune.core.flags import in_flags
+from memtune.core.known_gpus import parse_device
 from memtune.core.text import as_text
 from memtune.errors import ArgumentError
 
@@ -110,6 +111,7 @@ def estimate(arguments: Namespace) -> int:
     rows = batch_size if arguments.inference else 1
     if arguments.inference_batch_size is not None:
         rows = parse_count("--inference-batch-size", arguments.inference_batch_size)
+    device = parse_device(arguments.device)
     budgets = {"max_gpu_mb": arguments.max_gpu_mb, "max_ram_mb": arguments.max_ram_mb}
     has_budget = any(map(parse_size, budgets, budgets.values()))
     if arguments.approximate and not has_budget:
@@ -123,7 +125,8 @@ def estimate(arguments: Namespace) -> int:
         "batch_size": batch_size,
         "input_shape": shapes[0] if shapes and len(shapes) == 1 else shapes,
         "training": not arguments.inference,
-        "device": arguments.device,
+        "device": device,
+        "method": arguments.method,
     }
     result = estimating.estimate(build, **shared)
     if result.reason:
@@ -149,7 +152,8 @@ def estimate(arguments: Namespace) -> int:
 
 def doctor(arguments: Namespace) -> int:
     """``memtune doctor``."""
-    from memtune.tools import doctor, self_test
+    from memtune.cli import self_test
+    from memtune.tools import doctor
 
     findings = doctor.examine()
     if not arguments.json:

@@ -6,6 +6,7 @@ from typing import Any
 
 import memtune
 from memtune.cli import commands
+from memtune.core.known_gpus import KNOWN_GPUS
 
 _PROJECT = "the project's folder, or a parent of it"
 _SIZE = "a number of MiB, or a size such as 4GB or 46%%"
@@ -117,7 +118,16 @@ def _estimate(parser: argparse.ArgumentParser) -> None:
         help="the batch of the printed inference memory; default: 1, or with --inference the batch",
     )
     parser.add_argument(
-        "--device", type=str.lower, choices=("cpu", "gpu"), help="default: where it would run"
+        "--device",
+        metavar="NAME",
+        help=f"cpu, gpu, or one of {', '.join(KNOWN_GPUS)}; default: where it would run",
+    )
+    parser.add_argument(
+        "--method",
+        type=str.lower,
+        choices=("estimate", "compile"),
+        default="estimate",
+        help="compile asks XLA's compiler for that GPU, and needs JAX's CUDA plugin",
     )
     for flag in ("--max-gpu-mb", "--max-ram-mb"):
         parser.add_argument(flag, metavar="SIZE", help="also print how the model would fit this")

@@ -64,6 +64,28 @@ def between_batches(act: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def around_steps(
+    begin: Callable[[Any, str, int], None], end: Callable[[Any, str, int], None]
+) -> Iterator[None]:
+    """Calls each with the `CallbackList`, "train", "test" or "predict", and the step's number."""
+
+    def notify(act: Callable[[Any, str, int], None], mode: str, hook: str) -> Any:
+        method = getattr(keras.callbacks.CallbackList, hook)
+
+        def act_and_call(callbacks: Any, batch: int, logs: Any = None) -> None:
+            act(callbacks, mode, batch)
+            method(callbacks, batch, logs)
+
+        return patched(keras.callbacks.CallbackList, hook, act_and_call)
+
+    with contextlib.ExitStack() as stack:
+        for mode in ("train", "test", "predict"):
+            stack.enter_context(notify(begin, mode, f"on_{mode}_batch_begin"))
+            stack.enter_context(notify(end, mode, f"on_{mode}_batch_end"))
+        yield
+
+
 def after_epoch(
     act: Callable[[Any, int, Any], None], then: Callable[[Any, bool], None]
 ) -> AbstractContextManager[None]:

@@ -16,6 +16,7 @@ class Gpu:
     """An NVIDIA GPU, or one MIG instance of it.
 
     Attributes:
+        uuid: Empty for a GPU that is not there. Its size is then without the CUDA context.
         is_integrated: Whether its memory is the host's, as on a Jetson or a GB10.
     """
 
@@ -40,6 +41,7 @@ class Budget:
         gpu_indices: Each GPU's place among those that ``CUDA_VISIBLE_DEVICES`` leaves visible.
         gpu_limits: The allocator's limit on each GPU, in bytes; empty for no limit.
         reserve: Whether the limit, or with none the GPU, is taken at the start and not as needed.
+        autotunes: Whether the backend may try out kernels for the GPU, which takes memory.
         hides_gpus: Whether the run must stay on the CPU, though the machine may have accelerators.
         ram_argument: The argument that `ram_bytes` comes from. Without a GPU the model lives in
             host memory, so it may be ``max_gpu_mb``.
@@ -60,6 +62,7 @@ class Budget:
     seconds: float | None = None
     deadline: float = math.inf
     threads: int | None = None
+    autotunes: bool = True
 
     def share_used(
         self, *, model: int | None = None, gpus: Sequence[int | None] = (), ram: int | None = None
@@ -116,6 +119,8 @@ class Budget:
             whole, holder = self.machine_bytes or math.inf, "the machine"
         if limit and limit <= whole:
             return limit, f"{argument} allows"
+        if self.gpus and not self.gpus[0].uuid:
+            return whole, f"the {self.device} has beside its CUDA context"
         return whole, f"{holder} has"
 
     def on_gpus(self, places: Sequence[int]) -> Self:

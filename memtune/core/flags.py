@@ -24,7 +24,9 @@ _REPLACEMENTS = {
     "estimate": {
         **_BUDGETS,
         "approximate=True": "--approximate",
-        'device="gpu"': "--device gpu",
+        r'(device|method)="([\w-]+)"': r"--\1 \2",
+        "device=(?=')": "--device ",
+        "(?<=as )device|device(?= takes)": "--device",
         r"gpus=\[\]": "--device cpu",
         "training=False": "--inference",
         "Pass input_shape=(.*), or some data as x=": r"Pass --input-shape\1",

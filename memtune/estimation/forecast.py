@@ -13,22 +13,25 @@ from collections.abc import Iterable, Sequence
 
 import keras
 
-from memtune.backends.dataflow import Buffer, Runtime, Step
+from memtune.backends.dataflow import Buffer, Compiled, Runtime, Step
 from memtune.backends.keras_weights import Weight, outer_layers, state_of
-from memtune.compat import keras_copying
+from memtune.compat import keras_copying, keras_xla
 from memtune.core.budget import Budget
+from memtune.core.known_gpus import KNOWN_GPUS, is_absent
 from memtune.core.result import CPU
+from memtune.core.text import as_text
 from memtune.core.units import MIB
-from memtune.estimation import liveness, overheads, pool
+from memtune.estimation import fusion, liveness, overheads, pool
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.liveness import Event
-from memtune.estimation.result import ABSENT_GPU, Estimate, Tensor
+from memtune.estimation.result import Estimate, Tensor
 
 _LEAST_OVERHEAD_BYTES = 12 * MIB  # About what the smallest `fit` takes, give or take as much.
 # The backend rewrites a graph in more ways than are followed here.
 _CERTAIN_SHARE_OF_STEP = 0.95
 _BATCHES_IN_FLIGHT = 3
 _XLA_COMPILER_BYTES = 25 * MIB  # To compile one layer, such as a grouped convolution.
+_MOST_UNDERESTIMATED = 1.3
 _LISTED = 5
 _USUAL_ROWS = 32
 _LEFT_BY_RECOMPUTING = 0.4
@@ -62,6 +65,7 @@ def of_step(
     device: str,
     budget: Budget | None = None,
     earlier: Sequence[Step] = (),
+    compiles: bool = False,
 ) -> Estimate:
     """Returns what it takes to create a model and run its step.
 
@@ -70,26 +74,52 @@ def of_step(
         budget: Compiling takes time, so with a budget the compiler is asked about a step only if
             its answer may change whether the model fits, or if training will use what it compiles.
         earlier: The steps that this model runs before this one, as training before validation.
+        compiles: Whether to ask the compiler even though the GPU is not there.
     """
     run = _Run(model, created, step, inputs, device, earlier)
     estimate = run.estimate()
+    if not step.ask_compiler or (is_absent(device) and not compiles):
+        return estimate
     is_reused = step.runtime is Runtime.JAX and step.is_training
+    # On a GPU the compiler's figure is all but the peak, so it settles whatever is in doubt.
+    doubted = (estimate.peak_bytes or 0) * (1 if device == CPU else _MOST_UNDERESTIMATED)
     is_worth_asking = budget is None or (
         budget.fits(model=estimate.least_bytes)
-        and (is_reused or not budget.fits(model=estimate.peak_bytes))
+        and (is_reused or not budget.fits(model=int(doubted)))
     )
-    if step.ask_compiler and is_worth_asking and device != ABSENT_GPU:
-        return run.estimate(step.ask_compiler())
-    return estimate
+    return run.estimate(step.ask_compiler(KNOWN_GPUS.get(device))) if is_worth_asking else estimate
 
 
 def of_events(
-    model: keras.Model, step: Step, events: list[Event], inputs: Inputs, device: str
+    model: keras.Model,
+    step: Step,
+    events: list[Event],
+    inputs: Inputs,
+    device: str,
+    compiled_bytes: int | None = None,
 ) -> Estimate:
     """Returns the likely peak of a step whose allocations are `events`. It has no lower bound."""
-    step = dataclasses.replace(step, operations=())
-    estimate = _Run(model, (), step, inputs, device, (), events).estimate()
+    run = _Run(model, (), dataclasses.replace(step, operations=()), inputs, device, (), events)
+    estimate = run.estimate(None if compiled_bytes is None else Compiled(compiled_bytes))
     return dataclasses.replace(estimate, least_bytes=None)
+
+
+def events_of(step: Step, device: str) -> list[Event]:
+    """Returns what a step is likely to allocate and free, in order."""
+    operations = step.operations
+    if step.ask_compiler is not None and device != CPU:
+        operations = fusion.fuse(operations, step.is_training)
+    return list(liveness.likely_events(operations))
+
+
+def why_not_xla(model: keras.Model) -> str | None:
+    """Says, as a clause, why a model's step is not all compiled by XLA on a GPU."""
+    if keras.config.backend() == "torch":
+        return "PyTorch does not use XLA"
+    if layer := keras_xla.layer_outside_xla(model):
+        name = f"{as_text(layer.name)} ({as_text(type(layer).__name__)})"
+        return f"on a GPU, Keras does not compile its layer {name} with XLA"
+    return None if model.jit_compile else "it is compiled without XLA"
 
 
 class _Run:
@@ -108,25 +138,28 @@ class _Run:
         self._weights, self._slots = state_of(model, created, step.is_training or bool(earlier))
         known = {one.key for one in created}
         self._certain = [one for one in (*self._weights, *self._slots) if one.key in known]
-        self._events = events or list(liveness.likely_events(step.operations))
+        self._events = events or events_of(step, device)
         self._at_peak = liveness.fullest(self._events)
         largest = max((one.size for one in self._weights), default=0)
-        self._is_compiled = step.ask_compiler is not None or device == ABSENT_GPU
+        self._is_compiled = step.ask_compiler is not None or is_absent(device)
+        self._caveat = None if device == CPU else why_not_xla(model)
         self._is_pooled = step.runtime is Runtime.TENSORFLOW_POOLED
         if device == CPU:
             self._overheads = overheads.on_host(step.runtime, self._is_compiled)
         else:
-            self._overheads = overheads.on_gpu(step.runtime)
+            self._overheads = overheads.on_gpu(step.runtime, is_compiled=not self._caveat)
         self._saved_bytes = largest * inputs.saves_weights
         self._checkpoint_bytes = self._overheads.checkpoint.likely * self._saved_bytes
 
-    def estimate(self, compiled_bytes: int | None = None) -> Estimate:
+    def estimate(self, compiled: Compiled | None = None) -> Estimate:
         """Returns the estimate, with what the compiler says of the step if it was asked."""
         step, on_host = self._step, self._device == CPU
         events, step_bytes = self._events, _sum(self._at_peak)
+        compiled_bytes = compiled.size if compiled else None
         # On the CPU, XLA can hand a forward pass to a library whose scratch it does not count.
         may_be_hidden = on_host and not step.is_training and step_bytes > (compiled_bytes or 0)
-        if compiled_bytes is not None and not may_be_hidden:
+        is_planned = compiled_bytes is not None and not may_be_hidden
+        if compiled_bytes is not None and is_planned:
             block = Buffer(compiled_bytes, "")
             events, step_bytes = [(block, True), (block, False)], compiled_bytes
         overheads, inputs = self._overheads, self._inputs
@@ -142,11 +175,11 @@ class _Run:
             host = peak = peak + graph_bytes + overheads.total(step_terms)
         else:
             peak = _sum(liveness.fullest([*creation, *_allocating([step.batch_bytes]), *events]))
-            peak += overheads.fixed_on_gpu + overheads.total(step_terms)
+            peak += 0 if is_planned else overheads.total(step_terms)
             temporary = inputs.training_bytes * (inputs.copies - 1)
             host = graph_bytes + data_bytes + max(temporary, self._checkpoint_bytes)
             data_bytes = step.batch_bytes
-        least = self._least_bytes(compiled_bytes)
+        least = self._least_bytes(compiled)
         peak = max(peak, least)
         margin = _LEAST_OVERHEAD_BYTES * on_host
         low, high = (int(share * peak) for share in overheads.spread)
@@ -167,6 +200,8 @@ class _Run:
             overhead_terms={**graph_terms, **step_terms},
             model_bytes=_sum(self._weights),
             forward_bytes=None if step.is_training else step.batch_bytes + step_bytes,
+            method="compile" if is_planned else "estimate",
+            caveat=self._caveat,
         )
 
     def _leanest_bytes(self, breakdown: dict[str, float], graph_bytes: int) -> int:
@@ -229,16 +264,18 @@ class _Run:
         gaps = max(0, pool.gap_bytes(step) - usual) if is_eager else 0
         return pool.unpooled_bytes([*events, *_allocating([self._checkpoint_bytes])]) + gaps
 
-    def _least_bytes(self, compiled_bytes: int | None) -> int:
+    def _least_bytes(self, compiled: Compiled | None) -> int:
         step, resident = self._step, _sum(self._certain)
         is_tensorflow = step.runtime in (Runtime.TENSORFLOW, Runtime.TENSORFLOW_POOLED)
         if self._is_compiled:  # It fuses and reorders operations, and may work a tensor out twice.
-            step_bytes = compiled_bytes or 0
+            step_bytes = compiled.size - compiled.scratch if compiled else 0
         else:
             # If a graph looks too large for a GPU's cap, Grappler parks tensors on the host.
             may_swap = self._device != CPU and is_tensorflow
             step_bytes = liveness.certain_bytes(step.operations, may_swap)
         step_bytes = int(_CERTAIN_SHARE_OF_STEP * step.certain_share * step_bytes)
+        if compiled and self._device != CPU:  # The program's arguments are on the GPU too.
+            step_bytes += int(_CERTAIN_SHARE_OF_STEP * step.batch_bytes)
         least = max(least_for(self._certain), resident + step_bytes)
         if self._device != CPU:
             return least

@@ -20,12 +20,11 @@ class Overheads:
         spread: The likely range, as shares of the estimate.
         certain_per_operation: The part of `per_operation` that no measured run was below.
         checkpoint: The copies of one variable at a time, on its way into the file.
-        fixed_on_gpu: Bytes of the GPU for any run.
         per_weight: Bytes of host memory for a layer's objects, its initializers' kernels and its
             part of the validation graph. A frozen layer has these, and few operations.
         per_largest_byte: The same as `per_step_byte`, as a share of the step's largest tensor.
         per_list_byte: The gaps in the heap between a loop's results, as a share of those.
-        is_fitted: Whether the figures come from measured runs of this kind.
+        is_fitted: Whether the figures come from measured runs of this kind, or from its compiler.
     """
 
     fixed: int
@@ -34,7 +33,6 @@ class Overheads:
     spread: tuple[float, float]
     certain_per_operation: int = 0
     checkpoint: Copies = Copies(0, 1)  # noqa: RUF009 - immutable
-    fixed_on_gpu: int = 0
     per_weight: int = 0
     per_largest_byte: float = 0.0
     per_list_byte: float = 0.0
@@ -71,13 +69,16 @@ def on_host(runtime: Runtime, is_compiled: bool) -> Overheads:
     return _TENSORFLOW_WITH_XLA if is_compiled and runtime is not Runtime.JAX else _ON_HOST[runtime]
 
 
-def on_gpu(runtime: Runtime) -> Overheads:
-    """Returns a guess: on a GPU, autotuning borrows whatever is free, which no fit can foresee."""
+def on_gpu(runtime: Runtime, is_compiled: bool) -> Overheads:
+    """Returns the overheads of a run on a GPU.
+
+    With XLA they are fitted to its compiler by `benchmarks/gpu_compiler.py`, and otherwise a guess.
+    """
     return dataclasses.replace(
         _ON_HOST[runtime],
-        per_step_byte=0.15,
+        per_step_byte=0.02 if is_compiled else 0.15,
         per_largest_byte=0.0,
         per_list_byte=0.0,
-        spread=(0.7, 2.0),
-        is_fitted=False,
+        spread=(0.88, 1.18) if is_compiled else (0.7, 2.0),
+        is_fitted=is_compiled,
     )

@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from memtune.core.budget import Budget
+from memtune.core.known_gpus import KNOWN_GPUS, is_absent
+from memtune.core.overheads import LARGEST_GPU_CONTEXT
 from memtune.core.result import CPU
 from memtune.core.text import as_text
 from memtune.core.units import MIB, format_size, to_mib
 
-ABSENT_GPU = "gpu"
-"""The device of an estimate for a GPU that is not there."""
+_METHODS = {
+    "estimate": "This is an estimate from the traced step",
+    "compile": "This is the plan of XLA's compiler for that GPU",
+}
 
 
 class Tensor(NamedTuple):
@@ -30,12 +34,14 @@ class Estimate:
     """The memory that a model needs. Print it for the breakdown.
 
     Attributes:
-        device: The GPU's name, "cpu", or "gpu" for a GPU that is not there.
+        device: The GPU's name, "cpu", or "gpu" for an unnamed GPU that is not there.
+        method: "compile" if the step's memory is XLA's own figure, and otherwise "estimate".
         leanest_bytes: Roughly the peak with the leanest plan, which nothing has checked.
         model_bytes: The weights at their dtypes, without optimizer state.
         forward_bytes: For inference, the tensors at the peak of one pass, with its inputs.
         reason: Why the peak is unknown, if it is.
-        calibrated: Whether the method has been checked against measurements of this kind.
+        calibrated: Whether the method has been checked on such a device, or against its compiler.
+        caveat: Why it has not, as a clause.
         breakdown: The peak's parts, in MiB.
         layers: The layers that hold most at the peak, with their weights, in MiB.
         tensors: The step's largest tensor, and the largest at the peak.
@@ -57,6 +63,8 @@ class Estimate:
     overhead_terms: Mapping[str, int] = field(default_factory=dict)  # For fitting the overheads.
     model_bytes: int | None = None
     forward_bytes: int | None = None
+    method: str = "estimate"
+    caveat: str | None = None
 
     @property
     def peak_mb(self) -> float | None:
@@ -85,6 +93,34 @@ class Estimate:
             return None
         return to_mib(self.model_bytes + self.forward_bytes)
 
+    @property
+    def device_mb(self) -> float | None:
+        """The memory that CUDA offers on a GPU that was named."""
+        return to_mib(KNOWN_GPUS[self.device].total_bytes if self.device in KNOWN_GPUS else None)
+
+    @property
+    def context_mb(self) -> float | None:
+        """What is allowed for the CUDA context of that GPU, beside the peak."""
+        return to_mib(LARGEST_GPU_CONTEXT if self.device in KNOWN_GPUS else None)
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the peak and the context fit that GPU; `None` without one, or if unknown."""
+        if not (gpu := KNOWN_GPUS.get(self.device)):
+            return None
+        if self.peak_bytes is None:
+            return False if (self.least_bytes or 0) > gpu.room_bytes else None
+        return self.peak_bytes <= gpu.room_bytes
+
+    def provenance(self) -> str | None:
+        """Says where the figure for a GPU that is not there comes from."""
+        if not is_absent(self.device):
+            return None
+        quality = f", uncalibrated because {self.caveat}" if self.caveat else ""
+        if self.calibrated and self.method == "estimate":
+            quality = ", calibrated against XLA's GPU compiler"
+        return f"{_METHODS[self.method]}{quality}. Nothing was run on a GPU."
+
     def why_too_large(self, budget: Budget) -> str | None:
         """Says what is too large, if it is certain that the model cannot fit."""
         if self.least_bytes is None or budget.fits(model=self.least_bytes):
@@ -102,7 +138,8 @@ class Estimate:
 
     def as_plain_data(self) -> dict[str, object]:
         """Returns the figures in MiB, as JSON can hold them."""
-        names = ("device", "peak_mb", "lower_bound_mb", "range_mb", "reason", "calibrated")
+        names = ["device", "peak_mb", "lower_bound_mb", "range_mb", "reason", "calibrated"]
+        names += ["caveat", "method", "fits", "device_mb", "context_mb"]
         return {
             **{name: getattr(self, name) for name in (*names, "parameters", "breakdown", "layers")},
             "tensors": [tensor._asdict() for tensor in self.tensors],
@@ -114,7 +151,8 @@ class Estimate:
             "Layers that cost most": [(as_text(name), mb) for name, mb in self.layers.items()],
             "Largest tensors": [(str(tensor), tensor.mb) for tensor in self.tensors],
         }
-        lines = [self._headline()]
+        source = self.provenance() if self.range_mb else None
+        lines = list(filter(None, [self._headline(), self._verdict(), source]))
         for title, rows in sections.items():
             if rows:
                 lines += ["", f"{title}:", *(f"{mb:10.1f} MiB  {name}" for name, mb in rows)]
@@ -133,3 +171,16 @@ class Estimate:
         caveat = "" if self.calibrated else " (uncalibrated)"
         figure = f"about {format_size(self.peak_bytes)}, probably {low:.0f} to {high:.0f}"
         return f"Peak {where}: {figure}{caveat}.{least}"
+
+    def _verdict(self) -> str | None:
+        if self.fits is None:
+            return None
+        gpu, need = KNOWN_GPUS[self.device], self.peak_bytes or self.least_bytes or 0
+        low, high = self.range_bytes or (need, need)
+        doubt = "probably " * (low <= gpu.room_bytes < high)
+        return (
+            f"It {doubt}{'fits' if self.fits else 'does not fit'}: with "
+            f"{format_size(LARGEST_GPU_CONTEXT)} for the CUDA context, that is "
+            f"{format_size(need + LARGEST_GPU_CONTEXT)} of the {format_size(gpu.total_bytes)} that "
+            f"the {gpu.name} offers."
+        )

@@ -7,9 +7,9 @@ from typing import Self
 from memtune.backends.base import Backend
 from memtune.core.arguments import is_whole, parse_choice
 from memtune.core.budget import Budget, Gpu
-from memtune.core.units import MIB, Size, parse_size
+from memtune.core.known_gpus import KNOWN_GPUS
+from memtune.core.units import MIB, Size, format_size, parse_size
 from memtune.errors import ArgumentError, DeviceError
-from memtune.estimation.result import ABSENT_GPU
 from memtune.meters import devices as visibility
 from memtune.meters import nvml
 from memtune.meters.machine import Machine
@@ -86,17 +86,27 @@ class BudgetRequest:
             seconds=self.seconds,
         )
 
-    def for_absent_gpu(self) -> Budget:
+    def for_absent_gpu(self, device: str) -> Budget:
         """Returns the budget of a GPU that this machine does not have.
 
         Raises:
-            ArgumentError: Unless `max_gpu` says how large that GPU's budget is.
+            ArgumentError: If its size is unknown, or `max_gpu` is more than that.
         """
-        if self.max_gpu is None or self.max_gpu.is_percent:
-            raise ArgumentError('There is no GPU here, so device="gpu" needs max_gpu_mb in MiB.')
+        known = KNOWN_GPUS.get(device)
+        if not known and (self.max_gpu is None or self.max_gpu.is_percent):
+            raise ArgumentError(
+                'There is no GPU here, so device="gpu" needs max_gpu_mb in MiB. Or name the GPU, '
+                'as in device="T4".'
+            )
+        limit = self.max_gpu.bytes_of(known.total_bytes if known else 0) if self.max_gpu else 0
+        if known and limit > known.total_bytes:
+            raise ArgumentError(
+                f"max_gpu_mb is {format_size(limit)}, but the {device} offers only "
+                f"{format_size(known.total_bytes)}. Lower it, or leave it out to use the whole GPU."
+            )
+        gpu = Gpu("", device, known.room_bytes if known else None)
         ram_bytes = self.max_ram.bytes_of(Machine().total_bytes) if self.max_ram else None
-        gpu = Gpu("", ABSENT_GPU, None)
-        return Budget((gpu,), (0,), (self.max_gpu.bytes_of(0),), ram_bytes=ram_bytes)
+        return Budget((gpu,), (0,), (limit,) if limit else (), ram_bytes=ram_bytes)
 
     def _choose(self, visible: list[Gpu], left_visible: list[int] | None) -> tuple[int, ...]:
         allowed = [i for i in range(len(visible)) if left_visible is None or i in left_visible]

@@ -57,6 +57,7 @@ class Outcome:
         failure: `error` as plain data.
         may_fit_reserved: Whether it might fit with its GPU memory reserved. An allocator that
             grows takes memory in separate pieces, and can refuse a model that would fit.
+        may_be_scratch: Whether it might fit without autotuning.
         ran_beside_others: Whether another of the executor's runs shared its GPU or machine.
         is_lost: Whether its node gave no report.
         planned_share: The share of the budget that its plan was to take, if a leaner one may exist.
@@ -68,6 +69,7 @@ class Outcome:
     gpu_ran_out: bool = False
     failure: Failure | None = None
     may_fit_reserved: bool = False
+    may_be_scratch: bool = False
     ran_beside_others: bool = False
     is_lost: bool = False
     planned_share: float | None = None
@@ -86,7 +88,7 @@ def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Ou
     )
     if isinstance(error, PrunedBeforeTraining):
         return Outcome(_end(result, Reason.PREDICTED, str(error)))
-    on_gpu = may_fit_reserved = False
+    on_gpu = may_fit_reserved = may_be_scratch = False
     if usage.breach:
         result = _stopped(result, usage.breach, budget, evidence)
     elif report and not budget.fits(gpus=report.gpu_peaks):
@@ -94,6 +96,7 @@ def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Ou
     elif shortage := _find_shortage(evidence):
         if on_gpu := result.on_gpu and shortage.pool is not Pool.HOST:
             may_fit_reserved = _may_be_fragmentation(budget, shortage)
+            may_be_scratch = budget.autotunes and shortage.may_be_scratch
             result = _gpu_ran_out(result, shortage, evidence, may_fit_reserved)
         else:
             result = _ran_out(result, "peak_ram_bytes", shortage, usage.host_crowded)
@@ -102,9 +105,9 @@ def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Ou
     elif report.failure:
         result = _end(result, Reason.ERROR, _describe_error(result, report.failure))
     value, failure = (report.value, report.failure) if report else (None, None)
-    return Outcome(
-        result, value, error, on_gpu, failure, may_fit_reserved and not result.crowded_out
-    )
+    if result.crowded_out:
+        may_fit_reserved = may_be_scratch = False
+    return Outcome(result, value, error, on_gpu, failure, may_fit_reserved, may_be_scratch)
 
 
 def _find_shortage(evidence: Evidence) -> Shortage | None:

@@ -8,6 +8,7 @@ import dataclasses
 import os
 import time
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from memtune.backends import cleanup
@@ -66,8 +67,8 @@ class InlineExecutor(Executor):
         elif task := (run := self._queue.pop(0)).task:
             run.on_start(self.budget)
             outcome = self._call(task, dataclasses.replace(self.budget, deadline=run.deadline))
-            # This process's allocator has started, and cannot be made to reserve.
-            run.outcome = dataclasses.replace(outcome, may_fit_reserved=False)
+            # This process's allocator has started, and cannot be set up in another way.
+            run.outcome = dataclasses.replace(outcome, may_fit_reserved=False, may_be_scratch=False)
 
     def _call(self, task: Task, budget: Budget) -> Outcome:
         backend = self._backend
@@ -75,10 +76,10 @@ class InlineExecutor(Executor):
         cleanup.freeze(backend)
         cleanup.clean(backend)
         host.reset_high_water()
-        peaks = GpuPeaks(backend)
+        measuring = backend.peaks_of_run() if budget.gpus else nullcontext(GpuPeaks(backend))
 
         def stop_if_over() -> None:
-            if watchdog.breach or not budget.fits(gpus=peaks.at_least()):
+            if watchdog.breach or not budget.fits(gpus=peaks.for_certain()):
                 raise _Stop
 
         def read() -> Reading:
@@ -91,6 +92,7 @@ class InlineExecutor(Executor):
                 keras_state.preserved(),
                 backend.arrays_on_host(),
                 keras_fit.between_batches(stop_if_over),
+                measuring as peaks,  # It must see the end of a step before `stop_if_over` does.
             ):
                 value = task.call(Place(budget, read=read))
         except _Stop:

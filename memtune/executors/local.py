@@ -1,6 +1,7 @@
 """Running each task in a fresh process on this machine, several at once where memory allows."""
 
 import dataclasses
+import tempfile
 import threading
 import time
 
@@ -37,8 +38,15 @@ class LocalExecutor(Executor):
         self._runs: list[_LocalRun] = []
         self._news = threading.Event()
         self._fork_server = ForkServerLease()
+        self._autotuning = None
+        if budget.gpus:
+            self._autotuning = tempfile.TemporaryDirectory(
+                prefix="memtune-autotuning-", ignore_cleanup_errors=True
+            )
 
     def close(self) -> None:
+        if self._autotuning:
+            self._autotuning.cleanup()
         self._packer.close()
         self._fork_server.close()
 
@@ -85,7 +93,8 @@ class LocalExecutor(Executor):
         run.on_start(budget)
         is_alone = not any(other.child for other in self._runs)
         packed, answer = self._packer.pack(run.task, budget.threads, may_overwrite=is_alone)
-        run.child = ChildProcess(packed, Place(budget), answer, self._news)
+        place = Place(budget, autotuning_folder=self._autotuning.name if self._autotuning else None)
+        run.child = ChildProcess(packed, place, answer, self._news)
         run.child.begin(self._packer.packer.arrays.fileno())
 
 

@@ -12,14 +12,6 @@ from memtune.core.result import Reason
 from memtune.executors.diagnosis import Outcome
 from memtune.training.plan import LEANER
 
-RUNS_AGAIN_RESERVED = (
-    "was refused GPU memory, which may only have been fragmented. It runs once more, with the "
-    "memory reserved in one piece."
-)
-"""Ends the sentence that tells the user of a second run."""
-
-RUNS_AGAIN_LEANER = "needed more memory than was predicted. It runs again, with a leaner plan."
-
 # The time that another program gets to finish in, after it has taken a trial's memory.
 _NEIGHBOUR_SECONDS = 2.0
 # After this many deaths of the whole search, a trial runs alone, so that no other is blamed.
@@ -32,6 +24,7 @@ class Attempt:
 
     Attributes:
         reserve: Whether it takes its GPU memory in one piece, whatever the budget says.
+        autotunes: See `Budget`.
         own_gpu: Whether no other trial may share its GPU meanwhile; `own_ram` likewise.
         delay: The seconds to wait first.
         crowded_retries: How often it may yet run again because another process took its memory.
@@ -42,6 +35,7 @@ class Attempt:
     """
 
     reserve: bool = False
+    autotunes: bool = True
     own_gpu: bool = False
     own_ram: bool = False
     delay: float = 0.0
@@ -54,7 +48,9 @@ class Attempt:
     def applied_to(self, budget: Budget) -> Budget:
         """Returns the budget of this attempt."""
         reserve = budget.reserve or self.reserve
-        return dataclasses.replace(budget, reserve=reserve, deadline=self.deadline)
+        return dataclasses.replace(
+            budget, reserve=reserve, autotunes=self.autotunes, deadline=self.deadline
+        )
 
 
 def first_attempt(unfinished_runs: int) -> Attempt:
@@ -84,4 +80,23 @@ def next_attempt(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     if was_too_large and outcome.planned_share and attempt.leaner_retries:
         aim = LEANER * outcome.planned_share
         return dataclasses.replace(attempt, aim=aim, leaner_retries=attempt.leaner_retries - 1)
+    if outcome.may_be_scratch and attempt.autotunes:
+        return dataclasses.replace(attempt, autotunes=False)
+    return None
+
+
+def explain(before: Attempt, after: Attempt) -> str | None:
+    """Ends the sentence that tells the user of another run, unless it is no different to them."""
+    if before.autotunes and not after.autotunes:
+        return (
+            "was refused GPU memory, which autotuning may have asked for. It runs once more "
+            "without autotuning, and so may be slower."
+        )
+    if after.reserve and not before.reserve:
+        return (
+            "was refused GPU memory, which may only have been fragmented. It runs once more, with "
+            "the memory reserved in one piece."
+        )
+    if after.aim != before.aim:
+        return "needed more memory than was predicted. It runs again, with a leaner plan."
     return None

@@ -22,7 +22,6 @@ from memtune.backends.base import Backend
 from memtune.core.timeline import Reading
 from memtune.executors.diagnosis import Report
 from memtune.meters import heap
-from memtune.meters.nesting import GpuPeaks
 from memtune.process import channel, lifeline, measured, output, plain
 from memtune.process.channel import Proxy
 from memtune.process.environment import Environment
@@ -82,6 +81,8 @@ def _run(
     backend = setup.backend
     backend.warm_up()
     heap.return_large_blocks()
+    folder = place.budget.autotunes and place.autotuning_folder
+    sharing = backend.share_autotuning(folder) if folder else None
     backend.start(place.budget, setup.settings, setup.seed)
     random.seed(setup.seed)
     np.random.seed(setup.numpy_seed)
@@ -89,7 +90,7 @@ def _run(
     if place.budget.threads:
         threadpoolctl.threadpool_limits(place.budget.threads)
     shared_arrays.attach(arrays, setup.shared_bytes)
-    peaks = GpuPeaks(backend)
+    peaks = _after_task.enter_context(backend.peaks_of_run(sharing)) if place.budget.gpus else None
     output.mark_start()
     measured.begin()
     # On any backend, Keras imports it where it is installed: at a model's first `x + y`, say.
@@ -97,7 +98,7 @@ def _run(
 
     def read() -> Reading:
         reading = Reading(*Proxy(channel.RUN).call("read"))
-        return peaks.added_to(reading) if place.budget.gpus else reading
+        return peaks.added_to(reading) if peaks else reading
 
     value, failure = None, None
     copies = Copies(payload, Proxy(channel.ORIGINALS))
@@ -113,7 +114,7 @@ def _run(
         plain.dumps(value)
     except BaseException as error:
         value, failure = None, Failure.of(error)
-    return Report(value, failure, peaks.at_least() if place.budget.gpus else ())
+    return Report(value, failure, peaks.at_least() if peaks else ())
 
 
 def import_all(modules: Iterable[str]) -> None:

@@ -41,23 +41,53 @@ class GpuPeaks:
         self._allocator = allocator
         self._peaks: list[int] = []
         self._earlier: list[int] = []
+        self._scratch: list[int] = []
+        self._temporary_bytes = 0
+        with _lock:
+            self.restart()
+            _open.add(self)
+
+    def restart(self) -> tuple[int, ...]:
+        """Returns the peaks so far, and forgets them."""
         with _lock:
             for other in list(_open):
                 other.at_least()
-            allocator.reset_gpu_peaks()
-            if not allocator.can_reset_peaks:
-                self._earlier = [use.peak for use in allocator.gpu_use()]
-            _open.add(self)
-            self.at_least()
+            peaks, self._peaks = tuple(self._peaks), []
+            self._allocator.reset_gpu_peaks()
+            if not self._allocator.can_reset_peaks:
+                self._earlier = [use.peak for use in self._allocator.gpu_use()]
+            self._read()
+            return peaks
 
     def at_least(self) -> tuple[int, ...]:
         """Returns the peaks. If an older, higher peak hides one, it gives the highest reading."""
+        return self._read()
+
+    def for_certain(self) -> tuple[int, ...]:
+        """Returns the same, without anything that may yet turn out to be scratch memory."""
+        return self._read()
+
+    def leave_out_rise(self) -> None:
+        """Takes any rise since the last reading for scratch memory, which hides the peak."""
+        with _lock:
+            known = itertools.zip_longest(self._peaks, self._earlier, fillvalue=0)
+            pairs = zip(self._allocator.gpu_use(), known, strict=False)
+            self._scratch = [use.peak * (use.peak > max(seen)) for use, seen in pairs]
+
+    def expect(self, temporary_bytes: int, output_bytes: int) -> None:
+        """Takes note of a program that is about to run, and that may run again at any time."""
+        self._temporary_bytes = max(self._temporary_bytes, temporary_bytes)
+        self._read(temporary_bytes + output_bytes)
+
+    def _read(self, expected_bytes: int = 0) -> tuple[int, ...]:
         with _lock:
             uses = self._allocator.gpu_use()
             self._peaks += [0] * (len(uses) - len(self._peaks))
-            earlier = itertools.chain(self._earlier, itertools.repeat(0))
-            for gpu, (use, old_peak) in enumerate(zip(uses, earlier, strict=False)):
-                seen = use.peak if use.peak > old_peak else use.current
+            earlier, scratch = ([*one, *[0] * len(uses)] for one in (self._earlier, self._scratch))
+            for gpu, use in enumerate(uses):
+                seen = use.peak if use.peak > earlier[gpu] else use.current
+                if use.peak == scratch[gpu]:
+                    seen = min(use.peak, use.current + max(expected_bytes, self._temporary_bytes))
                 self._peaks[gpu] = max(self._peaks[gpu], seen)
             return tuple(self._peaks)
 

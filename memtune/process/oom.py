@@ -39,6 +39,15 @@ class Shortage:
     is_from_torch: bool = False
     is_crowded: bool | None = None
 
+    @property
+    def may_be_scratch(self) -> bool:
+        """Whether autotuning, or an algorithm that it chose, may have asked for the memory.
+
+        PyTorch, and TensorFlow when it names a tensor, would have done without such memory.
+        """
+        is_of_a_tensor = re.search("OOM when allocating|Dst tensor", self.detail)
+        return self.pool is Pool.ALLOCATOR and not (self.is_from_torch or is_of_a_tensor)
+
 
 @dataclass(frozen=True)
 class Symptom:

@@ -16,11 +16,13 @@ class Place:
     Attributes:
         folder: On another machine, what stands in for the task's own `folder`.
         read: Measures the task, from inside it.
+        autotuning_folder: Where the runs of one search share their autotuning results.
     """
 
     budget: Budget
     folder: str | None = None
     read: Callable[[], Reading] = Reading
+    autotuning_folder: str | None = None
 
 
 @dataclass(frozen=True)

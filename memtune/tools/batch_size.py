@@ -13,6 +13,7 @@ import numpy as np
 from memtune import backends
 from memtune.core.arguments import parse_choice, parse_flag
 from memtune.core.budget import Budget
+from memtune.core.known_gpus import is_absent
 from memtune.core.units import format_size
 from memtune.errors import ArgumentError, BudgetError, MemtuneError
 from memtune.estimation.checks import MemoryChecks
@@ -26,6 +27,7 @@ from memtune.tools import size_search
 from memtune.tools.estimating import Build, estimate_sizes, model_from, parse_build
 from memtune.tools.examples import Example
 from memtune.tools.progress import OutOfTime, Progress
+from memtune.tools.target import Target
 
 if TYPE_CHECKING:
     from memtune.tools.hypermodels import Hypermodel, Hyperparameters
@@ -49,7 +51,8 @@ def max_batch_size(
     y: Any = None,
     training: bool = True,
     gpus: Sequence[int | str] | None = None,
-    method: Literal["run", "estimate"] = "run",
+    device: str | None = None,
+    method: Literal["run", "estimate", "compile"] | None = None,
     search_timeout: float | str | None = None,
     verbose: int | Literal["auto"] = "auto",
 ) -> int:
@@ -64,9 +67,11 @@ def max_batch_size(
         ```
 
     Args:
-        build, hyperparameters, input_shape, x, y, training: As for `estimate`.
+        build, hyperparameters, input_shape, x, y, training, device: As for `estimate`.
         max_gpu_mb, max_ram_mb, gpus: As for `Tuner`. With no budget, what the GPU or machine has.
-        method: "estimate" runs no step. It answers in seconds, and is as far off as the estimate.
+        method: "run" by default. "estimate" runs no step: it answers in seconds, and is as far off
+            as the estimate. It is the default for a GPU that is not there, where "compile" asks
+            that GPU's compiler.
         search_timeout: Seconds, or text such as "5m", after which it stops, warns, and returns the
             largest size that has fitted so far.
         verbose: 0 to print no progress.
@@ -81,13 +86,11 @@ def max_batch_size(
     progress = Progress("max_batch_size", verbose, search_timeout)
     build = parse_build(build, hyperparameters)
     training = parse_flag("training", training)
-    runs = parse_choice("method", method, ("run", "estimate")) == "run"
     example = Example.parse(input_shape, x, y)
-    budget = _budget(
-        BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus), runs
-    )
+    request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus)
+    target, budget, runs = _target_and_budget(request, device, method)
     inputs = Inputs(Inputs.of_fit((x, y), {}).training_bytes, saves_weights=training)
-    search = _Search(build, example, inputs, training, budget, progress)
+    search = _Search(build, example, inputs, training, target, budget, progress)
     try:
         search.by_running() if runs else search.by_estimating()
     except OutOfTime:
@@ -100,11 +103,34 @@ def max_batch_size(
         return search.largest
     if not search.largest:
         raise BudgetError(
-            f"Not even a batch of one fits. {search.failure} Raise the budget, or make the model "
-            "smaller."
+            f"Not even a batch of one fits. {search.failure}{search.provenance} Raise the budget, "
+            "or make the model smaller."
         )
-    progress.say(f"The largest batch is {search.largest}{'' if runs else ', by its estimate'}.")
+    how = "" if runs else ", by the compiler" if target.compiles else ", by its estimate"
+    progress.say(f"The largest batch is {search.largest}{how}.{search.provenance}")
     return search.largest
+
+
+def _target_and_budget(
+    request: BudgetRequest, device: object, method: object
+) -> tuple[Target, Budget, bool]:
+    """Also tells whether steps are run."""
+    if method is not None:
+        method = parse_choice("method", method, ("run", "estimate", "compile"))
+    if device is not None and request.gpus is not None:
+        raise ArgumentError("device and gpus both say where the model runs. Pass only one.")
+    target = Target.parse(device, "compile" if method == "compile" else "estimate")
+    if target.is_absent and method == "run":
+        raise ArgumentError(
+            f'method="run" needs a GPU of this machine, and device={device!r} is only described. '
+            "Leave method out to estimate, or leave device out to run here."
+        )
+    if target.is_absent:
+        return target, request.for_absent_gpu(target.device), False
+    if device is not None and not target.here.gpus:
+        request = dataclasses.replace(request, gpus=())
+    budget = _budget(request, runs := method != "estimate")
+    return Target(budget.device, budget), budget, runs
 
 
 def _budget(request: BudgetRequest, runs: bool) -> Budget:
@@ -132,6 +158,7 @@ class _Search:
     Attributes:
         largest: The largest size that has fitted so far, or 0.
         failure: Why the last size that did not fit did not.
+        provenance: Where the figures for a GPU that is not there come from, after a space.
     """
 
     def __init__(
@@ -140,12 +167,13 @@ class _Search:
         example: Example,
         inputs: Inputs,
         training: bool,
+        target: Target,
         budget: Budget,
         progress: Progress,
     ) -> None:
-        self.largest, self.failure = 0, ""
+        self.largest, self.failure, self.provenance = 0, "", ""
         self._build, self._example, self._inputs, self._training = build, example, inputs, training
-        self._budget, self._progress = budget, progress
+        self._target, self._budget, self._progress = target, budget, progress
         self._seconds: dict[int, float] = {}
 
     def by_estimating(self) -> None:
@@ -177,17 +205,20 @@ class _Search:
         stride = size_search.PRECISION if slope else 1
         size_search.find_largest(share_taken, guess, slope, stride, fits=self.largest, **known)
 
-    def _estimate(self, sizes: Sequence[int]) -> list[Estimate]:
-        arguments = self._example, self._inputs, self._budget, self._training, self._budget.device
+    def _estimate(self, sizes: Sequence[int], compiles: bool = False) -> list[Estimate]:
+        target = dataclasses.replace(self._target, compiles=compiles)
+        arguments = self._example, self._inputs, self._training, target
         return estimate_sizes(self._build, sizes, *arguments, probe=self._progress.probe)
 
     def _estimated_share(self, rows: int) -> float:
         with warnings.catch_warnings(action="ignore"):  # The first build has given them.
-            estimate = _known(self._estimate([rows])[0])
+            estimate = _known(self._estimate([rows], self._target.compiles)[0])
+        self.provenance = f" {estimate.provenance() or ''}".rstrip()
         peak, host = estimate.peak_bytes or 0, estimate.host_bytes or 0
         shares = self._budget.share_used(model=peak), self._budget.share_used(ram=host)
         needs = host if shares[1] > shares[0] else peak
-        return self._note(rows, max(shares), _HEADROOM, f"is estimated at {format_size(needs)}")
+        verb = "compiles to" if self._target.compiles else "is estimated at"
+        return self._note(rows, max(shares), _HEADROOM, f"{verb} {format_size(needs)}")
 
     def _measured_share(self, rows: int) -> float | None:
         self._progress.say(f"Running {_STEPS} steps with a batch of {rows}.{self._outlook(rows)}")
@@ -240,9 +271,10 @@ class _Search:
 
 def _known(estimate: Estimate) -> Estimate:
     if estimate.peak_bytes is None:
+        given = "device" if is_absent(estimate.device) else 'method="estimate"'
         raise MemtuneError(
-            f'This model has no estimate, because {estimate.reason}. Leave method="estimate" out '
-            "to find the batch size by running it."
+            f"This model has no estimate, because {estimate.reason}. Leave {given} out to find the "
+            "batch size by running it."
         )
     return estimate
 

@@ -11,19 +11,19 @@ import keras
 from memtune import backends
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.keras_weights import Weight, has_all_weights, model_bytes, state_of
-from memtune.compat import keras_2
-from memtune.core.arguments import parse_choice, parse_count, parse_flag
+from memtune.compat import keras_2, keras_xla
+from memtune.core.arguments import parse_count, parse_flag
 from memtune.core.budget import Budget
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError
 from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs
-from memtune.estimation.result import ABSENT_GPU, Estimate
-from memtune.executors.budget_request import BudgetRequest
+from memtune.estimation.result import Estimate
 from memtune.executors.diagnosis import Outcome
 from memtune.process.task import Task
 from memtune.tools import examples, fresh_process
 from memtune.tools.examples import Example
+from memtune.tools.target import Target
 
 if TYPE_CHECKING:
     from memtune.tools.hypermodels import Hypermodel, Hyperparameters
@@ -40,7 +40,8 @@ def estimate(
     x: Any = None,
     y: Any = None,
     training: bool = True,
-    device: Literal["cpu", "gpu"] | None = None,
+    device: str | None = None,
+    method: Literal["estimate", "compile"] = "estimate",
 ) -> Estimate:
     """Works out a model's peak memory from its traced step, in another process and without weights.
 
@@ -49,6 +50,7 @@ def estimate(
         result = memtune.estimate(build_model, batch_size=64)
         print(result)  # the breakdown
         result.peak_mb, result.lower_bound_mb
+        memtune.estimate(build_model, batch_size=64, device="T4").fits
         memtune.estimate(hypermodel, batch_size=64, hyperparameters={"units": 512})
         ```
 
@@ -62,25 +64,26 @@ def estimate(
         x: The data, as for `fit`. It gives the shapes, and Keras's copies of arrays are counted.
         y: The targets. Without them, their shapes follow from the model's outputs and losses.
         training: False for `predict`.
-        device: By default, where a trial would run. "gpu" is answered even without a GPU.
+        device: By default, where a trial would run. It may be "cpu", "gpu", or the name of a GPU
+            such as "T4" or "A100-40GB". Those are answered even without a GPU.
+        method: "compile" asks XLA's compiler for that GPU, which needs JAX's CUDA plugin.
 
     Returns:
         The estimate. If the step cannot be traced, its `peak_mb` is `None` and it has a `reason`.
 
     Raises:
         ValueError: If an argument is wrong, or the shapes of the inputs are unknown.
+        MemtuneError: If the step cannot be compiled as `method` asks.
         Exception: Whatever `build` raises.
     """
     build = parse_build(build, hyperparameters)
     rows = parse_count("batch_size", batch_size)
     training = parse_flag("training", training)
     example = Example.parse(input_shape, x, y)
-    wanted = None if device is None else parse_choice("device", device, ("cpu", "gpu"))
-    budget = BudgetRequest(gpus=() if wanted == "cpu" else None).resolve(backends.current())
-    name = ABSENT_GPU if wanted == "gpu" and not budget.gpus else budget.device
+    target = Target.parse(device, method)
     copied = Inputs.of_fit((x, y), {}).training_bytes
     inputs = Inputs(copied, saves_weights=training)
-    return estimate_sizes(build, [rows], example, inputs, budget, training, name)[0]
+    return estimate_sizes(build, [rows], example, inputs, training, target)[0]
 
 
 def parse_build(build: Any, hyperparameters: object) -> Build:
@@ -130,17 +133,16 @@ def estimate_sizes(
     sizes: Sequence[int],
     example: Example,
     inputs: Inputs,
-    budget: Budget,
     training: bool,
-    device: str,
+    target: Target,
     probe: Callable[[Task, Budget], Outcome] = fresh_process.probe,
 ) -> list[Estimate]:
     """Returns an estimate for each batch size, from one build in one fresh process."""
-    backend = backends.current()
+    backend, device = backends.current(), target.device
     if not backend.can_predict():
         return [Estimate(device, reason=backend.why_no_prediction())] * len(sizes)
-    arguments = {"example": example, "inputs": inputs, "training": training, "device": device}
-    outcome = probe(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), budget)
+    arguments = {"example": example, "inputs": inputs, "training": training, "target": target}
+    outcome = probe(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), target.here)
     if outcome.result.reason is None:
         estimates: list[Estimate] = outcome.value
         return estimates
@@ -148,6 +150,23 @@ def estimate_sizes(
         raise outcome.error
     reason = f"building it did not finish. {outcome.result.message}".rstrip(".")
     return [Estimate(device, reason=reason)] * len(sizes)
+
+
+def model_for(target: Target, build: Build, training: bool) -> keras.Model:
+    """Like `model_from`, and the model is compiled as it would be on the target.
+
+    Raises:
+        ArgumentError: If XLA is to be asked about a model that it would not get.
+    """
+    if not target.is_absent:
+        return model_from(build, training)
+    model: keras.Model = keras_xla.build_as_on_a_gpu(lambda: model_from(build, training))
+    if target.compiles and (reason := forecast.why_not_xla(model)):
+        raise ArgumentError(
+            f'method="compile" cannot answer for this model, because {reason}. Pass '
+            'method="estimate" for an uncalibrated figure.'
+        )
+    return model
 
 
 def model_from(build: Build, training: bool) -> keras.Model:
@@ -170,8 +189,9 @@ def _estimate(
     example: Example,
     inputs: Inputs,
     training: bool,
-    device: str,
+    target: Target,
 ) -> list[Estimate]:
+    device = target.device
     gc.disable()  # All that tracing allocates stays, until this process ends in a moment.
     tracer = backends.current().tracer(lambda: None, need_values=False)
 
@@ -191,10 +211,13 @@ def _estimate(
             return Estimate(
                 device, least_bytes=least, reason=_why(error, example), model_bytes=size
             )
-        return forecast.of_step(model, weights(), step, inputs, device)
+        with target.naming_failures():
+            return forecast.of_step(
+                model, weights(), step, inputs, device, compiles=target.compiles
+            )
 
     with tracer.deferring():
-        model = model_from(build, training)
+        model = model_for(target, build, training)
         return list(map(for_size, sizes))
 
 

@@ -10,7 +10,7 @@ from memtune import backends
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, map_tensors
 from memtune.compat import keras_2, keras_tracing
-from memtune.core.arguments import parse_choice, parse_count, parse_flag
+from memtune.core.arguments import parse_count, parse_flag
 from memtune.core.budget import Budget
 from memtune.errors import ArgumentError, BudgetError, MemtuneError
 from memtune.estimation.inputs import Inputs
@@ -18,8 +18,9 @@ from memtune.executors import preflight
 from memtune.executors.budget_request import BudgetRequest
 from memtune.process.task import Task
 from memtune.tools import examples, fresh_process
-from memtune.tools.estimating import Build, model_from, parse_build
+from memtune.tools.estimating import Build, model_for, parse_build
 from memtune.tools.examples import Example
+from memtune.tools.target import Target
 from memtune.training import functions
 from memtune.training.plan import Plan
 from memtune.training.planner import Planner
@@ -131,7 +132,8 @@ def plan(
     x: Any = None,
     y: Any = None,
     training: bool = True,
-    device: Literal["cpu", "gpu"] | None = None,
+    device: str | None = None,
+    method: Literal["estimate", "compile"] = "estimate",
 ) -> Plan:
     """Returns how `fit` would run a model within a budget. It works in another process.
 
@@ -141,8 +143,9 @@ def plan(
         ```
 
     Args:
-        build, batch_size, hyperparameters, input_shape, x, y, training, device: As for `estimate`.
-        max_gpu_mb, max_ram_mb, approximate: As for `fit`.
+        build, batch_size, hyperparameters, input_shape, x, y, training: As for `estimate`.
+        device, method: As for `estimate` too. With "compile", the planned step is compiled.
+        max_gpu_mb, max_ram_mb, approximate: As for `fit`. A GPU that is named needs no budget.
 
     Raises:
         BudgetError: If no plan fits.
@@ -157,12 +160,12 @@ def plan(
         "training": parse_flag("training", training),
         "approximate": parse_flag("approximate", approximate),
     }
-    wanted = None if device is None else parse_choice("device", device, ("cpu", "gpu"))
-    gpus = () if wanted == "cpu" else None
+    target = Target.parse(device, method)
+    gpus = None if target.here.gpus or device is None else ()
     request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus)
-    here = BudgetRequest(gpus=request.gpus).resolve(backends.current())
-    budget = request.for_absent_gpu() if wanted == "gpu" and not here.gpus else _budget(request)
-    outcome = fresh_process.probe(Task(_plan, {**arguments, "budget": budget}), here)
+    budget = request.for_absent_gpu(target.device) if target.is_absent else _budget(request)
+    task = Task(_plan, {**arguments, "budget": budget, "target": target})
+    outcome = fresh_process.probe(task, target.here)
     if outcome.result.is_pruned:
         raise BudgetError(f"The model is too large to be built here. {outcome.result.message}")
     if outcome.result.reason is not None:
@@ -171,10 +174,23 @@ def plan(
     return found
 
 
-def _plan(
-    build: Build, rows: int, example: Example, training: bool, approximate: bool, budget: Budget
-) -> Plan:
-    steps, model = backends.current().steps(), model_from(build, training)
+def _plan(target: Target, **arguments: Any) -> Plan:
+    planner = planner_for(target, **arguments)
+    with target.naming_failures():
+        return planner.choose_by_compiling() if target.compiles else planner.choose()[1]
+
+
+def planner_for(
+    target: Target,
+    build: Build,
+    rows: int,
+    example: Example,
+    training: bool,
+    approximate: bool,
+    budget: Budget,
+) -> Planner:
+    """Builds a model in this process, and makes up a batch to plan its step for."""
+    steps, model = backends.current().steps(), model_for(target, build, training)
     if reason := functions.why_not(steps, model):
         raise ArgumentError(f"memtune cannot run this model in less memory, because {reason}.")
     row = example.one_row(model, training)
@@ -192,7 +208,6 @@ def _plan(
 
     mode = Mode.TRAIN if training else Mode.PREDICT
     try:
-        planner = Planner(steps, model, mode, map_tensors(fill, row), budget, Inputs(), approximate)
+        return Planner(steps, model, mode, map_tensors(fill, row), budget, Inputs(), approximate)
     except Untraceable as reason:
         raise MemtuneError(f"There is no plan for this model, because {reason}.") from None
-    return planner.choose()[1]

@@ -37,9 +37,9 @@ def run(task: Task, budget: Budget, deadline: float = math.inf) -> Outcome:
                 shared_launcher().linger(_WARM_SECONDS)
         if (again := retry.next_attempt(attempt, outcome)) is None:
             return outcome
-        attempt = again
         if not task.is_probe:
-            print(f"memtune: The function {retry.RUNS_AGAIN_RESERVED}", file=sys.stderr)
+            print(f"memtune: The function {retry.explain(attempt, again)}", file=sys.stderr)
+        attempt = again
         random.setstate(python_state)  # So that the second run gets the seeds of the first.
         np.random.set_state(numpy_state)
 

@@ -28,9 +28,10 @@ from memtune.errors import ArgumentError, BudgetError, MemtuneError, NoPlanError
 from memtune.estimation.inputs import Inputs
 from memtune.process import oom
 from memtune.training.plan import AIM, LEANER, Plan
-from memtune.training.planner import Planner, Way
+from memtune.training.planner import Planner
 from memtune.training.streaming import Arrays
 from memtune.training.undoing import saving_state
+from memtune.training.way import Way
 
 _MOST_RETRIES = 3
 _STREAMED_FROM = 0.02  # Of the budget.

@@ -11,12 +11,13 @@ from memtune.backends.dataflow import Buffer, Runtime, Step
 from memtune.backends.keras_weights import Weight, optimizer_state
 from memtune.backends.steps import Steps
 from memtune.core.budget import Budget
+from memtune.core.known_gpus import is_absent
 from memtune.core.result import CPU
 from memtune.core.units import MIB
 from memtune.estimation import forecast, liveness
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.liveness import Event
-from memtune.estimation.result import ABSENT_GPU, Estimate
+from memtune.estimation.result import Estimate
 from memtune.training.segments import Segment, Segmenter
 
 # Up to this share of the budget, XLA need not be asked: it has not been seen to need twice as much.
@@ -44,7 +45,7 @@ class Peaks:
         self._steps, self._model, self._inputs, self._budget = steps, model, inputs, budget
         self._step = dataclasses.replace(step, batch_bytes=step.batch_bytes * rows // step_rows)
         self._rows = rows
-        events = list(liveness.likely_events(step.operations))
+        events = forecast.events_of(step, budget.device)
         shapes = {tuple(one.shape) for one in model.weights}
         counts = set(map(math.prod, shapes))
 
@@ -62,10 +63,11 @@ class Peaks:
         self._needed = self._without_idle_outputs() if steps.is_eager else self._events
         self._turn = self._end_of_forward_pass(self._needed)
         self._compiled_share: float | None = None
-        is_here = budget.device != ABSENT_GPU
+        is_here = not is_absent(budget.device)
         if step.ask_compiler and is_here and self.share(self.estimate()) > _CLEARLY_FITTING:
-            compiled = step.ask_compiler()
-            self._compiled_share = compiled and compiled / max(1, _fullest(self._events))
+            compiled = step.ask_compiler(None)
+            size = compiled and compiled.size - compiled.scratch
+            self._compiled_share = size / max(1, _fullest(self._events)) if size else None
 
     @property
     def can_recompute(self) -> bool:
@@ -126,8 +128,13 @@ class Peaks:
         rows: int | None = None,
         segments: Sequence[Segment] = (),
         has_whole_loss: bool = False,
+        compiled_bytes: int | None = None,
     ) -> Estimate:
-        """Returns the estimate with micro-batches of so many rows, and those segments."""
+        """Returns the estimate with micro-batches of so many rows, and those segments.
+
+        Args:
+            compiled_bytes: What the compiler says of that very step.
+        """
         events, with_rows = (
             self._recomputing(segments) if segments else (self._events, self._with_rows)
         )
@@ -145,7 +152,9 @@ class Peaks:
             step = dataclasses.replace(step, traced=int(step.traced * graphs))
         held = [(one, True) for one in before]
         events = [*held, *events, *after, *((one, False) for one in before)]
-        estimate = forecast.of_events(self._model, step, events, self._inputs, self._budget.device)
+        estimate = forecast.of_events(
+            self._model, step, events, self._inputs, self._budget.device, compiled_bytes
+        )
         return _with_more_ram(estimate, self._steps.splitting_bytes) if rows else estimate
 
     def _beside_step(

@@ -52,6 +52,11 @@ class Plan:
         return self.plain.peak_mb
 
     @property
+    def method(self) -> str:
+        """What gave the peak: "estimate" or "compile"."""
+        return self.estimate.method
+
+    @property
     def summary(self) -> str | None:
         """The plan in a few words, as in the table; `None` if the step runs as usual."""
         count = len(self.segments)
@@ -65,13 +70,15 @@ class Plan:
     def as_plain_data(self) -> dict[str, object]:
         """Returns the plan as JSON can hold it."""
         names = ("summary", "peak_mb", "plain_peak_mb", "batch_size", "micro_batch_size")
-        more = ("segments", "approximate", "checked", "slowdown", "notes")
+        more = ("segments", "approximate", "checked", "slowdown", "notes", "method")
         return {name: getattr(self, name) for name in (*names, *more)}
 
     def __repr__(self) -> str:
         plain = format_size(self.plain.peak_bytes or 0)
+        source = list(filter(None, [self.estimate.provenance()]))
         if not self.summary:
-            return f"A batch of {self.batch_size} fits as it is, in about {plain}."
+            as_it_is = f"A batch of {self.batch_size} fits as it is, in about {plain}."
+            return "\n".join([as_it_is, *source])
         lines = [
             f"A batch of {self.batch_size} needs about {plain}. With {self.summary}, it needs "
             f"about {format_size(self.estimate.peak_bytes or 0)} and {self.slowdown:.1f} times "
@@ -86,7 +93,7 @@ class Plan:
             )
         elif self.checked:
             lines.append("The plan has passed the check against the plain step.")
-        lines += self.notes
+        lines += [*self.notes, *source]
         if self.segments:
             lines += ["", "Recomputed:"]
             lines += [f"  {' to '.join(map(as_text, dict.fromkeys(one)))}" for one in self.segments]

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import keras
@@ -15,40 +14,28 @@ from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, as_symbolic, map_tensors, rows_of
 from memtune.compat import keras_copying
 from memtune.core.budget import Budget
+from memtune.core.known_gpus import KNOWN_GPUS
 from memtune.core.text import as_text, describe_error
 from memtune.core.units import format_size
 from memtune.errors import NoPlanError
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
 from memtune.meters import heap
-from memtune.training import averages
+from memtune.training import averages, compiling
 from memtune.training.equivalence import Check, SplitCheck, varied_rows
 from memtune.training.peaks import Peaks
 from memtune.training.plan import AIM, Plan
 from memtune.training.recomputing import Recomputer
-from memtune.training.segments import Segment
 from memtune.training.splitting import OnePass, WholeLoss, micro_batches, take
 from memtune.training.undoing import undone
+from memtune.training.way import Way
 
 C = TypeVar("C", bound=Check)
 _FORWARD_SHARE = 1 / 3  # Of a training step's time.
 _SLOWDOWN_A_HALVING = 0.02
 _MOST_SEGMENTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 32, 64)
 _CHECK_ROWS = 3
-
-
-@dataclass(frozen=True)
-class Way:
-    """One way to run a step. The default is the plain one.
-
-    Attributes:
-        rows: The size of a micro-batch.
-    """
-
-    rows: int | None = None
-    has_whole_loss: bool = False
-    segments: tuple[Segment, ...] = ()
-    is_approximate: bool = False
+_MOST_COMPILED_WAYS = 4
 
 
 class Planner:
@@ -104,6 +91,34 @@ class Planner:
         if self._peaks.share(plan.estimate) > most:
             raise NoPlanError(self._why_nothing_fits(plan), plan.estimate)
         return way, plan
+
+    def choose_by_compiling(self) -> Plan:
+        """Like `choose`, for a named GPU, and the figures are its compiler's.
+
+        Raises:
+            NoPlanError: If no way that was tried compiles to within the budget.
+        """
+        plain = self.compiled(Way())
+        plans = {Way(): dataclasses.replace(self._describe(Way()), estimate=plain)}
+        aim, share, way = AIM, self._peaks.share(plain), Way()
+        while share > (1 if way != Way() else AIM) and len(plans) <= _MOST_COMPILED_WAYS:
+            aim = min(aim, AIM * self._share(way) / share)
+            way, plan = self.choose(aim, math.inf)
+            if way in plans:
+                break
+            plans[way] = dataclasses.replace(plan, estimate=self.compiled(way))
+            share = self._peaks.share(plans[way].estimate)
+        plan = min(plans.values(), key=lambda one: self._peaks.share(one.estimate))
+        plan = dataclasses.replace(plan, plain=plain, notes=tuple(self._notes))
+        if self._peaks.share(plan.estimate) > 1:
+            raise NoPlanError(self._why_nothing_fits(plan), plan.estimate)
+        return plan
+
+    def compiled(self, way: Way) -> Estimate:
+        """Returns what a way takes by the compiler of the budget's GPU, which has a name."""
+        gpu = KNOWN_GPUS[self._budget.device]
+        size = compiling.step_bytes(self._steps, self._model, self._mode, self._batch, way, gpu)
+        return self._peaks.estimate(way.rows, way.segments, way.has_whole_loss, size)
 
     def split_step(self, way: Way, plain: Callable[[Any], Any]) -> Any:
         """Returns the function that runs a batch in micro-batches.
@@ -335,4 +350,4 @@ class Planner:
             f"reached is about {format_size(peak)}, {way}, and its largest part is the {part}, "
             f"{mb:.0f} MiB."
         )
-        return " ".join([facts, *plan.notes, remedy])
+        return " ".join(filter(None, [facts, estimate.provenance(), *plan.notes, remedy]))

@@ -179,13 +179,8 @@ class ActiveTrial:
         if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
             self._conclude(outcome)
             return
-        if attempt.reserve and not self._attempt.reserve:
-            message = f"memtune: Trial {self.trial.trial_id} {retry.RUNS_AGAIN_RESERVED}"
-            print(message, file=sys.stderr)
-        elif attempt.aim != self._attempt.aim:
-            print(
-                f"memtune: Trial {self.trial.trial_id} {retry.RUNS_AGAIN_LEANER}", file=sys.stderr
-            )
+        if news := retry.explain(self._attempt, attempt):
+            print(f"memtune: Trial {self.trial.trial_id} {news}", file=sys.stderr)
         self.cancel()
         self._attempt, self._due = attempt, time.monotonic() + attempt.delay
 

@@ -288,7 +288,7 @@ def test_the_self_test_passes(monkeypatch, capsys):
     monkeypatch.setattr(backends, "installed", lambda: [BACKEND])
     assert main(["doctor", "--self-test", "--json"]) == 0, capsys.readouterr().out
     results = json.loads(capsys.readouterr().out)["self_test"]
-    assert [one["passed"] for one in results] == [True] * 4 + [None] * 4
+    assert [one["passed"] for one in results] == [True] * 4 + [None] * 8
 
 
 def test_a_script_chooses_its_own_backend_under_memtune_run(monkeypatch, capfd):

@@ -1,6 +1,5 @@
-"""What only a real GPU can show. `pytest -m gpu` runs it on every backend that is installed."""
+"""What only a real GPU can show. `make test-gpu` runs it on every backend that is installed."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -27,15 +26,6 @@ def gpu():
     if not visible:
         pytest.skip("no NVIDIA GPU is visible")
     return visible[0]
-
-
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("name", [name for name in backends.NAMES if name != BACKEND])
-def test_another_backend(name):
-    if not importlib.util.find_spec(name):
-        pytest.skip(f"{name} is not installed")
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-k", "not test_another_back_end"]
-    subprocess.run(command, cwd=ROOT, env={**os.environ, "KERAS_BACKEND": name}, check=True)
 
 
 def allocate(mib):

@@ -217,8 +217,7 @@ def test_a_gpu_that_is_not_there_is_certain_only_of_weights_and_state():
     estimate = memtune.estimate(wide, batch_size=8000, device="gpu")
     assert estimate.peak_mb > 2000
     assert estimate.lower_bound_mb < 2
-    assert not estimate.calibrated
-    assert "(uncalibrated)" in str(estimate)
+    assert (estimate.calibrated, estimate.fits) == (True, None)
 
 
 class Untraceable(layers.Layer):

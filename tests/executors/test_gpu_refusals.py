@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import memtune
 from memtune.cli import script_report
+from memtune.cli.self_test import training
 from memtune.core.budget import Budget, Gpu
 from memtune.core.result import Reason, TrialResult
 from memtune.executors import diagnosis
@@ -28,7 +29,7 @@ from tests.process.test_out_of_memory import (
     TENSOR,
     OutOfMemoryError,
 )
-from tests.support import MIB, ROOT, classifier, run_cases
+from tests.support import MIB, ROOT, Scripted, classifier, digits, run_cases, run_script
 
 
 @pytest.fixture(scope="module")
@@ -266,3 +267,92 @@ def test_a_run_over_its_host_budget_has_one_figure_for_its_peak(peak_mib, said):
     record = diagnosis.judge(Budget(ram_bytes=100 * MIB), Evidence(None, usage), None).result
     assert f"Stopped on reaching {said} of host memory" in record.message
     assert ("just more than the 100 MiB" in record.message) == (peak_mib < 101)
+
+
+def with_xla(hp):
+    """256 rows of it take 128 MiB for each activation of 131,072 units."""
+    wide = keras.layers.Dense(hp.values.get("case", 8), "relu")
+    return classifier(wide, keras.layers.Dense(8), jit_compile=True)
+
+
+def search_with_xla(build, cases, **options):
+    tuner = memtune.Tuner(Scripted(cases, objective="loss"), build, overwrite=True, **options)
+    tuner.search(*digits(1024), batch_size=256, verbose=0)
+    return tuner
+
+
+@pytest.mark.parametrize("allocation", ["growth", "reserve"])
+def test_a_trial_whose_autotuning_is_refused_trains_without_it(gpu, allocation, capsys):
+    def build(hp):
+        if hp.values.get("case") and "xla_gpu_autotune_level='0'" not in os.environ["XLA_FLAGS"]:
+            text = "Out of memory while trying to allocate 900000000 bytes."
+            raise tf.errors.ResourceExhaustedError(None, None, text)
+        return with_xla(hp)
+
+    table = search_with_xla(build, [8], max_gpu_mb=512, allocation=allocation).memory_table()
+    assert list(table.status) == ["completed"]
+    assert table.peak_gpu_mb[0] < 5
+    assert capsys.readouterr().err.count("without autotuning") == 1
+
+
+def search_with_scratch(**options):
+    """Its first step borrows 300 MiB."""
+    sizes = [75]
+
+    class Tuning(keras.layers.Layer):
+        def call(self, x):
+            tf.py_function(lambda: tf.ones([sizes.pop() if sizes else 0, MIB]), [], tf.float32)
+            return x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    tuner = memtune.Tuner(
+        Scripted([0], objective="loss"), lambda hp: classifier(Tuning()), **options
+    )
+    tuner.search(*digits(), verbose=0)
+    [row] = tuner.memory_table().itertuples()
+    return f"{row.status} {row.peak_gpu_mb:.0f}"
+
+
+def test_scratch_memory_is_not_in_the_table_and_prunes_no_inline_trial(gpu, stand_in_libraries):
+    assert search_with_scratch(max_gpu_mb=512) == "completed 0"
+    source = """
+        from tests.executors.test_gpu_refusals import search_with_scratch
+        from tests.stand_ins.gpu import show_gpus
+
+        show_gpus()
+        print(search_with_scratch(isolation="inline", max_gpu_mb=100, overwrite=True))
+    """
+    libraries = str(stand_in_libraries["nvml.c"].parent)
+    env = {
+        "PYTHONPATH": str(ROOT),
+        "LD_LIBRARY_PATH": libraries,
+        "CUDA_VISIBLE_DEVICES": "GPU-aaaa",
+    }
+    assert run_script(source, env=env).endswith("completed 0\n")
+
+
+def test_the_compiler_settles_a_doubtful_candidate_and_is_spared_a_clear_one(gpu):
+    [record] = search_with_xla(with_xla, [131_072]).oracle.memory_records.values()
+    need = record.peak_gpu_bytes / MIB
+    assert record.least_bytes < 0.2 * record.peak_gpu_bytes
+    for share, reason in ((1 / 1.1, "predicted"), (1.05, None)):
+        tuner = search_with_xla(with_xla, [131_072, 8], max_gpu_mb=share * need)
+        assert list(tuner.memory_table().reason) == [reason, None]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        training.search_keeps_to_its_budget,
+        training.plan_matches_the_peak,
+        training.too_large_a_model_trains,
+    ],
+)
+def test_the_self_tests_training_passes_on_the_stand_in(
+    gpu, check, stand_in_libraries, monkeypatch
+):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_libraries["nvml.c"].parent))
+    passed, seen = check()
+    assert passed, seen

@@ -34,16 +34,27 @@ def test_another_program_gets_time_to_finish_but_only_before_one_run():
     assert (reserved.delay, reserved.reserve, reserved.own_gpu) == (0, True, True)
 
 
+def test_autotuning_is_given_up_last_since_that_slows_training_most():
+    refused = outcome(Reason.OVER_BUDGET, may_fit_reserved=True, may_be_scratch=True)
+    reserved = next_attempt(Attempt(), refused)
+    untuned = next_attempt(reserved, refused)
+    assert [(one.reserve, one.autotunes) for one in (reserved, untuned)] == [
+        (True, True),
+        (True, False),
+    ]
+    assert next_attempt(untuned, refused) is None
+
+
 def test_a_trial_runs_alone_after_the_search_has_died_twice():
     assert [first_attempt(deaths).own_ram for deaths in range(4)] == [False, False, True, True]
 
 
-FLAGS = ("crowded_out", "may_fit_reserved", "ran_beside_others", "is_lost")
+FLAGS = ("crowded_out", "may_fit_reserved", "may_be_scratch", "ran_beside_others", "is_lost")
 OUTCOMES = st.builds(outcome, st.sampled_from(Reason), **dict.fromkeys(FLAGS, st.booleans()))
 
 
-@given(st.lists(OUTCOMES, min_size=6, max_size=6))
-def test_no_task_runs_more_than_six_times(outcomes):
+@given(st.lists(OUTCOMES, min_size=7, max_size=7))
+def test_no_task_runs_more_than_seven_times(outcomes):
     attempt = Attempt()
     for one in outcomes:
         attempt = attempt and next_attempt(attempt, one)

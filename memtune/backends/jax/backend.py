@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
 from memtune.backends.base import Backend, Tracer
+from memtune.backends.jax.autotuning import peaks_between_compilations
 from memtune.compat.jax import runtime
 from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.errors import DeviceError
-from memtune.meters.nesting import GpuUse
+from memtune.meters.nesting import GpuPeaks, GpuUse
 
 _FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # These say where the caller computes. A trial is told that by its limits.
@@ -90,6 +92,9 @@ class Jax(Backend):
 
     def reset_gpu_peaks(self) -> None:
         """Does nothing, since JAX has no way to."""
+
+    def peaks_of_run(self, sharing: Any = None) -> AbstractContextManager[GpuPeaks]:
+        return peaks_between_compilations(self)
 
     def drop_caches(self) -> None:
         jax.clear_caches()

@@ -83,7 +83,9 @@ class Steps(steps.Steps):
                 return function(*args)
 
         compiled = jax.jit(with_values)
-        return lambda *args: compiled(list(map(keras_steps.stored_value, variables)), args)
+        if self.instead_of_running:
+            return self.instead_of_running(lambda *args: _lower(compiled, _values(variables), args))
+        return lambda *args: compiled(_values(variables), args)
 
     def gradients(
         self,
@@ -106,10 +108,13 @@ class Steps(steps.Steps):
     def updater(self, model: Any, weights: Tensors, is_kept: bool) -> Callable[[Tensors], None]:
         optimizer = model.optimizer
         apply = jax.jit(lambda *args: optimizer.stateless_apply(*args))
+        if self.instead_of_running:
+            state = _values(optimizer.variables)
+            return self.instead_of_running(lambda one: _lower(apply, state, one, _values(weights)))
 
         def update(gradients: Tensors) -> None:
             groups = weights, optimizer.variables
-            values, state = (list(map(keras_steps.stored_value, group)) for group in groups)
+            values, state = map(_values, groups)
             for group, new in zip(groups, apply(state, gradients, values), strict=True):
                 for variable, value in zip(group, new, strict=True):
                     variable.assign(value)
@@ -125,6 +130,16 @@ class Steps(steps.Steps):
 
     def is_dense(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
+
+
+def _values(variables: Tensors) -> Tensors:
+    return list(map(keras_steps.stored_value, variables))
+
+
+def _lower(function: Any, *args: Any) -> tuple[str, Any]:
+    traced = function.trace(*args)
+    zeros = jax.tree.map(lambda one: jax.numpy.zeros(one.shape, one.dtype), traced.out_info)
+    return traced.lower(lowering_platforms=("cuda",)).as_text(), zeros
 
 
 def _groups(model: Any, mode: Mode) -> list[list[Any]]:

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import keras
 
-from memtune.backends.dataflow import Runtime, Step, Untraceable
+from memtune.backends.dataflow import Compiled, Runtime, Step, Untraceable
 from memtune.backends.deferral import DeferredWeights
-from memtune.backends.jax import jaxprs
+from memtune.backends.jax import executables, jaxprs
 from memtune.compat import keras_tracing
 from memtune.compat.jax import tracing
+from memtune.core.known_gpus import KnownGpu
 from memtune.core.patching import patched
 
 
@@ -86,11 +87,14 @@ class StepTracer(DeferredWeights):
         operations, equations = jaxprs.operations_of(traced.jaxpr, layers)
         batch_bytes = sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(data))
 
-        def ask_compiler() -> int | None:
+        def ask_compiler(gpu: KnownGpu | None) -> Compiled | None:
+            if gpu:
+                program = traced.lower(lowering_platforms=("cuda",)).as_text()
+                return executables.memory_on(gpu, program)
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                if sizes := traced.lower().compile().memory_analysis():
-                    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-                    return int(sizes.temp_size_in_bytes + outputs)
+                compiled = traced.lower().compile()
+                if sizes := compiled.memory_analysis():
+                    return executables.memory_of(sizes, compiled.as_text() or "")
             return None
 
         return Step(operations, equations, batch_bytes, training, Runtime.JAX, ask_compiler)

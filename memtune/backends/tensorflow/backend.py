@@ -9,11 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from memtune.backends.base import Backend, Tracer
+from memtune.backends.tensorflow.autotuning import SharedResults, StepPeaks
 from memtune.compat.tensorflow import runtime
 from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.core.units import MIB
-from memtune.meters.nesting import GpuUse
+from memtune.meters.nesting import GpuPeaks, GpuUse
 
 
 class TensorFlow(Backend):
@@ -23,7 +24,13 @@ class TensorFlow(Backend):
     title = "TensorFlow"
     cuda_advice = 'pip install "tensorflow[and-cuda]"'
     array_copies = 2  # One is certain. It usually makes a second as it starts to iterate.
-    features = (runtime.STATE, runtime.SETTINGS, runtime.GPU_SAVINGS, runtime.SHORTCUTS)
+    features = (
+        runtime.STATE,
+        runtime.SETTINGS,
+        runtime.GPU_SAVINGS,
+        runtime.AUTOTUNING,
+        runtime.SHORTCUTS,
+    )
     late_limits = runtime.LATE_LIMITS
 
     def warm_up(self) -> None:
@@ -135,6 +142,14 @@ class TensorFlow(Backend):
         for gpu in self._gpus():
             with contextlib.suppress(ValueError, tf.errors.OpError):
                 tf.config.experimental.reset_memory_stats(gpu)
+
+    def share_autotuning(self, folder: str) -> SharedResults:
+        return SharedResults(folder)
+
+    def peaks_of_run(self, sharing: Any = None) -> contextlib.AbstractContextManager[GpuPeaks]:
+        if not runtime.AUTOTUNING.is_available():
+            return super().peaks_of_run()
+        return StepPeaks(self, sharing).following_steps()
 
     def pooled_peak(self, call: Callable[[], object]) -> int | None:
         try:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from memtune.backends.dataflow import Buffer, Operation, Untraceable
+from memtune.backends.dataflow import Buffer, Operation, Role, Untraceable, needed_by_last
 from memtune.backends.tensorflow import graph_facts, kernels
 from memtune.backends.tensorflow.sizes import likely_size, scratch_of, shape_of, size_of
 from memtune.compat.tensorflow import tracing
@@ -71,7 +71,9 @@ def _with_running_totals(operations: list[Operation]) -> list[Operation]:
                 early = {one for one in terms[2::2] if readers[one] == 1}
                 writers = [one for one in operation.after if early.intersection(one.writes)]
                 additions = [
-                    Operation("AssignAdd", [*early.intersection(one.writes)], after=[one])
+                    Operation(
+                        "AssignAdd", [*early.intersection(one.writes)], after=[one], role=Role.VIEW
+                    )
                     for one in dict.fromkeys(writers)
                 ]
                 added = {term for one in additions for term in one.reads}
@@ -114,11 +116,7 @@ class _Reader:
         """Returns the operations that the results or a side effect need, and a last for results."""
         sources = [value.source for value in results if value.source]
         end = Operation("Return", _buffers(results), after=[*sources, *self._effects])
-        needed = {end}
-        for operation in reversed([*self.operations, end]):
-            if operation in needed:
-                needed.update(operation.after)
-        return [operation for operation in (*self.operations, end) if operation in needed]
+        return needed_by_last([*self.operations, end])
 
     def _read_op(self, op: Any, inputs: list[_Value], waits: list[_Value]) -> list[_Value]:
         kind = op.type
@@ -144,6 +142,7 @@ class _Reader:
         after = [value.source for value in (*inputs, *waits) if value.source]
         operation = Operation(kind, _buffers(inputs), (), after, kind in kernels.IN_PLACE)
         operation.keeps_inputs = kind in kernels.OUT_OF_PLACE
+        operation.role = kernels.role_of(kind) if viewed is None else Role.VIEW
         if kind in kernels.LOOPS:
             kept = self._read_loop(op, operation, inputs)
         elif viewed is not None:

@@ -1,5 +1,7 @@
 """What TensorFlow's kernels do with memory, by the type of operation."""
 
+from memtune.backends.dataflow import Role, roles_from
+
 
 def _types(names: str) -> frozenset[str]:
     return frozenset(names.split())
@@ -70,3 +72,21 @@ CUDNN_RECURRENT_GRADIENTS = _types("CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNN
 
 APPENDS = {"TensorListPushBack": 1, "TensorListSetItem": 2}
 """They keep, in a list, their input at this index."""
+
+_ROLES = roles_from(
+    costly="Erfc RandomUniform StatelessRandomNormalV2 StatelessRandomUniformV2",
+    relu="Relu",
+    relu_gradient="ReluGrad",
+    reduction="All Any ArgMax AssignAddVariableOp AssignSubVariableOp AssignVariableOp AvgPool "
+    "AvgPool3D BiasAddGrad Max MaxPool MaxPool3D Mean Min Prod Sum TensorScatterUpdate",
+    softmax="LogSoftmax Softmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+    scatter="MaxPool3DGrad MaxPoolGrad ScatterNd UnsortedSegmentSum",
+    view="IdentityN",
+)
+_OF_LIBRARIES = ("Conv2D", "Conv3D", "Einsum", "FFT", "MatMul", "TensorList", "TopK", "While")
+
+
+def role_of(kind: str) -> Role:
+    """Returns what XLA can do with a type of operation."""
+    is_of_library = kind.startswith("DepthwiseConv") or any(one in kind for one in _OF_LIBRARIES)
+    return _ROLES.get(kind, Role.LIBRARY if is_of_library else Role.ELEMENTWISE)

@@ -1,5 +1,6 @@
 """Running a step in less memory on TensorFlow."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -60,6 +61,8 @@ class Steps(steps.Steps):
     def compile(self, model: Any, function: Callable[..., T], is_kept: bool) -> Callable[..., T]:
         if not is_kept:
             return function
+        if self.instead_of_running:
+            return self.instead_of_running(functools.partial(_lower, function))
         compiled: Callable[..., T] = tf.function(
             function, autograph=False, jit_compile=model.jit_compile, reduce_retracing=True
         )
@@ -155,6 +158,26 @@ class Steps(steps.Steps):
     def join_on_host(self, tensors: Sequence[Any]) -> Any:
         with tf.device("/CPU:0"):
             return tf.concat(list(tensors), 0)
+
+
+def _lower(function: Callable[..., Any], *args: Any) -> tuple[str, Any]:
+    def like(tensor: Any) -> Any:
+        """The shape of an embedding's sparse gradient is a result too, and a constant."""
+        if not tf.is_tensor(tensor):
+            return tensor
+        value = tf.get_static_value(tensor)
+        shape = [size or 1 for size in tensor.shape]
+        return tf.zeros(shape, tensor.dtype) if value is None else tf.constant(value, tensor.dtype)
+
+    def noting_results(*args: Any) -> Any:
+        results = function(*args)
+        with tf.init_scope():
+            zeros[:] = [tf.nest.map_structure(like, results, expand_composites=True)]
+        return results
+
+    zeros: list[Any] = []
+    traced = tf.function(noting_results, autograph=False, jit_compile=True)
+    return traced.experimental_get_compiler_ir(*args)("stablehlo"), zeros[0]
 
 
 def _values(gradient: Any) -> Any:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from memtune.backends.dataflow import Runtime, Step, Untraceable
+from memtune.backends.dataflow import Compiled, Runtime, Step, Untraceable
 from memtune.backends.tensorflow import graphs
 from memtune.backends.tensorflow.weights import TensorFlowWeights
 from memtune.compat.tensorflow import tracing
+from memtune.core.known_gpus import KnownGpu
 
 _NOT_FIXED = "its inputs are ragged or sparse, or their shapes are not fixed"
 
@@ -161,9 +162,15 @@ class StepTracer(TensorFlowWeights):
         operations, traced, calls_xla = graphs.operations_of(function.graph, layers, rows)
         batch_bytes = sum(one.shape.num_elements() * one.dtype.size for one in specs)
 
-        def ask_compiler() -> int | None:
-            with contextlib.suppress(tf.errors.OpError, ValueError), self.with_untouched_memory():
-                return tracing.compiled_bytes(function, specs)
+        def ask_compiler(gpu: KnownGpu | None) -> Compiled | None:
+            with self.with_untouched_memory():
+                if gpu:
+                    from memtune.backends.jax import executables
+
+                    return executables.memory_on(gpu, tracing.stablehlo(function, specs))
+                with contextlib.suppress(tf.errors.OpError, ValueError):
+                    sizes = tracing.compiled_bytes(function, specs)
+                    return sizes and Compiled(*sizes)
             return None
 
         compiler = ask_compiler if model.jit_compile else None

@@ -8,6 +8,7 @@ import linecache
 import os
 import sys
 import types
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from memtune.core.patching import patched
 
 _MODULE = "tensorflow.python.eager.context"
 _CONTEXT = f"{_MODULE}:Context"
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.concrete_function"
 
 STATE = Feature(
     "tell whether TensorFlow has started, without looking for GPUs",
@@ -57,6 +59,12 @@ GPU_SAVINGS = Feature(
         "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter.get_tf_dataset",
     ),
     "GPU peaks may be higher: large tensors are rounded up, and whole input arrays count.",
+)
+
+AUTOTUNING = Feature(
+    "leave the scratch memory of autotuning out of a GPU peak",
+    (f"{_FUNCTIONS}:ConcreteFunction._call_flat", f"{_CONTEXT}.get_compiler_ir"),
+    "GPU peaks may be several times what a model needs.",
 )
 
 SHORTCUTS = Feature(
@@ -165,6 +173,25 @@ def arrays_on_host() -> AbstractContextManager[object]:
             return make_dataset(adapter)
 
     return patched(ArrayDataAdapter, "get_tf_dataset", make_dataset_on_host)
+
+
+@contextlib.contextmanager
+def around_autotuning(around: Around) -> Iterator[None]:
+    """Has whatever may autotune happen inside `around()`: running a graph, and compiling one."""
+    from tensorflow.python.eager.context import Context
+    from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+
+    def wrapping(owner: type, name: str) -> AbstractContextManager[object]:
+        method = getattr(owner, name)
+
+        def call_inside(*args: Any, **kwargs: Any) -> Any:
+            with around() if tf.executing_eagerly() else contextlib.nullcontext():
+                return method(*args, **kwargs)
+
+        return patched(owner, name, call_inside)
+
+    with wrapping(ConcreteFunction, "_call_flat"), wrapping(Context, "get_compiler_ir"):
+        yield
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """What estimating memory needs of TensorFlow: variables without values, graphs, and XLA's plan."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -176,14 +177,22 @@ def following_fit(
         yield
 
 
-def compiled_bytes(function: Any, specs: list[Any]) -> int | None:
-    """Compiles a function with XLA, and returns what it allocates besides its arguments."""
-    from tensorflow.compiler.xla.service import hlo_pb2
-    from tensorflow.python.eager.polymorphic_function import compiler_ir
+def stablehlo(function: Any, specs: list[Any]) -> str:
+    """Returns the program that TensorFlow hands to XLA for a function, as text."""
+    return str(_compiler_ir(function, specs, "stablehlo"))
 
-    with tf.init_scope():
-        emit = compiler_ir.from_concrete_function(function, specs)
-        program = hlo_pb2.HloProto.FromString(emit("optimized_hlo_proto_serialized"))
+
+def compiled_bytes(function: Any, specs: list[Any]) -> tuple[int, int] | None:
+    """Compiles a function with XLA.
+
+    Returns:
+        What it allocates besides its arguments, and the largest workspace of a library in that.
+    """
+    from tensorflow.compiler.xla.service import hlo_pb2
+
+    program = hlo_pb2.HloProto.FromString(
+        _compiler_ir(function, specs, "optimized_hlo_proto_serialized")
+    )
     allocations = program.buffer_assignment.buffer_allocations
     # Constants are loaded with the program, and a thread's own memory is on its stack or in its
     # registers. Neither comes from the allocator that a cap applies to.
@@ -192,4 +201,18 @@ def compiled_bytes(function: Any, specs: list[Any]) -> int | None:
         for one in allocations
         if not (one.is_entry_computation_parameter or one.is_constant or one.is_thread_local)
     ]
-    return sum(own) if allocations else None
+    # A call of cuDNN or cuBLAS returns its workspace as the last of its results.
+    workspaces = [
+        math.prod(one.shape.tuple_shapes[-1].dimensions)
+        for computation in program.hlo_module.computations
+        for one in computation.instructions
+        if one.custom_call_target.startswith(("__cudnn", "__cublas")) and one.shape.tuple_shapes
+    ]
+    return (sum(own), max(workspaces, default=0)) if allocations else None
+
+
+def _compiler_ir(function: Any, specs: list[Any], stage: str) -> Any:
+    from tensorflow.python.eager.polymorphic_function import compiler_ir
+
+    with tf.init_scope():
+        return compiler_ir.from_concrete_function(function, specs)(stage)

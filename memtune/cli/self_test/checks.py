@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from memtune import backends
+from memtune.cli.self_test import MARK, Finding, training
 from memtune.core.result import Reason, TrialResult
 from memtune.core.units import MIB
 from memtune.executors.budget_request import BudgetRequest
@@ -18,13 +19,9 @@ from memtune.meters import nvml
 from memtune.process.task import Task
 from memtune.tools import fresh_process
 from memtune.tools.estimating import estimate
-from memtune.tools.self_test import MARK
 
 _KNOWN_MIB, _BUDGET_MIB, _TOLERANCE = 400, 300, 0.03
 _BATCH = 4096
-
-Finding = tuple[bool | None, str]
-"""Whether a check has passed, or `None` if it cannot be made here; and what was seen."""
 
 
 def _run(function: Callable[[Any], Any], argument: Any, **budget: Any) -> tuple[Any, TrialResult]:
@@ -130,6 +127,10 @@ _ON_GPU: dict[str, Callable[[], Finding]] = {
     "the GPU limit holds": lambda: _limit_holds(_fill_gpu, max_gpu_mb=_BUDGET_MIB),
     "reserving takes the limit": _reserving_takes_the_limit,
     "GPU memory returns": _gpu_memory_returns,
+    "a parallel search keeps to its budget": training.search_keeps_to_its_budget,
+    "the compiler's plan is what a run takes": training.plan_matches_the_peak,
+    "autotuning prunes nothing that fits": training.scratch_prunes_nothing,
+    "a model that is too large trains": training.too_large_a_model_trains,
 }
 
 

@@ -12,6 +12,9 @@ from memtune.process import interpreter
 
 MARK = "memtune-self-test:"
 
+Finding = tuple[bool | None, str]
+"""Whether a check has passed, or `None` if it cannot be made here; and what was seen."""
+
 _WORDS = {True: "ok", False: "FAILED", None: "skipped"}
 
 
@@ -23,7 +26,7 @@ def results() -> Iterator[dict[str, Any]]:
     for name in backends.installed():
         with tempfile.TemporaryFile() as log:
             process = interpreter.start(
-                "memtune.tools.self_test_checks", [], name, subprocess.PIPE, log
+                "memtune.cli.self_test.checks", [], name, subprocess.PIPE, log
             )
             with process:
                 assert process.stdout is not None

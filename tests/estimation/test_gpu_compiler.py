@@ -1,0 +1,97 @@
+"""Compiling for a GPU that is not there. `make test-gpu-compile` runs this on both backends."""
+
+import keras
+import pytest
+from keras import layers
+
+import memtune
+from memtune.core.known_gpus import KNOWN_GPUS
+from memtune.tools import target
+from tests.estimated import compiled, wide
+from tests.gpu_table import estimate_again
+from tests.support import only_on
+
+pytestmark = [
+    pytest.mark.gpu_compile,
+    pytest.mark.skipif(not target.has_cuda_plugin(), reason="needs JAX's CUDA plugin"),
+]
+A100 = {"device": "A100-40GB", "method": "compile"}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_mixed"), [("VGG19", False), ("attention-5", True), ("vision_transformer-0", False)]
+)
+def test_the_table_has_the_compilers_figures_of_today(monkeypatch, name, is_mixed):
+    row, estimate = estimate_again(monkeypatch, name, is_mixed, method="compile")
+    assert estimate.peak_mb == pytest.approx(row.compiled_mb, rel=0.02)
+    assert 0.8 * row.compiled_mb < estimate.lower_bound_mb < row.compiled_mb
+    assert estimate.method == "compile"
+    assert "plan of XLA's compiler for that GPU. Nothing was run on a GPU." in str(estimate)
+
+
+@pytest.mark.parametrize("name", [gpu.name for gpu in KNOWN_GPUS.values() if gpu.chip])
+def test_every_described_gpu_compiles(name):
+    estimate = memtune.estimate(wide, batch_size=8000, device=name, method="compile")
+    assert 1000 < estimate.peak_mb < 3100
+
+
+def test_the_largest_batch_compiles_to_within_its_budget():
+    rows = memtune.max_batch_size(wide, max_gpu_mb=4000, **A100)
+    assert 3400 < memtune.estimate(wide, batch_size=rows, **A100).peak_mb < 4000
+
+
+def convolutional(normalizes=False, loss="mse"):
+    def block():
+        convolution = layers.Conv2D(32, 3, padding="same")
+        return convolution, *[layers.BatchNormalization()] * normalizes, layers.ReLU()
+
+    blocks = (layer for _ in range(12) for layer in block())
+    return compiled(keras.Input((64, 64, 3)), *blocks, layers.Conv2D(1, 1), loss=loss)
+
+
+def embedding():
+    hidden = (layers.Dense(512, "relu") for _ in range(4))
+    return compiled(keras.Input((256,), dtype="int32"), layers.Embedding(1000, 64), *hidden)
+
+
+@pytest.mark.parametrize(
+    ("build", "training", "sign"),
+    [
+        (convolutional, True, "micro_batch_size"),
+        (embedding, True, "micro_batch_size"),
+        (lambda: convolutional(loss="dice"), True, "has_whole_loss"),
+        (lambda: convolutional(normalizes=True), True, "segments"),
+        (convolutional, False, "micro_batch_size"),
+    ],
+)
+def test_a_plans_saving_survives_the_compiler(build, training, sign):
+    plain = memtune.estimate(build, batch_size=128, training=training, **A100).peak_mb
+    plan = memtune.plan(build, batch_size=128, max_gpu_mb=0.6 * plain, training=training, **A100)
+    assert getattr(plan, sign)
+    assert plan.plain_peak_mb == pytest.approx(plain, rel=0.02)
+    assert 0.1 * plain < plan.peak_mb <= 0.6 * plain
+    assert plan.method == "compile"
+
+
+def test_a_budget_that_no_compiled_plan_fits_is_an_error():
+    with pytest.raises(memtune.BudgetError, match="plan of XLA's compiler"):
+        memtune.plan(convolutional, batch_size=128, max_gpu_mb=8, **A100)
+
+
+def test_a_model_that_xla_would_not_get_is_refused():
+    def build():
+        return compiled(keras.Input((8, 8)), layers.LSTM(4, name="memory"))
+
+    with pytest.raises(ValueError, match=r"its layer memory \(LSTM\).*uncalibrated"):
+        memtune.estimate(build, batch_size=8, **A100)
+
+
+@only_on("tensorflow")
+def test_a_step_that_xla_cannot_compile_is_a_short_error():
+    def build():
+        lookup = keras.Input((4,), dtype="int32"), layers.Embedding(100, 8)
+        return compiled(*lookup, optimizer="adadelta")
+
+    with pytest.raises(memtune.MemtuneError, match="could not be compiled for the A100") as caught:
+        memtune.estimate(build, batch_size=8, **A100)
+    assert len(str(caught.value)) < 600
