@@ -1,7 +1,7 @@
 """Fits the estimator's overheads, on architectures that no benchmark reports on.
 
-It prints figures for `memtune/estimation/overheads.py`, for the backend and device that it runs
-on. TensorFlow has three sets: with TF_ENABLE_ONEDNN_OPTS=1, with that 0, and with XLA=1.
+It prints figures for `memtune/estimation/overheads.py`, for the backend that it runs on, and
+the CPU. TensorFlow has three sets: with TF_ENABLE_ONEDNN_OPTS=1, with that 0, and with XLA=1.
 ARCHITECTURES come from `architectures.py`, and FAMILIES more from `layer_families.py`.
 
 Usage: python benchmarks/fit_overheads.py [ARCHITECTURES [XLA [PROCESSES [FAMILIES]]]]
@@ -18,18 +18,17 @@ from scipy.optimize import nnls
 from memtune.backends.dataflow import Runtime
 from memtune.estimation import overheads
 
-NAMES_ON_HOST = (
+NAMES = (
     *("fixed", "per_operation", "per_weight"),
     *("per_step_byte", "per_largest_byte", "per_list_byte"),
 )
-NAMES_ON_GPU = ("fixed_on_gpu", "per_step_byte")
 
 
-def fit(runs, present, names):
+def fit(runs, present):
     """Prints the overheads with the least relative error, with less weight on outliers."""
     peaks = np.array([run.record.model_peak_bytes for run in runs])
-    terms = np.array([[terms_of(run.estimate)[name] for name in names] for run in runs])
-    constants = [dataclasses.asdict(present)[name] for name in names]
+    terms = np.array([[run.estimate.overhead_terms[name] for name in NAMES] for run in runs])
+    constants = [dataclasses.asdict(present)[name] for name in NAMES]
     unexplained = peaks - ([run.estimate.peak_bytes for run in runs] - terms @ constants)
     weights = 1 / peaks
     for _ in range(10):
@@ -37,12 +36,8 @@ def fit(runs, present, names):
         errors = (terms @ constants - unexplained) / peaks
         weights = 1 / peaks / np.sqrt(np.maximum(np.abs(errors), 0.04))
     low, high = np.percentile(1 / (1 + errors), [5, 95])
-    print(", ".join(f"{name} {one:.2f}" for name, one in zip(names, constants, strict=True)))
+    print(", ".join(f"{name} {one:.2f}" for name, one in zip(NAMES, constants, strict=True)))
     print(f"median error {np.median(np.abs(errors)):.1%}; nine in ten within {low:.2f}, {high:.2f}")
-
-
-def terms_of(estimate):
-    return {**estimate.overhead_terms, "fixed_on_gpu": 1}
 
 
 def pools_host_memory():
@@ -59,9 +54,8 @@ def compare(count=78, xla=0, processes=1, families=72):
     if runtime is Runtime.TENSORFLOW and pools_host_memory():
         runtime = Runtime.TENSORFLOW_POOLED
     if runs[0].record.on_gpu:
-        fit(runs, overheads.on_gpu(runtime), NAMES_ON_GPU)
-    else:
-        fit(runs, overheads.on_host(runtime, bool(xla)), NAMES_ON_HOST)
+        raise SystemExit("These trials ran on a GPU. Hide it with CUDA_VISIBLE_DEVICES=''.")
+    fit(runs, overheads.on_host(runtime, bool(xla)))
 
 
 if __name__ == "__main__":

@@ -211,15 +211,20 @@ def is_float(tensor: Any) -> bool:
     return bool(keras.backend.is_float_dtype(tensor.dtype))
 
 
-def as_symbolic(batch: Any) -> Any:
-    """Returns `KerasTensor`s like a batch's, or `None` unless all are dense and of known shape."""
+def as_symbolic(batch: Any, rows: int | None = None) -> Any:
+    """Returns `KerasTensor`s like a batch's, or `None` unless all are dense and of known shape.
+
+    Args:
+        rows: Their number, if it is not the batch's.
+    """
 
     def like(tensor: Any) -> Any:
         if tensor is None:
             return None
         if is_sparse(tensor) or None in tuple(tensor.shape):
             raise ValueError
-        return keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
+        shape = (rows, *tensor.shape[1:]) if rows else tuple(tensor.shape)
+        return keras.KerasTensor(shape, keras.backend.standardize_dtype(tensor.dtype))
 
     try:
         return keras.tree.map_structure(like, batch)

@@ -1,5 +1,6 @@
 """Whether Keras would compile a model with XLA on a GPU, on a machine that has none."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,14 @@ CHOICE = Feature(
     "On TensorFlow, estimates for a GPU that is not there are uncalibrated.",
 )
 
+_assumed: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
 
 def build_as_on_a_gpu(build: Callable[[], Any]) -> Any:
     """Returns the model that `build` does, with the `jit_compile` that it would have on a GPU.
 
-    Keras resolves "auto" at once, and on TensorFlow without a GPU to False. So False is taken for
-    "auto", unless `build` itself passes it to `compile`.
+    Keras resolves "auto" at once, and on TensorFlow without a GPU to False. So in a model that
+    `build` does not compile itself, False is assumed to have been "auto".
     """
     if keras.config.backend() != "tensorflow" or not CHOICE.is_available():
         return build()
@@ -28,25 +31,47 @@ def build_as_on_a_gpu(build: Callable[[], Any]) -> Any:
 
     trainer: Any = next(one for one in keras.Model.__mro__ if "compile" in vars(one))
     compile_model, from_config = trainer.compile, trainer.compile_from_config
-    is_turned_off: dict[int, bool] = {}
+    compiled_here: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def note_choice(model: Any, *args: Any, **kwargs: Any) -> None:
-        is_turned_off[id(model)] = not kwargs.get("jit_compile", "auto")
+    def choose(model: Any) -> None:
+        is_off = model.run_eagerly or layer_outside_xla(model)
+        model.jit_compile = not is_off and model_supports_jit(model)
+
+    def compile_as_there(model: Any, *args: Any, **kwargs: Any) -> None:
         compile_model(model, *args, **kwargs)
+        compiled_here.add(model)
+        if kwargs.get("jit_compile", "auto") == "auto":
+            choose(model)
 
-    def forget_choice(model: Any, config: Any) -> None:
+    def compile_as_saved(model: Any, config: Any) -> None:
         from_config(model, config)
-        is_turned_off.pop(id(model), None)
+        compiled_here.discard(model)
 
     # Keras does not compile a loaded model whose class has another `compile` than this one.
     with (
-        patched(trainer, "compile", note_choice),
-        patched(trainer, "compile_from_config", forget_choice),
+        patched(trainer, "compile", compile_as_there),
+        patched(trainer, "compile_from_config", compile_as_saved),
     ):
         model = build()
-    is_off = is_turned_off.get(id(model)) or model.run_eagerly or layer_outside_xla(model)
-    model.jit_compile = not is_off and model_supports_jit(model)
+    was_on = model.jit_compile
+    if was_on or model not in compiled_here:  # A layer may have been added after `compile`.
+        choose(model)
+    if model.compiled and model.jit_compile and not was_on:
+        _assumed.add(model)
     return model
+
+
+def is_assumed(model: Any) -> bool:
+    """Tells whether a model has XLA only because `build_as_on_a_gpu` has assumed so."""
+    return model in _assumed
+
+
+def may_use_flash_attention(model: Any) -> bool:
+    """On JAX, Keras chooses it by itself for half precision, where the GPU has it."""
+    return keras.config.backend() == "jax" and any(
+        "Attention" in type(one).__name__ and one.compute_dtype in ("float16", "bfloat16")
+        for one in all_layers(model)
+    )
 
 
 def layer_outside_xla(model: Any) -> Any:

@@ -35,6 +35,16 @@ _MOST_UNDERESTIMATED = 1.3
 _LISTED = 5
 _USUAL_ROWS = 32
 _LEFT_BY_RECOMPUTING = 0.4
+_JAX_DEFAULT_SHARE = 0.75
+_ASSUMES_XLA = (
+    "It assumes that you call compile on that GPU. A model that was compiled or saved without one "
+    "has jit_compile=False, and may need more."
+)
+_ASSUMES_PLAIN_ATTENTION = (
+    "It assumes plain attention. On a recent GPU, Keras may choose flash attention, which needs "
+    "much less."
+)
+_ASSUMES_WHOLE_GPU = "It assumes memtune.configure(), since by itself JAX takes only 75% of a GPU."
 
 
 def of_weights(weights: Sequence[Weight], device: str) -> Estimate:
@@ -143,6 +153,7 @@ class _Run:
         largest = max((one.size for one in self._weights), default=0)
         self._is_compiled = step.ask_compiler is not None or is_absent(device)
         self._caveat = None if device == CPU else why_not_xla(model)
+        self._may_use_flash = is_absent(device) and keras_xla.may_use_flash_attention(model)
         self._is_pooled = step.runtime is Runtime.TENSORFLOW_POOLED
         if device == CPU:
             self._overheads = overheads.on_host(step.runtime, self._is_compiled)
@@ -179,7 +190,7 @@ class _Run:
             temporary = inputs.training_bytes * (inputs.copies - 1)
             host = graph_bytes + data_bytes + max(temporary, self._checkpoint_bytes)
             data_bytes = step.batch_bytes
-        least = self._least_bytes(compiled)
+        least = self._least_bytes(None if self._may_use_flash else compiled)
         peak = max(peak, least)
         margin = _LEAST_OVERHEAD_BYTES * on_host
         low, high = (int(share * peak) for share in overheads.spread)
@@ -202,7 +213,20 @@ class _Run:
             forward_bytes=None if step.is_training else step.batch_bytes + step_bytes,
             method="compile" if is_planned else "estimate",
             caveat=self._caveat,
+            assumptions=self._assumptions(peak),
         )
+
+    def _assumptions(self, peak: float) -> tuple[str, ...]:
+        if not is_absent(self._device):
+            return ()
+        gpu, is_jax = KNOWN_GPUS.get(self._device), self._step.runtime is Runtime.JAX
+        is_over_default = gpu and _JAX_DEFAULT_SHARE * gpu.total_bytes < peak <= gpu.room_bytes
+        applying = {
+            _ASSUMES_XLA: keras_xla.is_assumed(self._model),
+            _ASSUMES_PLAIN_ATTENTION: self._may_use_flash,
+            _ASSUMES_WHOLE_GPU: is_jax and is_over_default,
+        }
+        return tuple(sentence for sentence, applies in applying.items() if applies)
 
     def _leanest_bytes(self, breakdown: dict[str, float], graph_bytes: int) -> int:
         """Goes by the kinds of the layers, since this must cost a trial nothing."""

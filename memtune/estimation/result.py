@@ -42,6 +42,7 @@ class Estimate:
         reason: Why the peak is unknown, if it is.
         calibrated: Whether the method has been checked on such a device, or against its compiler.
         caveat: Why it has not, as a clause.
+        assumptions: For a GPU that is not there, sentences on what may differ in a run.
         breakdown: The peak's parts, in MiB.
         layers: The layers that hold most at the peak, with their weights, in MiB.
         tensors: The step's largest tensor, and the largest at the peak.
@@ -65,6 +66,7 @@ class Estimate:
     forward_bytes: int | None = None
     method: str = "estimate"
     caveat: str | None = None
+    assumptions: tuple[str, ...] = ()
 
     @property
     def peak_mb(self) -> float | None:
@@ -119,7 +121,8 @@ class Estimate:
         quality = f", uncalibrated because {self.caveat}" if self.caveat else ""
         if self.calibrated and self.method == "estimate":
             quality = ", calibrated against XLA's GPU compiler"
-        return f"{_METHODS[self.method]}{quality}. Nothing was run on a GPU."
+        source = f"{_METHODS[self.method]}{quality}. Nothing was run on a GPU."
+        return " ".join([source, *self.assumptions])
 
     def why_too_large(self, budget: Budget) -> str | None:
         """Says what is too large, if it is certain that the model cannot fit."""
@@ -139,7 +142,7 @@ class Estimate:
     def as_plain_data(self) -> dict[str, object]:
         """Returns the figures in MiB, as JSON can hold them."""
         names = ["device", "peak_mb", "lower_bound_mb", "range_mb", "reason", "calibrated"]
-        names += ["caveat", "method", "fits", "device_mb", "context_mb"]
+        names += ["caveat", "assumptions", "method", "fits", "device_mb", "context_mb"]
         return {
             **{name: getattr(self, name) for name in (*names, "parameters", "breakdown", "layers")},
             "tensors": [tensor._asdict() for tensor in self.tensors],

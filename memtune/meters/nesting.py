@@ -18,6 +18,14 @@ class GpuUse(NamedTuple):
     peak: int
 
 
+class Program(NamedTuple):
+    """The bytes that a compiler has planned for one call."""
+
+    arguments: int
+    temporary: int
+    outputs: int
+
+
 class Allocator(Protocol):
     """The part of a backend that reads and resets peaks."""
 
@@ -42,7 +50,7 @@ class GpuPeaks:
         self._peaks: list[int] = []
         self._earlier: list[int] = []
         self._scratch: list[int] = []
-        self._temporary_bytes = 0
+        self._programs: set[Program] = set()
         with _lock:
             self.restart()
             _open.add(self)
@@ -74,12 +82,13 @@ class GpuPeaks:
             pairs = zip(self._allocator.gpu_use(), known, strict=False)
             self._scratch = [use.peak * (use.peak > max(seen)) for use, seen in pairs]
 
-    def expect(self, temporary_bytes: int, output_bytes: int) -> None:
-        """Takes note of a program that is about to run, and that may run again at any time."""
-        self._temporary_bytes = max(self._temporary_bytes, temporary_bytes)
-        self._read(temporary_bytes + output_bytes)
+    def expect(self, program: Program) -> None:
+        """Takes note of a program that may be about to run, and may run again at any time."""
+        with _lock:
+            self._programs.add(program)
+            self._read(program)
 
-    def _read(self, expected_bytes: int = 0) -> tuple[int, ...]:
+    def _read(self, about_to_run: Program | None = None) -> tuple[int, ...]:
         with _lock:
             uses = self._allocator.gpu_use()
             self._peaks += [0] * (len(uses) - len(self._peaks))
@@ -87,7 +96,13 @@ class GpuPeaks:
             for gpu, use in enumerate(uses):
                 seen = use.peak if use.peak > earlier[gpu] else use.current
                 if use.peak == scratch[gpu]:
-                    seen = min(use.peak, use.current + max(expected_bytes, self._temporary_bytes))
+                    # One that needs more than the peak has not run, as when a plan replaces it.
+                    sizes = (
+                        one.temporary + one.outputs * (one == about_to_run)
+                        for one in self._programs
+                        if sum(one) <= use.peak
+                    )
+                    seen = min(use.peak, use.current + max(sizes, default=0))
                 self._peaks[gpu] = max(self._peaks[gpu], seen)
             return tuple(self._peaks)
 

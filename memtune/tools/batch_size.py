@@ -38,6 +38,7 @@ _STEPS = 2
 _HEADROOM = 0.07
 _PROBES = (16, 1024)
 _LONG_SECONDS = 30
+_TOO_MANY_ROWS = 2**31  # TensorFlow counts them in 32 bits.
 
 
 def max_batch_size(
@@ -187,7 +188,7 @@ class _Search:
         small, large = self._estimate(_PROBES)
         guess, slope = _line(small, large, self._budget)
         on_host = not self._budget.gpus
-        # On the host, two small runs correct the estimate. A GPU's peaks could not, since they
+        # On the host, two small runs correct the estimate. A GPU's peaks of two steps may
         # include scratch, but there too a search that is cut short needs an answer.
         parts = (16, 4) if on_host else (4,) if self._progress.seconds else ()
         shares = {}
@@ -202,8 +203,11 @@ class _Search:
         self._narrow(self._measured_share, guess, slope, trusts_slope=on_host)
 
     def _narrow(self, share_taken: Any, guess: int, slope: float, **known: Any) -> None:
+        def share_of(rows: int) -> Any:
+            return share_taken(rows) if rows < _TOO_MANY_ROWS else None
+
         stride = size_search.PRECISION if slope else 1
-        size_search.find_largest(share_taken, guess, slope, stride, fits=self.largest, **known)
+        size_search.find_largest(share_of, guess, slope, stride, fits=self.largest, **known)
 
     def _estimate(self, sizes: Sequence[int], compiles: bool = False) -> list[Estimate]:
         target = dataclasses.replace(self._target, compiles=compiles)
@@ -238,7 +242,7 @@ class _Search:
             return None
         self._seconds[rows] = record.seconds or 0
         on_host = self._budget.share_used(ram=record.peak_ram_bytes)
-        # A GPU's peak includes scratch that the step can do without, so there it is enough to run.
+        # A GPU's peak may include scratch that the step can do without, so it is enough to run.
         on_gpu = min(1.0, self._budget.share_used(model=record.peak_gpu_bytes))
         share, headroom = max((on_host, _HEADROOM), (on_gpu, 0), key=sum)
         return self._note(

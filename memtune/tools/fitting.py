@@ -199,15 +199,15 @@ def planner_for(
 
     def fill(array: Any) -> Any:
         """The check needs rows that differ, and there is at most one real one."""
-        array = np.repeat(array, rows, axis=0)
+        array = np.repeat(array, min(rows, 4), axis=0)
         if array.dtype.kind in "OSU":
             return keras.ops.convert_to_tensor(array.tolist(), "string")
-        shape = array[1:4].shape
-        array[1:4] = noise.random(shape) if array.dtype.kind == "f" else noise.integers(0, 2, shape)
+        shape = array[1:].shape
+        array[1:] = noise.random(shape) if array.dtype.kind == "f" else noise.integers(0, 2, shape)
         return keras.ops.convert_to_tensor(array)
 
-    mode = Mode.TRAIN if training else Mode.PREDICT
+    mode, sample = Mode.TRAIN if training else Mode.PREDICT, map_tensors(fill, row)
     try:
-        return Planner(steps, model, mode, map_tensors(fill, row), budget, Inputs(), approximate)
+        return Planner(steps, model, mode, sample, budget, Inputs(), approximate, rows)
     except Untraceable as reason:
         raise MemtuneError(f"There is no plan for this model, because {reason}.") from None

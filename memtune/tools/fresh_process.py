@@ -35,6 +35,8 @@ def run(task: Task, budget: Budget, deadline: float = math.inf) -> Outcome:
                 outcome = executor.run(task, attempt)
             finally:
                 shared_launcher().linger(_WARM_SECONDS)
+        if task.is_probe:  # Its answer must hold in the user's own process, which autotunes.
+            outcome = dataclasses.replace(outcome, may_be_scratch=False)
         if (again := retry.next_attempt(attempt, outcome)) is None:
             return outcome
         if not task.is_probe:

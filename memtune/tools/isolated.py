@@ -90,8 +90,8 @@ def min_budget(
     """Finds, to within 4%, the smallest budget in MiB under which `fn(*args)` still works.
 
     It runs the function several times, each in a fresh process, so keep that short: a few steps
-    need as much as many. On a GPU the answer can be far below the peak, since autotuning borrows
-    whatever is free.
+    need as much as many. On a GPU the answer can be below the peak, since a limit makes
+    convolutions choose leaner algorithms.
 
     Example:
         ```python

@@ -75,7 +75,8 @@ def _check_compiling(device: str | None) -> None:
     known = [gpu.name for gpu in KNOWN_GPUS.values() if gpu.chip]
     otherwise = 'or pass method="estimate"'
     if device not in known:
-        cause = f"XLA has no description of the {device}" if device in KNOWN_GPUS else "it has none"
+        is_named = device in KNOWN_GPUS
+        cause = f"XLA has no description of the {device}" if is_named else "none was named"
         raise ArgumentError(
             f'method="compile" needs a GPU to compile for, and {cause}. Name one of '
             f"{', '.join(known)} as device, {otherwise}."

@@ -9,19 +9,19 @@ import keras
 
 from memtune import backends
 from memtune.backends.keras_weights import item_bytes
-from memtune.backends.steps import Lower, Mode, Steps, map_tensors
+from memtune.backends.steps import Lower, Mode, Steps, as_symbolic, map_tensors, rows_of
 from memtune.core.known_gpus import KnownGpu
 from memtune.training.recomputing import Recomputer
-from memtune.training.splitting import OnePass, WholeLoss, take
+from memtune.training.splitting import OnePass, WholeLoss
 from memtune.training.undoing import undone
 from memtune.training.way import Way
 
 
 def step_bytes(steps: Steps, model: Any, mode: Mode, batch: Any, way: Way, gpu: KnownGpu) -> int:
-    """Returns what a way to run a step takes, beyond the model's variables and the batch."""
+    """Returns what a way to run a step takes, beyond the variables and the symbolic batch."""
     if way.rows and mode is not Mode.PREDICT:
         return _split_bytes(steps, model, mode, batch, way, gpu)
-    part = take(batch, slice(way.rows)) if way.rows else batch
+    part = as_symbolic(batch, way.rows)
     backends.current().drop_caches()  # JAX would reuse its trace of the plain step.
     with Recomputer(steps, model, way.segments).applied():
         step, _ = steps.describe(model, mode, part)
@@ -52,8 +52,11 @@ def _split_bytes(steps: Steps, model: Any, mode: Mode, batch: Any, way: Way, gpu
     kind = WholeLoss if way.has_whole_loss else OnePass
     recomputer = Recomputer(steps, model, way.segments)
     assert way.rows is not None
+    # One pass needs no more rows than show each size of micro-batch.
+    rows = rows_of(batch) if way.has_whole_loss else way.rows + rows_of(batch) % way.rows
+    zeros = map_tensors(lambda one: keras.ops.zeros((rows, *one.shape[1:]), one.dtype), batch)
     with undone(steps, model):
-        kind(compiling, model, mode, way.rows, recomputer, is_kept=True)(batch)
+        kind(compiling, model, mode, way.rows, recomputer, is_kept=True)(zeros)
     gradients, update = programs.pop() if model.trainable_weights and mode is Mode.TRAIN else (0, 0)
     whole_outputs = max(arguments for arguments, _ in programs) * way.has_whole_loss
     return gradients + max(update, whole_outputs + max(map(sum, programs)))

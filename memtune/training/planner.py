@@ -41,6 +41,9 @@ _MOST_COMPILED_WAYS = 4
 class Planner:
     """Plans one of a model's steps, for batches like one.
 
+    Args:
+        rows: The size of those batches, if `batch` has only their first few rows.
+
     Raises:
         Untraceable: If the step's memory cannot be predicted.
     """
@@ -54,13 +57,14 @@ class Planner:
         budget: Budget,
         inputs: Inputs,
         approximate: bool,
+        rows: int | None = None,
     ) -> None:
-        if as_symbolic(batch) is None:
+        if (symbolic := as_symbolic(batch, rows)) is None:
             raise Untraceable("its inputs are ragged or sparse")
         self._steps, self._model, self._mode, self._batch = steps, model, mode, batch
-        self._budget, self._approximate, self._rows = budget, approximate, rows_of(batch)
+        self._budget, self._approximate, self._rows = budget, approximate, rows_of(symbolic)
         with undone(steps, model) if steps.is_eager else contextlib.nullcontext():
-            step, step_rows = steps.describe(model, mode, batch)
+            step, step_rows = steps.describe(model, mode, batch if steps.is_eager else symbolic)
         self._peaks = Peaks(steps, model, step, step_rows, self._rows, inputs, budget)
         self._estimates: dict[Way, Estimate] = {}
         self._plain = self._estimate(Way())
@@ -117,7 +121,8 @@ class Planner:
     def compiled(self, way: Way) -> Estimate:
         """Returns what a way takes by the compiler of the budget's GPU, which has a name."""
         gpu = KNOWN_GPUS[self._budget.device]
-        size = compiling.step_bytes(self._steps, self._model, self._mode, self._batch, way, gpu)
+        batch = as_symbolic(self._batch, self._rows)
+        size = compiling.step_bytes(self._steps, self._model, self._mode, batch, way, gpu)
         return self._peaks.estimate(way.rows, way.segments, way.has_whole_loss, size)
 
     def split_step(self, way: Way, plain: Callable[[Any], Any]) -> Any:

@@ -30,7 +30,7 @@ class Allocator:
             self.peak = self.current
 
 
-def borrowing_model(allocator, takes, width=2):
+def borrowing_model(allocator, takes):
     """Its steps borrow those amounts in turn, as they run."""
     import tensorflow as tf
 
@@ -44,7 +44,7 @@ def borrowing_model(allocator, takes, width=2):
         def compute_output_shape(self, shape):
             return shape
 
-    model = keras.Sequential([keras.Input((width, 1)), Borrowing(), keras.layers.Dense(1)])
+    model = keras.Sequential([keras.Input((None, 1)), Borrowing(), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     return model
 
@@ -54,28 +54,65 @@ def fit(model, steps, **options):
     model.fit(x, x, batch_size=1, verbose=0, **options)
 
 
-@only_on("tensorflow")
-@pytest.mark.parametrize(
-    ("takes", "steps", "options", "width", "expected"),
-    [
-        ([500, 20, 30, 400], 4, {}, 2, 30),
-        ([500, 400], 2, {}, 2, 500),  # No other step has stood in for these.
-        ([500, 400, 20, 30], 2, {"epochs": 2}, 2, 30),
-        ([500, 20, 30, 400], 4, {}, None, 500),  # Its first batch may have been the longest.
-        ([500, 20, 400, 20, 90, 20], 3, {"epochs": 2}, None, 90),
-        ([500, 20, 20, 300, 20, 20, 20, 40], 4, {"epochs": 2, "validation_split": 0.25}, 2, 40),
-        ([500, 20, 20, 300], 4, {"validation_split": 0.25}, 2, 300),
-    ],
-)
-def test_a_step_that_may_autotune_is_left_out_once_others_stand_in_for_it(
-    takes, steps, options, width, expected
-):
+def peak_of(takes, train):
     from memtune.backends.tensorflow.autotuning import StepPeaks
 
     allocator = Allocator()
     with StepPeaks(allocator, None).following_steps() as peaks:
-        fit(borrowing_model(allocator, takes, width), steps, **options)
-    assert peaks.at_least() == ((10 + expected) * MIB,)
+        train(borrowing_model(allocator, takes))
+    return peaks.at_least()[0] / MIB - 10
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize(
+    ("takes", "steps", "options", "expected"),
+    [
+        ([500, 20, 30, 400], 4, {}, 30),
+        ([500, 400], 2, {}, 500),  # No other step has stood in for these.
+        ([500, 400, 20, 30], 2, {"epochs": 2}, 30),
+        ([500, 20, 20, 300, 20, 20, 20, 40], 4, {"epochs": 2, "validation_split": 0.25}, 40),
+        ([500, 20, 20, 300], 4, {"validation_split": 0.25}, 300),
+    ],
+)
+def test_a_step_that_may_autotune_is_left_out_once_others_stand_in_for_it(
+    takes, steps, options, expected
+):
+    assert peak_of(takes, lambda model: fit(model, steps, **options)) == expected
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize(
+    ("shape", "options", "expected"),
+    [
+        ((1, 2, 1), {"steps_per_epoch": 4}, 20),
+        ((None, 2, 1), {"steps_per_epoch": 4}, 500),
+        ((1, None, 1), {"steps_per_epoch": 4}, 500),
+        ((None, None, 1), {"steps_per_epoch": 3, "epochs": 2}, 500),
+        ((None, None, 1), {"epochs": 2}, 20),
+    ],
+)
+def test_a_first_batch_that_may_have_been_the_largest_counts(shape, options, expected):
+    import tensorflow as tf
+
+    batches = [(np.ones((1, 2, 1)),) * 2] * 6
+    data = tf.data.Dataset.from_generator(
+        lambda: iter(batches), output_signature=(tf.TensorSpec(shape),) * 2
+    )
+    takes = [500, *[20] * 11]
+    peak = peak_of(takes, lambda model: model.fit(data, shuffle=False, verbose=0, **options))
+    assert peak == expected
+
+
+@only_on("tensorflow")
+def test_every_step_of_a_custom_loop_counts():
+    def train(model):
+        callbacks, x = keras.callbacks.CallbackList([]), np.ones((1, 2, 1))
+        for step in range(4):
+            callbacks.on_train_batch_begin(step)
+            model.train_on_batch(x, x)
+            callbacks.on_train_batch_end(step)
+
+    assert peak_of([500, 20, 20, 20], train) == 500
 
 
 @only_on("tensorflow")
@@ -134,6 +171,8 @@ def test_a_peak_that_compiling_has_hidden_is_worked_out_until_the_run_goes_highe
         jax.monitoring.register_scalar_listener(autotune)
         try:
             program = jax.jit(lambda x: jax.numpy.sort(x + 1).sum()).lower(x).compile()
+            larger = jax.ShapeDtypeStruct((16384, 16384), "float32")  # It cannot have run.
+            _unused = jax.jit(lambda x: jax.numpy.sort(x + 1).sum()).lower(larger).compile()
         finally:
             jax.monitoring.unregister_scalar_listener(autotune)
         allocator.current = 30 * MIB  # The weights arrive.

@@ -59,6 +59,8 @@ def test_the_context_counts_towards_whether_a_model_fits():
     assert "It probably does not fit" in str(tight)
     assert "Nothing was run on a GPU" in str(small)
     assert small.calibrated == (BACKEND != "torch")
+    close = memtune.estimate(wide, batch_size=int(12_500 / per_row), device="T4")
+    assert ("75% of a GPU" in str(close), "75%" in str(small)) == (BACKEND == "jax", False)
 
 
 def test_weights_that_are_too_large_do_not_fit_even_if_the_step_is_unknown():
@@ -93,10 +95,33 @@ def test_a_model_that_keras_would_not_compile_is_labelled_uncalibrated(make, is_
 @only_on("tensorflow")
 def test_only_a_build_that_turns_xla_off_is_taken_at_its_word():
     model = wide()
-    assert memtune.estimate(model, batch_size=4, device="T4").calibrated
+    assumed = memtune.estimate(model, batch_size=4, device="T4")
+    assert assumed.calibrated
+    assert "assumes that you call compile on that GPU" in str(assumed)
     assert not model.jit_compile
-    without = memtune.estimate(lambda: wide(jit_compile=False), batch_size=4, device="T4")
-    assert (without.calibrated, without.caveat) == (False, "it is compiled without XLA")
+    assert not memtune.estimate(wide, batch_size=4, device="T4").assumptions
+
+    def turned_off():
+        model = wide()
+        model.jit_compile = False
+        return model
+
+    for build in (lambda: wide(jit_compile=False), turned_off):
+        without = memtune.estimate(build, batch_size=4, device="T4")
+        assert (without.calibrated, without.caveat) == (False, "it is compiled without XLA")
+
+
+@only_on("jax")
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_attention_in_half_precision_may_need_less(dtype):
+    def build():
+        x = keras.Input((16, 8))
+        model = keras.Model(x, layers.MultiHeadAttention(2, 8, dtype=dtype)(x, x))
+        model.compile("sgd", "mse")
+        return model
+
+    estimate = memtune.estimate(build, batch_size=4, device="H100")
+    assert ("flash attention" in str(estimate)) == (dtype != "float32")
 
 
 def test_the_largest_batch_leaves_room_for_the_context(capsys):
@@ -113,6 +138,16 @@ def test_a_plan_for_a_named_gpu_needs_no_budget():
     assert plan.peak_mb < 13_824 < plan.plain_peak_mb
     assert plan.method == "estimate"
     assert "Nothing was run on a GPU" in str(plan)
+
+
+def test_a_plan_needs_no_room_here_for_its_batch():
+    def build():
+        pooling = layers.AveragePooling1D(1024), layers.Flatten()
+        return compiled(keras.Input((2**18, 1)), *pooling, layers.Dense(1))
+
+    with memtune.track() as usage:
+        plan = memtune.plan(build, batch_size=4096, device="H100")
+    assert plan.peak_mb >= 4096 > 2 * usage.peak_ram_mb
 
 
 def test_the_command_takes_a_name(capsys):

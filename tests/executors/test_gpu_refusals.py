@@ -295,6 +295,13 @@ def test_a_trial_whose_autotuning_is_refused_trains_without_it(gpu, allocation, 
     assert capsys.readouterr().err.count("without autotuning") == 1
 
 
+def test_the_smallest_budget_holds_with_autotuning(gpu):
+    def train():
+        hold(1 if "xla_gpu_autotune_level='0'" in os.environ["XLA_FLAGS"] else 3)
+
+    assert memtune.min_budget(train) > 390
+
+
 def search_with_scratch(**options):
     """Its first step borrows 300 MiB."""
     sizes = [75]

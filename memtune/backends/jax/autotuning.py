@@ -12,23 +12,22 @@ from typing import Any
 import jax
 import jax.extend
 
-from memtune.meters.nesting import Allocator, GpuPeaks
-
-_COMPILING = "/jax/core/compile/backend_compile_duration"
+from memtune.compat.jax import runtime
+from memtune.meters.nesting import Allocator, GpuPeaks, Program
 
 
 @contextlib.contextmanager
 def peaks_between_compilations(allocator: Allocator) -> Iterator[GpuPeaks]:
     """Follows every compilation in a block."""
-    peaks = GpuPeaks(allocator)
+    peaks, compiling = GpuPeaks(allocator), runtime.compiling_event()
     programs: dict[int, Any] = {}  # They are kept, so that no other gets the `id` of one.
 
     def before(event: str, *_: Any, **__: Any) -> None:
-        if event == _COMPILING:
+        if event == compiling:
             peaks.at_least()
 
     def after(event: str, *_: Any, **__: Any) -> None:
-        if event != _COMPILING:
+        if event != compiling:
             return
         peaks.leave_out_rise()
         for program in jax.extend.backend.get_backend().live_executables():
@@ -36,7 +35,9 @@ def peaks_between_compilations(allocator: Allocator) -> Iterator[GpuPeaks]:
                 programs[id(program)] = program
                 sizes = program.get_compiled_memory_stats()
                 outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-                peaks.expect(sizes.temp_size_in_bytes, outputs)
+                peaks.expect(
+                    Program(sizes.argument_size_in_bytes, sizes.temp_size_in_bytes, outputs)
+                )
 
     jax.monitoring.register_scalar_listener(before)
     jax.monitoring.register_event_duration_secs_listener(after)

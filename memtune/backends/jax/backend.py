@@ -28,7 +28,7 @@ class Jax(Backend):
     cuda_advice = 'pip install "jax[cuda13]", or "jax[cuda12]" for an older driver'
     can_reset_peaks = False
     rounds_peaks_up = True
-    features = (runtime.STATE,)
+    features = (runtime.STATE, runtime.AUTOTUNING)
     late_limits = runtime.LATE_LIMITS
 
     def has_started(self) -> bool:

@@ -1,7 +1,8 @@
 """A run's GPU peak on TensorFlow without the scratch memory of autotuning, and sharing its results.
 
 TensorFlow autotunes inside the first step that meets a shape: the first of an epoch, and the last
-if that batch is short. Those two steps are left out of the peak once others have stood in for them.
+if that batch is short. Those two steps are left out of the peak once others have had batches that
+are certain to be as large.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,22 +58,22 @@ class _Loop:
     """The training, validation or prediction steps of one call of Keras.
 
     Attributes:
-        has_fixed_shapes: Whether its batches can differ only in their rows.
         first, latest: The peaks of two steps of its first epoch.
-        is_repeated: Whether other steps have stood in for those.
     """
 
-    has_fixed_shapes: bool
+    batches: runtime.Batches
     epochs: int = 0
     steps: int = 0
+    steps_of_first_epoch: int = 0
     first: Peaks = ()
     latest: Peaks = ()
-    is_repeated: bool = False
 
     @property
     def unrepeated(self) -> Peaks:
-        """What counts for want of other steps."""
-        return () if self.is_repeated else _highest(self.first, self.latest)
+        """Those two peaks, unless other steps have stood in for them."""
+        has_come_again = self.batches.come_again and self.steps >= 2 * self.steps_of_first_epoch > 0
+        is_repeated = has_come_again or (self.batches.are_alike and self.steps > 2)
+        return () if is_repeated else _highest(self.first, self.latest)
 
 
 class StepPeaks(GpuPeaks):
@@ -85,6 +86,7 @@ class StepPeaks(GpuPeaks):
         self._by_call = weakref.WeakKeyDictionary()
         self._loops: list[_Loop] = []
         self._in_first_step: _Loop | None = None
+        self._next_batches: Callable[[], runtime.Batches] = runtime.Batches
         super().__init__(allocator)
 
     @contextlib.contextmanager
@@ -95,6 +97,7 @@ class StepPeaks(GpuPeaks):
         with (
             keras_fit.around_steps(self._begin_step, self._end_step),
             runtime.around_autotuning(self._setting_aside),
+            runtime.before_batches(self._note_batches),
         ):
             yield self
 
@@ -114,10 +117,14 @@ class StepPeaks(GpuPeaks):
         yield
         loop.first = _highest(loop.first, self.restart())
 
+    def _note_batches(self, describe: Callable[[], runtime.Batches]) -> None:
+        self._next_batches = describe
+
     def _begin_step(self, callbacks: Any, mode: str, number: int) -> None:
+        describe, self._next_batches = self._next_batches, runtime.Batches
         loops = self._by_call.setdefault(callbacks, {})
         if mode not in loops:
-            self._in_first_step = loops[mode] = _Loop(_has_fixed_shapes(callbacks.model))
+            self._in_first_step = loops[mode] = _Loop(describe())
             going_on = [loop for of_call in self._by_call.values() for loop in of_call.values()]
             ended = (loop.unrepeated for loop in self._loops if loop not in going_on)
             self._counted, self._loops = _highest(self._counted, *ended), going_on
@@ -134,7 +141,7 @@ class StepPeaks(GpuPeaks):
         if (loop := self._by_call.get(callbacks, {}).get(mode)) is None:
             return
         loop.steps += 1
-        loop.is_repeated |= loop.epochs > 1 or (loop.steps > 2 and loop.has_fixed_shapes)
+        loop.steps_of_first_epoch += loop.epochs == 1
         if loop.epochs == 1 and loop.steps == 1:
             self._counted = _highest(self._counted, self.restart())
         elif loop.epochs == 1:
@@ -144,12 +151,7 @@ class StepPeaks(GpuPeaks):
 def _will_repeat(callbacks: Any, loop: _Loop) -> bool:
     """Tells whether the first step of training is sure to be left out, even in a single epoch."""
     steps = (getattr(callbacks, "params", None) or {}).get("steps") or 0
-    return loop.has_fixed_shapes and steps > 2 * callbacks.model.steps_per_execution
-
-
-def _has_fixed_shapes(model: Any) -> bool:
-    inputs = getattr(model, "inputs", None)
-    return bool(inputs) and all(None not in one.shape[1:] for one in inputs or ())
+    return loop.batches.are_alike and steps > 2 * callbacks.model.steps_per_execution
 
 
 def _highest(*peaks: Peaks) -> Peaks:

@@ -19,6 +19,21 @@ LATE_LIMITS = Feature(
     "They are set as it is imported, so a script must choose its GPUs before that.",
 )
 
+AUTOTUNING = Feature(
+    "leave the scratch memory of JAX's autotuning out of a GPU peak",
+    ("jax._src.dispatch:BACKEND_COMPILE_EVENT",),
+    "GPU peaks may be several times what a model needs.",
+)
+
+
+def compiling_event() -> str | None:
+    """Returns the name under which `jax.monitoring` reports a compilation."""
+    if not AUTOTUNING.is_available():
+        return None
+    from jax._src import dispatch
+
+    return str(dispatch.BACKEND_COMPILE_EVENT)
+
 
 def has_started() -> bool:
     """Tells whether JAX has made its clients, which is when it reads its limits."""

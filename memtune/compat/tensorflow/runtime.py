@@ -8,10 +8,10 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -63,7 +63,11 @@ GPU_SAVINGS = Feature(
 
 AUTOTUNING = Feature(
     "leave the scratch memory of autotuning out of a GPU peak",
-    (f"{_FUNCTIONS}:ConcreteFunction._call_flat", f"{_CONTEXT}.get_compiler_ir"),
+    (
+        f"{_FUNCTIONS}:ConcreteFunction._call_flat",
+        f"{_CONTEXT}.get_compiler_ir",
+        "keras.src.backend.tensorflow.trainer:TFEpochIterator.__next__",
+    ),
     "GPU peaks may be several times what a model needs.",
 )
 
@@ -192,6 +196,41 @@ def around_autotuning(around: Around) -> Iterator[None]:
 
     with wrapping(ConcreteFunction, "_call_flat"), wrapping(Context, "get_compiler_ir"):
         yield
+
+
+class Batches(NamedTuple):
+    """What is certain of the batches of a `fit`, `evaluate` or `predict`.
+
+    Attributes:
+        are_alike: Whether they have one shape, but for a last one that is shorter.
+        come_again: Whether each epoch goes through all of the data.
+    """
+
+    are_alike: bool = False
+    come_again: bool = False
+
+
+def before_batches(
+    act: Callable[[Callable[[], Batches]], None],
+) -> AbstractContextManager[object]:
+    """Calls `act` before each step of Keras's own loops, with what describes that loop's data."""
+    from keras.src.backend.tensorflow.trainer import TFEpochIterator
+
+    def describe(epochs: Any, iterator: Any) -> Batches:
+        data, specs = epochs.data_adapter, tf.nest.flatten(iterator.element_spec)
+        is_fixed = all(
+            isinstance(one, tf.TensorSpec) and one.shape[1:].is_fully_defined() for one in specs
+        )
+        is_whole = epochs.steps_per_epoch in (None, data.num_batches)
+        return Batches(is_fixed and data.batch_size is not None, is_whole)
+
+    def next_and_act(epochs: Any) -> Any:
+        step = next_step(epochs)
+        act(functools.partial(describe, epochs, step[-1]))
+        return step
+
+    next_step = TFEpochIterator.__next__
+    return patched(TFEpochIterator, "__next__", next_and_act)
 
 
 @functools.cache
