@@ -57,7 +57,6 @@ def measure(number, known):
     from memtune.compat import keras_xla
     from memtune.core.budget import Budget, Gpu
     from memtune.core.known_gpus import KNOWN_GPUS
-    from memtune.core.text import describe_error
     from memtune.estimation import forecast
     from memtune.estimation.inputs import Inputs
     from memtune.tools import examples
@@ -75,7 +74,8 @@ def measure(number, known):
         try:
             compiled = Compiled(*known) if known else step.ask_compiler(KNOWN_GPUS[row["gpu"]])
         except Exception as error:
-            return {**row, "missing": describe_error(error)[:100]}
+            # Later lines name the files of this machine.
+            return {**row, "missing": str(error).splitlines()[0][:100]}
     weights = [one for group in state_of(model, tracer.alive(), training) for one in group]
     total = sum(one.size for one in weights) + step.batch_bytes + compiled.size
     step = dataclasses.replace(step, ask_compiler=lambda gpu: compiled)

@@ -90,9 +90,10 @@ class MemoryChecks:
 
     def check_weights(self) -> None:
         """The first check, of every variable that exists by now."""
-        if not self._budget.fits(model=forecast.least_for(self._tracer.alive())):
+        device = self._budget.device
+        if not self._budget.fits(model=forecast.least_for(self._tracer.alive(), device)):
             gc.collect()  # Those of a model that has been dropped do not count.
-            estimate = forecast.of_weights(self._tracer.alive(), self._budget.device)
+            estimate = forecast.of_weights(self._tracer.alive(), device)
             if estimate.why_too_large(self._budget):
                 self.report(estimate)
 

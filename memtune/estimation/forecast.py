@@ -53,15 +53,17 @@ def of_weights(weights: Sequence[Weight], device: str) -> Estimate:
     return Estimate(
         device,
         peak_bytes=peak,
-        least_bytes=least_for(weights),
+        least_bytes=least_for(weights, device),
         host_bytes=peak if device == CPU else None,
         breakdown={"weights": _sum(weights) / MIB},
         tensors=_largest_tensors(weights, []),
     )
 
 
-def least_for(weights: Sequence[Weight]) -> int:
+def least_for(weights: Sequence[Weight], device: str) -> int:
     """Returns the bytes that creating some variables takes for certain."""
+    if device != CPU:  # An initializer's temporary copies have been measured only in RAM.
+        return _sum(weights)
     totals = itertools.accumulate(one.size for one in weights)
     temporary = (one.size * one.creation.certain for one in weights)
     return max(map(sum, zip(totals, temporary, strict=True)), default=0)
@@ -300,7 +302,7 @@ class _Run:
         step_bytes = int(_CERTAIN_SHARE_OF_STEP * step.certain_share * step_bytes)
         if compiled and self._device != CPU:  # The program's arguments are on the GPU too.
             step_bytes += int(_CERTAIN_SHARE_OF_STEP * step.batch_bytes)
-        least = max(least_for(self._certain), resident + step_bytes)
+        least = max(least_for(self._certain, self._device), resident + step_bytes)
         if self._device != CPU:
             return least
         checkpoint = self._overheads.checkpoint.certain * self._saved_bytes
