@@ -79,6 +79,6 @@ def on_gpu(runtime: Runtime, is_compiled: bool) -> Overheads:
         per_step_byte=0.02 if is_compiled else 0.15,
         per_largest_byte=0.0,
         per_list_byte=0.0,
-        spread=(0.86, 1.35) if is_compiled else (0.7, 2.0),
+        spread=(0.86, 1.43) if is_compiled else (0.7, 2.0),
         is_fitted=is_compiled,
     )

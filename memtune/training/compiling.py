@@ -13,7 +13,7 @@ from memtune.backends.steps import Lower, Mode, Steps, as_symbolic, map_tensors,
 from memtune.core.known_gpus import KnownGpu
 from memtune.training.recomputing import Recomputer
 from memtune.training.splitting import OnePass, WholeLoss
-from memtune.training.undoing import undone
+from memtune.training.undoing import saving_state
 from memtune.training.way import Way
 
 
@@ -55,8 +55,11 @@ def _split_bytes(steps: Steps, model: Any, mode: Mode, batch: Any, way: Way, gpu
     # One pass needs no more rows than show each size of micro-batch.
     rows = rows_of(batch) if way.has_whole_loss else way.rows + rows_of(batch) % way.rows
     zeros = map_tensors(lambda one: keras.ops.zeros((rows, *one.shape[1:]), one.dtype), batch)
-    with undone(steps, model):
+    restore = saving_state(steps, model)
+    try:
         kind(compiling, model, mode, way.rows, recomputer, is_kept=True)(zeros)
+    finally:
+        restore()
     gradients, update = programs.pop() if model.trainable_weights and mode is Mode.TRAIN else (0, 0)
     whole_outputs = max(arguments for arguments, _ in programs) * way.has_whole_loss
     return gradients + max(update, whole_outputs + max(map(sum, programs)))

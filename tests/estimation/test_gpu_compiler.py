@@ -8,7 +8,7 @@ import memtune
 from memtune.core.known_gpus import KNOWN_GPUS
 from memtune.tools import target
 from tests.estimated import compiled, wide
-from tests.gpu_table import estimate_again
+from tests.gpu_table import case_named, estimate_again
 from tests.support import only_on
 
 pytestmark = [
@@ -24,7 +24,7 @@ A100 = {"device": "A100-40GB", "method": "compile"}
 def test_the_table_has_the_compilers_figures_of_today(monkeypatch, name, is_mixed):
     row, estimate = estimate_again(monkeypatch, name, is_mixed, method="compile")
     assert estimate.peak_mb == pytest.approx(row.compiled_mb, rel=0.02)
-    assert 0.8 * row.compiled_mb < estimate.lower_bound_mb < row.compiled_mb
+    assert estimate.lower_bound_mb == pytest.approx(row.bound_with_compiler_mb, rel=0.02)
     assert estimate.method == "compile"
     assert "plan of XLA's compiler for that GPU. Nothing was run on a GPU." in str(estimate)
 
@@ -71,6 +71,18 @@ def test_a_plans_saving_survives_the_compiler(build, training, sign):
     assert plan.plain_peak_mb == pytest.approx(plain, rel=0.02)
     assert 0.1 * plain < plan.peak_mb <= 0.6 * plain
     assert plan.method == "compile"
+
+
+def test_a_segment_is_not_recomputed_before_its_gradient_is_known(monkeypatch):
+    case = case_named(monkeypatch, "residual-3")
+    options = {"batch_size": case.batch_size, "device": "A100-40GB", "max_gpu_mb": 114}
+    estimated, asked = (
+        memtune.plan(lambda: case.build("auto"), **options, method=method)
+        for method in ("estimate", "compile")
+    )
+    assert estimated.segments
+    assert asked.segments == estimated.segments
+    assert asked.peak_mb < 1.2 * estimated.peak_mb
 
 
 def test_a_budget_that_no_compiled_plan_fits_is_an_error():

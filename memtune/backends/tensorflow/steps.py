@@ -105,14 +105,14 @@ class Steps(steps.Steps):
             def backward(*upstream: Any, variables: Sequence[Any] = ()) -> tuple[Tensors, Tensors]:
                 # Without these two waits, the second pass could run as early as the first, and
                 # the weights' gradients as late as the optimizer. Both keep activations alive.
+                # XLA waits only for those results of a barrier that something reads.
                 known = [one for one in upstream if one is not None]
-                again = _after(known, list(given), is_compiled)
+                waiting = _after(known, [*given, *upstream], is_compiled)
+                again, passed = waiting[: len(given)], waiting[len(given) :]
                 with tf.control_dependencies(list(map(_values, known))), tf.GradientTape() as tape:
                     tape.watch(again)
                     outputs = function(again)[0]
-                pairs = [
-                    pair for pair in zip(outputs, upstream, strict=True) if pair[1] is not None
-                ]
+                pairs = [pair for pair in zip(outputs, passed, strict=True) if pair[1] is not None]
                 targets, seeds = [one for one, _ in pairs], [one for _, one in pairs]
                 of_inputs, of_weights = tape.gradient(targets, [again, list(variables)], seeds)
                 found = [*of_inputs, *of_weights]
