@@ -1,5 +1,7 @@
 """Compiling for a GPU that is not there. `make test-gpu-compile` runs this on both backends."""
 
+import dataclasses
+
 import keras
 import pytest
 from keras import layers
@@ -55,21 +57,21 @@ def embedding():
 
 
 @pytest.mark.parametrize(
-    ("build", "training", "sign"),
+    ("build", "training", "share", "sign"),
     [
-        (convolutional, True, "micro_batch_size"),
-        (embedding, True, "micro_batch_size"),
-        (lambda: convolutional(loss="dice"), True, "has_whole_loss"),
-        (lambda: convolutional(normalizes=True), True, "segments"),
-        (convolutional, False, "micro_batch_size"),
+        (convolutional, True, 0.6, "micro_batch_size"),
+        (embedding, True, 0.6, "micro_batch_size"),
+        (lambda: convolutional(loss="dice"), True, 0.2, "has_whole_loss"),
+        (lambda: convolutional(normalizes=True), True, 0.6, "segments"),
+        (convolutional, False, 0.6, "micro_batch_size"),
     ],
 )
-def test_a_plans_saving_survives_the_compiler(build, training, sign):
+def test_a_plans_saving_survives_the_compiler(build, training, share, sign):
     plain = memtune.estimate(build, batch_size=128, training=training, **A100).peak_mb
-    plan = memtune.plan(build, batch_size=128, max_gpu_mb=0.6 * plain, training=training, **A100)
+    plan = memtune.plan(build, batch_size=128, max_gpu_mb=share * plain, training=training, **A100)
     assert getattr(plan, sign)
     assert plan.plain_peak_mb == pytest.approx(plain, rel=0.02)
-    assert 0.1 * plain < plan.peak_mb <= 0.6 * plain
+    assert share / 6 < plan.peak_mb / plain <= share
     assert plan.method == "compile"
 
 
@@ -99,11 +101,11 @@ def test_a_model_that_xla_would_not_get_is_refused():
 
 
 @only_on("tensorflow")
-def test_a_step_that_xla_cannot_compile_is_a_short_error():
-    def build():
-        lookup = keras.Input((4,), dtype="int32"), layers.Embedding(100, 8)
-        return compiled(*lookup, optimizer="adadelta")
-
+@pytest.mark.parametrize(
+    ("name", "policy"), [("recurrent-17", "float32"), ("denoiser-2", "mixed_float16")]
+)
+def test_a_step_that_xla_cannot_compile_is_a_short_error(monkeypatch, name, policy):
+    case = dataclasses.replace(case_named(monkeypatch, name), policy=policy)
     with pytest.raises(memtune.MemtuneError, match="could not be compiled for the A100") as caught:
-        memtune.estimate(build, batch_size=8, **A100)
+        memtune.estimate(lambda: case.build("auto"), batch_size=8, **A100)
     assert len(str(caught.value)) < 600
