@@ -107,5 +107,5 @@ def test_a_model_that_xla_would_not_get_is_refused():
 def test_a_step_that_xla_cannot_compile_is_a_short_error(monkeypatch, name, policy):
     case = dataclasses.replace(case_named(monkeypatch, name), policy=policy)
     with pytest.raises(memtune.MemtuneError, match="could not be compiled for the A100") as caught:
-        memtune.estimate(lambda: case.build("auto"), batch_size=8, **A100)
+        memtune.estimate(lambda: case.build("auto"), batch_size=case.batch_size, **A100)
     assert len(str(caught.value)) < 600
