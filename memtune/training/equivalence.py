@@ -58,7 +58,13 @@ class Check:
 
     def __init__(self, steps: Steps, model: Any, mode: Mode, batch: Any, on_gpu: bool) -> None:
         self._steps, self._model, self._mode, self._batch = steps, model, mode, batch
-        kinds = {layer.compute_dtype for layer in keras_copying.all_layers(model)}
+        layers = list(keras_copying.all_layers(model))
+        self._variances = {
+            id(one.moving_mean): one.moving_variance
+            for one in layers
+            if isinstance(one, keras.layers.BatchNormalization) and one.built
+        }
+        kinds = {layer.compute_dtype for layer in layers}
         self._is_coarse = bool(kinds & {"float16", "bfloat16"})
         self._tolerance = _WITH_16_BITS if self._is_coarse else _ON_GPU if on_gpu else _TOLERANCE
         self.has_other_state = False
@@ -102,7 +108,7 @@ class Check:
             if self._may_differ(variable) or (key in of_metrics and self._is_coarse):
                 continue
             first, second = (one.changes.get(key, (None, None))[1] for one in (plain, other))
-            if self._differ(first, second, 1e-3 * _norm(read(variable))):
+            if self._differ(first, second, 1e-3 * self._scale_of(variable)):
                 self.has_other_state |= key not in of_metrics
                 name = "the loss or a metric" if key in of_metrics else variable.path
                 return f"it gives {name} another value"
@@ -113,6 +119,12 @@ class Check:
         if self._any_differ(plain.gradients, other.gradients, _SHARE_OF_ALL * whole):
             return "it gives other gradients"
         return None
+
+    def _scale_of(self, variable: Any) -> float:
+        """The mean of normalised values holds only rounding errors, so their spread counts too."""
+        variance = self._variances.get(id(variable))
+        spread = 0.0 if variance is None else _norm(np.sqrt(as_floats(read(variance))))
+        return _norm(read(variable)) + spread
 
     def _may_differ(self, variable: Any) -> bool:
         return False
