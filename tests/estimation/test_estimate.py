@@ -250,7 +250,7 @@ def test_what_cannot_be_traced_is_unknown_with_a_reason(build, reason):
     ("build", "arguments", "message"),
     [
         (wide, {"batch_size": 0}, "batch_size takes a whole number"),
-        (wide, {"device": "cuda"}, 'device takes "cpu" or "gpu"'),
+        (wide, {"device": "cuda"}, 'device takes "cpu", "gpu" or one of the GPUs T4, '),
         (wide, {"training": "no"}, "training takes True or False"),
         (wide, {"input_shape": (None, 4)}, "without the batch's own dimension"),
         (wide, {"input_shape": (4,), "x": X}, "Pass only one"),
