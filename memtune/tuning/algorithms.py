@@ -9,7 +9,8 @@ from typing import Any
 import keras_tuner
 
 from memtune.tuning.oracles import algorithms
-from memtune.tuning.tuner import Tuner, split_arguments
+from memtune.tuning.signatures import split_arguments
+from memtune.tuning.tuner import Tuner
 
 
 class RandomSearch(keras_tuner.RandomSearch, Tuner):

@@ -1,13 +1,10 @@
 """The keywords that memtune adds to every tuner."""
 
 import dataclasses
-import difflib
 import enum
 import importlib.util
-import inspect
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -194,18 +191,6 @@ def _check_cluster(cluster: object, request: BudgetRequest, inline: bool) -> Non
         raise ArgumentError(
             'cluster="ray" needs Ray: pip install "ray", or memtune\'s extra "ray".'
         )
-
-
-def refuse_unknown(names: Iterable[str], *classes: type) -> None:
-    """Refuses a keyword that none of the classes takes, suggesting the nearest that one does."""
-    known = {name for kind in classes for name in inspect.signature(kind).parameters}
-    for name in names:
-        if name not in known:
-            words = {*name.split("_")}
-            nearest = sorted(one for one in known if words <= {*one.split("_")})
-            nearest = nearest[:2] or difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
-            raise ArgumentError(f"Unrecognized argument {name}.{hint}")
 
 
 def project_path(directory: object, project_name: object) -> str:

@@ -10,7 +10,8 @@ from optuna.storages import BaseStorage
 
 from memtune.errors import ArgumentError
 from memtune.tuning.oracles.optuna_oracle import OptunaOracle
-from memtune.tuning.tuner import Tuner, split_arguments
+from memtune.tuning.signatures import split_arguments
+from memtune.tuning.tuner import Tuner
 
 # Optuna imports these only once the sampler's first random trials are over.
 _NEEDS = {"CmaEsSampler": "cmaes", "GPSampler": "torch"}

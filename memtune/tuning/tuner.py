@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,16 +26,15 @@ from memtune.storage import files, lock, records, search_file
 from memtune.storage.search_file import SearchSettings
 from memtune.tuning import notices, preview, search_space, setup, trade_off
 from memtune.tuning.clock import SearchClock
-from memtune.tuning.options import Default, Options, project_path, refuse_unknown
+from memtune.tuning.options import Default, Options, project_path
 from memtune.tuning.oracles.adoption import adopt
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.search import Search
+from memtune.tuning.signatures import bind, refuse_unknown, split_arguments
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from optuna.pruners import BasePruner
-
-Keywords = dict[str, Any]
 
 
 class Tuner(tuner_hooks.TunerHooks):
@@ -157,7 +155,7 @@ class Tuner(tuner_hooks.TunerHooks):
     def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Returns the keywords for `keras_tuner.Tuner`, from either form of the constructor."""
         if "oracle" in kwargs or (args and isinstance(args[0], keras_tuner.Oracle)):
-            named, others = _bind(keras_tuner.Tuner, args, kwargs)
+            named, others = bind(keras_tuner.Tuner, args, kwargs)
             return named | others
         for_oracle, for_tuner = split_arguments(keras_tuner.RandomSearch, args, kwargs)
         self.seed = for_oracle.get("seed")
@@ -394,19 +392,3 @@ class Tuner(tuner_hooks.TunerHooks):
         remedy = "Delete it: the trials and the oracle's state are in other files."
         with files.reading_json(self.__state_path(), remedy) as state:
             self.set_state(state)
-
-
-def _bind(kind: type, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Keywords, Keywords]:
-    """Returns the arguments that a constructor names, and those that go to its `**kwargs`."""
-    named = dict(inspect.signature(kind).bind(*args, **kwargs).arguments)
-    others = named.pop("kwargs", {})
-    return named, others
-
-
-def split_arguments(
-    kind: type, args: tuple[Any, ...], kwargs: Keywords
-) -> tuple[Keywords, Keywords]:
-    """Sorts the arguments of one of keras-tuner's algorithms into its oracle's and its tuner's."""
-    for_oracle, for_tuner = _bind(kind, args, kwargs)
-    for_tuner["hypermodel"] = for_oracle.pop("hypermodel", None)
-    return for_oracle, for_tuner
