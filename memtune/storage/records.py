@@ -21,7 +21,7 @@ from memtune.errors import ProjectError
 from memtune.storage import epochs, lock
 from memtune.storage.files import StrPath, reading_json, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 CHECKPOINT_FILE = "checkpoint.weights.h5"
 TRIAL_FILE = "trial.json"
