@@ -11,6 +11,17 @@ from memtune.core.units import format_mib, format_number, parse_mib
 
 COSTS = {"model_mb": "model size", "inference_mb": "inference memory", "latency_ms": "latency"}
 """Each cost's column and its name in words, in the order in which they are found."""
+OF_A_PASS = ("inference_mb", "latency_ms")
+"""The costs that hold only for the batch size and the machine that they were found with."""
+
+
+def name_machine(backend: str, device: str, host: str) -> str:
+    """Writes where costs are found. A latency depends on all three, and memory not on the host."""
+    return f"{backend} on {device} at {host}"
+
+
+def _relevant_part(column: str, machine: str) -> str:
+    return machine if column == "latency_ms" else machine.rpartition(" at ")[0]
 
 
 def format_cost(column: str, value: float) -> str:
@@ -24,6 +35,8 @@ class Deployment:
 
     Attributes:
         objectives: The costs that the search is to make small.
+        machine: Where a search finds costs, as `name_machine` writes it. Those that were found
+            elsewhere are then unknown. `None` takes the saved ones as they are.
     """
 
     max_model_mb: float | None = None
@@ -31,6 +44,7 @@ class Deployment:
     max_latency_ms: float | None = None
     inference_batch_size: int = 1
     objectives: tuple[str, ...] = ()
+    machine: str | None = None
 
     @classmethod
     def parse(
@@ -73,10 +87,14 @@ class Deployment:
         return [name for name in COSTS if name in self.limits or name in self.objectives]
 
     def cost(self, column: str, record: TrialResult) -> float | None:
-        """Returns one of a trial's costs, unless it is unknown or is for another batch size."""
-        applies = column == "model_mb" or record.inference_batch_size == self.inference_batch_size
-        figure: float | None = getattr(record, column) if applies else None
-        return figure
+        """Returns one of a trial's costs, unless it is for another batch size or machine."""
+        figure: float | None = getattr(record, column)
+        if column not in OF_A_PASS:
+            return figure
+        there = record.latency_machine or ""
+        is_here = _relevant_part(column, there) == _relevant_part(column, self.machine or there)
+        applies = is_here and record.inference_batch_size == self.inference_batch_size
+        return figure if applies else None
 
     def shares_used(self, record: TrialResult) -> dict[str, float]:
         """Returns each known cost as a share of its budget."""
@@ -100,6 +118,8 @@ class Deployment:
     def with_costs(self, record: TrialResult, costs: dict[str, float | None]) -> TrialResult:
         """Returns a record with some costs that were found under these budgets."""
         known: dict[str, Any] = {name: self.cost(name, record) for name in COSTS} | costs
+        has_pass = any(known[name] is not None for name in OF_A_PASS)
+        known["latency_machine"] = self.machine or record.latency_machine if has_pass else None
         rows = self.inference_batch_size
         return self.with_limits(dataclasses.replace(record, inference_batch_size=rows, **known))
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-import numbers
 import re
 import warnings
 from dataclasses import dataclass
 from typing import overload
 
+from memtune.core.arguments import is_number
 from memtune.errors import ArgumentError
 
 MIB = 2**20
@@ -93,7 +93,7 @@ def _warn_of_huge_size(name: str, value: object, mib: float) -> None:
 
 
 def _read(value: object, takes_kib: bool) -> Size | None:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+    if is_number(value):
         with contextlib.suppress(OverflowError):
             return Size(float(value))
     if isinstance(value, str) and (match := _TEXT.fullmatch(value.strip().lower())):

@@ -1,11 +1,18 @@
 """Times a call, on a machine that may be busy with other work."""
 
+import hashlib
+import platform
+import re
+import socket
 import statistics
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import psutil
+
+from memtune.meters.machine import usable_cores
+from memtune.meters.procfs import read_text
 
 _LEAST_CALLS, _ROUND_SECONDS = 3, 0.12
 _ROUNDS, _MOST_ATTEMPTS, _PAUSE_SECONDS = 3, 4, 0.4
@@ -24,6 +31,13 @@ class Latency(NamedTuple):
     def was_busy(self) -> bool:
         """Whether the other processes may have slowed the call."""
         return self.others_share > _BUSY_SHARE
+
+
+def host_id() -> str:
+    """Returns a digest of this host's name, its processor and the cores that may be used."""
+    processor = re.search(rb"^(?:model name|CPU part).*", read_text("/proc/cpuinfo"), re.MULTILINE)
+    facts = socket.gethostname(), platform.machine(), processor and processor[0], usable_cores()
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 def measure(call: Callable[[], object], limit_ms: float | None = None) -> Latency:

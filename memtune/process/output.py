@@ -7,6 +7,7 @@ import re
 import sys
 
 from memtune.core import notes
+from memtune.core.text import without_colours
 from memtune.process import oom
 
 _START = "\0memtune: trial started\0\n"
@@ -122,7 +123,7 @@ class Relay:
 
 def _final_lines(text: str) -> list[str]:
     """Returns what a terminal would be left showing, without colours and empty lines."""
-    text = re.sub(r"\x1b\[[\d;]*[A-Za-z]|\x08", "", text)
+    text = without_colours(text).replace("\b", "")
     lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
     return [line for line in lines if line.strip()]
 

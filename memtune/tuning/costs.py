@@ -18,14 +18,16 @@ from keras_tuner.engine.trial import Trial
 
 from memtune import backends
 from memtune.backends.keras_weights import has_all_weights, model_bytes
-from memtune.compat import keras_fit, keras_steps, trial_hooks
-from memtune.core.deployment import Deployment
+from memtune.compat import keras_fit, keras_steps, trial_hooks, tuner_hooks
+from memtune.core.budget import Budget
+from memtune.core.deployment import OF_A_PASS, Deployment, name_machine
 from memtune.core.result import Reason, TrialResult
 from memtune.core.units import to_mib
 from memtune.errors import ArgumentError
 from memtune.executors.base import Executor
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.retry import Attempt
+from memtune.meters.latency import host_id
 from memtune.process.channel import Handle
 from memtune.process.task import Place, Task
 from memtune.tools.examples import Example, blank
@@ -40,6 +42,15 @@ _BUSY = (
     "A latency_ms may be too high, because other programs kept the CPU busy in every attempt to "
     "time it. For figures that can be compared, search while the machine is otherwise idle."
 )
+
+
+def on_this_machine(deployment: Deployment, budget: Budget, on_cluster: bool) -> Deployment:
+    """Returns the same budgets, for a search that is about to find costs here or on its cluster."""
+    if tuner_hooks.is_chief():  # Its workers find them, wherever they are.
+        return deployment
+    device = "a cluster" if on_cluster else budget.device
+    machine = name_machine(backends.current().name, device, host_id())
+    return dataclasses.replace(deployment, machine=machine)
 
 
 def task(
@@ -68,9 +79,12 @@ def result_of(outcome: Outcome, deployment: Deployment) -> TrialResult:
 def complete_earlier_trials(
     tuner: keras_tuner.Tuner, executor: Executor, clock: SearchClock, arguments: Mapping[str, Any]
 ) -> None:
-    """Finds the costs of the trials that were scored before those were asked for."""
+    """Finds the costs that earlier trials lack, or have only for another batch size or machine."""
     oracle = tuner.oracle
-    for trial in oracle.lacking_costs():
+    _forget_other_machines(oracle)
+    sign = -1 if oracle.objective.direction == "max" else 1
+    # The best come first, in case the time runs out.
+    for trial in sorted(oracle.lacking_costs(), key=lambda one: sign * one.score):
         if clock.left <= 0:
             return
         copy = Trial(trial.hyperparameters.copy(), trial.trial_id)
@@ -83,6 +97,17 @@ def complete_earlier_trials(
         elif outcome.result.reason is not Reason.DEADLINE:
             cause = outcome.result.message
             warnings.warn(f"The costs of trial {trial.trial_id} are unknown. {cause}", stacklevel=2)
+
+
+def _forget_other_machines(oracle: Any) -> None:
+    """Keeps the table and the report from mixing their figures with those that are to come."""
+    deployment = oracle.deployment
+    if not set(deployment.wanted) & set(OF_A_PASS):
+        return
+    for trial_id, record in list(oracle.memory_records.items()):
+        saved = dataclasses.replace(deployment, machine=None)
+        if any(deployment.cost(name, record) != saved.cost(name, record) for name in OF_A_PASS):
+            oracle.write_record_file(trial_id, deployment.with_costs(record, {}))
 
 
 def _find(
