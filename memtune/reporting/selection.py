@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from memtune.core.arguments import parse_milliseconds
+from memtune.core.arguments import parse_milliseconds, read_time
 from memtune.core.deployment import COSTS
 from memtune.core.result import CPU, Reason, Status
 from memtune.core.text import as_text, without_controls
@@ -43,7 +43,6 @@ _HEADINGS = {
 }
 # A hyperparameter could be meant by one of these names before the table had such a column.
 _LATER_COLUMNS = {"plan", "epochs_trained", *COSTS}
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 # A spreadsheet runs a cell that begins with one of these.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -138,9 +137,8 @@ def _compare(table: pd.DataFrame, name: str, compare: Compare, text: str) -> "pd
 
 def _with_unit(name: str, text: str) -> float:
     """Reads a time such as "5m" as seconds, or a size such as "1.5GB" as MiB."""
-    unit = _SECONDS.get(text[-1:].lower())
-    if name == "seconds" and unit and (number := _as_number(text[:-1])) is not None:
-        return number * unit
+    if name == "seconds" and (seconds := read_time(text)) >= 0:
+        return seconds
     with contextlib.suppress(ArgumentError):
         if name.endswith("_mb") and not name.startswith("hp_") and (mib := parse_mib(name, text)):
             return mib

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from memtune.core.text import as_plain_lines
 from memtune.core.units import to_mib
 from memtune.storage.records import SavedTrial
 
@@ -23,7 +24,7 @@ _COLUMNS: dict[str, tuple[type, Callable[[SavedTrial], object]]] = {
     "budget_mb": (float, lambda trial: to_mib(trial.record.budget_bytes)),
     "parameters": (float, lambda trial: trial.record.parameters),
     "seconds": (float, lambda trial: trial.record.seconds),
-    "message": (object, lambda trial: trial.record.message),
+    "message": (object, lambda trial: as_plain_lines(trial.record.message)),
     "plan": (object, lambda trial: trial.record.plan),
     "epochs_trained": (float, lambda trial: trial.record.epochs),
     "model_mb": (float, lambda trial: trial.record.model_mb),

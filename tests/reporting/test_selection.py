@@ -108,7 +108,7 @@ def test_csv_spells_out_what_a_terminal_would_act_on_and_keeps_the_rest():
     record = TrialResult().ended_by(Reason.ERROR, "\x1b[1mError\n\tin line 1")
     text = selection.to_csv(memory_table([SavedTrial("0", Status.FAILED, None, values, record)]))
     [row] = csv.DictReader(io.StringIO(text))
-    assert row["message"] == "\\x1b[1mError\n\tin line 1"
+    assert row["message"] == "Error\n\tin line 1"
     assert list(row.items())[-3:] == [
         ("hp_a\\x1b[2J", "\\x1b]0;title\\x07"),
         ("hp_b", "'\\r\\x9b\\x00\\u202e"),

@@ -331,6 +331,9 @@ class Oracle(Bookkeeping):
             return False
         if trial.status == TrialStatus.COMPLETED and not self.deployment.allows(record):
             return False
+        is_scored_by_cost = trial.status == TrialStatus.COMPLETED and not self.needs_objective()
+        if is_scored_by_cost and self.deployment.machine and self.deployment.lacks_costs(record):
+            return False  # Its score is the cost on another machine, or at another batch size.
         if trial.status != TrialStatus.COMPLETED or budget is None:
             return record.status is not Status.INTERRUPTED
         here = budget.for_device(record.device)
