@@ -22,7 +22,6 @@ _SAVER = "keras_tuner.src.engine.tuner_utils:SaveBestEpoch"
 
 _BUILD_CONFIG_FILE = "build_config.json"
 _REMEDY = "Restore it, or delete the trial's folder to go on without that trial."
-_SAVE_WEIGHTS = keras.Model.save_weights
 
 OVERWRITING = Feature(
     "keep the old project until the new tuner has found its search space",
@@ -91,7 +90,7 @@ def _replacing_checkpoints(callback_class: Any) -> contextlib.AbstractContextMan
     save_in_place = callback_class._save_model
 
     def save(callback: Any) -> None:
-        if getattr(callback.model.save_weights, "__func__", None) is _SAVE_WEIGHTS:
+        if getattr(callback.model.save_weights, "__func__", None) is keras.Model.save_weights:
             with (
                 files.replacing(callback.filepath) as partial,
                 patched(callback, "filepath", os.fspath(partial)),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,19 @@ _PARTIAL = ".partial."
 
 
 @contextlib.contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
+def replacing(path: StrPath, writer: str = "") -> Iterator[Path]:
     """Yields a name to write to, and then moves that file over `path` in one step.
 
     The name ends as `path` does, since Keras picks a file's format by its ending.
+
+    Args:
+        writer: Sets that name apart, if other processes may be replacing the same file.
 
     Raises:
         ProjectError: If the file cannot be written. `path` then keeps its old contents.
     """
     target = Path(path)
-    partial = target.with_name(_PARTIAL + target.name)
+    partial = target.with_name(_PARTIAL + writer + target.name)
     try:
         yield partial
         if not os.path.lexists(partial):  # Of a multi-worker strategy, only the chief saves.
@@ -39,25 +43,41 @@ def replacing(path: StrPath) -> Iterator[Path]:
             partial.unlink()
 
 
+def copy(source: StrPath, path: StrPath, writer: str = "") -> None:
+    """Replaces `path` with a copy of a file, as `replacing` does."""
+    with replacing(path, writer) as partial:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, partial)
+
+
+def scratch(folder: StrPath) -> Path:
+    """Returns the name of a folder in another, for files that `remove_partial_files` deletes."""
+    return Path(folder, f"{_PARTIAL}scratch")
+
+
 def cannot_write(path: StrPath, error: OSError) -> ProjectError:
     """Returns the error for a failed write, with the remedy."""
     cause = os.strerror(error.errno) if error.errno else str(error)
+    name = str(path).replace(os.sep + _PARTIAL, os.sep)
     return ProjectError(
-        f"Cannot write {path}: {cause}. Make room on that disk, or make the directory writable, "
+        f"Cannot write {name}: {cause}. Make room on that disk, or make the directory writable, "
         "and run the search again: it resumes with every finished trial."
     )
 
 
 def remove_partial_files(folder: StrPath) -> None:
     """Deletes what a killed process was writing in a folder."""
+    shutil.rmtree(scratch(folder), ignore_errors=True)
     for leftover in Path(folder).glob(f"{_PARTIAL}*"):
-        leftover.unlink(missing_ok=True)
+        if not leftover.is_dir():
+            leftover.unlink(missing_ok=True)
 
 
 def read_tree(folder: Path, root: Path) -> dict[str, bytes]:
     """Returns the whole files below a folder, by their paths from `root`."""
-    paths = (path for path in folder.rglob("*") if not path.name.startswith(_PARTIAL))
-    return {one.relative_to(root).as_posix(): one.read_bytes() for one in paths if one.is_file()}
+    names = (path.relative_to(root) for path in folder.rglob("*") if path.is_file())
+    whole = (name for name in names if not any(one.startswith(_PARTIAL) for one in name.parts))
+    return {name.as_posix(): (root / name).read_bytes() for name in whole}
 
 
 def write_tree(root: StrPath, contents: Mapping[str, bytes]) -> None:

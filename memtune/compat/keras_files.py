@@ -1,0 +1,74 @@
+"""Acting where Keras's callbacks get their model, and where models are saved and loaded."""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from memtune.compat.features import Feature
+from memtune.core.patching import patched
+
+# Programs import `load_model` by name, so only what it calls can be replaced.
+_LOADERS = (
+    "keras.src.saving.saving_lib:load_model",
+    "keras.src.legacy.saving.legacy_h5_format:load_model_from_hdf5",
+)
+LOADING = Feature(
+    "give load_model the file that the trial's own ModelCheckpoint saved",
+    _LOADERS,
+    "Give each trial's ModelCheckpoint a path of its own.",
+)
+
+
+@contextlib.contextmanager
+def around_hook(kind: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Turns each call of a class's public method into `wrapper(method, instance, *args)`."""
+    method = getattr(kind, name)
+
+    @functools.wraps(method)
+    def wrapped(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(method, instance, *args, **kwargs)
+
+    with patched(kind, name, wrapped):
+        yield
+
+
+@contextlib.contextmanager
+def around_saving(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Turns `save` and `save_weights` into `wrapper(save, model, path)`, with `save(path)`."""
+
+    def with_path(method: Any, model: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(lambda path: method(model, path, *args, **kwargs), model, filepath)
+
+    with (
+        around_hook(keras.Model, "save", with_path),
+        around_hook(keras.Model, "save_weights", with_path),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def loading_from(choose: Callable[[Any], Any]) -> Iterator[None]:
+    """Has `load_weights` and `load_model` read the path that `choose` returns for theirs."""
+
+    def load_weights(method: Any, model: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(model, choose(filepath), *args, **kwargs)
+
+    def load_model(load: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(choose(filepath), *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(around_hook(keras.Model, "load_weights", load_weights))
+        for hook in () if LOADING.missing else _LOADERS:
+            module, name = hook.split(":")
+            loader = functools.partial(load_model, pkgutil.resolve_name(hook))
+            stack.enter_context(patched(pkgutil.resolve_name(module), name, loader))
+        yield
+
+
+def setting(callback: Any, name: str, value: object) -> contextlib.AbstractContextManager[None]:
+    """Gives one of a callback's attributes another value within a block."""
+    return patched(callback, name, value)

@@ -1,0 +1,65 @@
+"""Leaving the best trial's file at the path of a `ModelCheckpoint` with `save_best_only`.
+
+Each trial has a callback of its own, so that file would be the best epoch of whichever trial saved
+last. A trial therefore keeps a copy in its folder, for as long as it may be the best.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import keras_tuner
+from keras_tuner.engine.trial import TrialStatus
+
+from memtune.compat import tuner_hooks
+from memtune.storage import files
+from memtune.storage.files import StrPath
+
+_FOLDER = "model_checkpoints"
+
+
+def copy_of(path: str, trial_dir: StrPath) -> Path:
+    """Returns where a trial keeps its copy. Keras tells a file's format by the end of its name."""
+    key = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    return Path(trial_dir, _FOLDER, key + "".join(Path(path).suffixes[-2:]))
+
+
+def forget(trial_dir: StrPath) -> None:
+    """Deletes a trial's copies."""
+    shutil.rmtree(Path(trial_dir, _FOLDER), ignore_errors=True)
+
+
+class SharedCheckpoints:
+    """Those of one search."""
+
+    def __init__(self, tuner: keras_tuner.Tuner) -> None:
+        self._oracle, self._project = tuner.oracle, Path(tuner.project_dir)
+        self._writers: dict[str, set[Path]] = {}
+        self._best: Path | None = None
+        # Other workers' trials may be running.
+        earlier = () if tuner_hooks.is_worker() else self._project.glob(f"trial_*/{_FOLDER}")
+        self._holders = {one.parent for one in earlier}
+
+    def note(self, trial_id: str, paths: Iterable[str]) -> None:
+        """Takes note of the paths that a trial has written, once it is no longer running."""
+        folder = self._project / f"trial_{trial_id}"
+        self._holders.discard(folder)
+        for path in paths:
+            self._writers.setdefault(path, set()).add(folder)
+            self._holders.add(folder)
+        if self._writers:
+            first = self._oracle.get_best_trials(1)
+            scored = (one.trial_id for one in first if one.status == TrialStatus.COMPLETED)
+            self._best = next((self._project / f"trial_{one}" for one in scored), None)
+            for other in self._holders - {self._best}:
+                forget(other)
+            self._holders &= {self._best}
+
+    def leave_best(self) -> None:
+        """Puts the best trial's file at each path that another trial has written."""
+        if best := self._best:
+            for path, writers in self._writers.items():
+                if writers != {best} and os.path.exists(path) and copy_of(path, best).exists():
+                    files.copy(copy_of(path, best), path, writer=str(os.getpid()))
