@@ -47,6 +47,13 @@ _STATUS_OF = {
     **dict.fromkeys((Reason.UNPROMISING, Reason.DEADLINE), Status.STOPPED),
 }
 
+STOPS = {
+    Reason.UNPROMISING: "Stopped as unpromising",
+    Reason.DEADLINE: "Stopped for the search's time limit",
+    Reason.TIMEOUT: "Stopped for the trial's time limit",
+}
+"""How the message begins of a trial that was cut short and has a score."""
+
 
 class PrunedBeforeTraining(BaseException):
     """Ends a run whose model cannot fit. As with Ctrl-C, `except Exception` does not catch it."""
@@ -75,7 +82,10 @@ class TrialResult:
         epochs: How many it finished, in all of its executions.
         search_seconds: For how long the project had been searched when it ended.
         scored_executions: If its code returned no score, of how many executions the best epochs
-            were averaged instead. It is `None` again once that score has been corrected.
+            were averaged instead.
+        score_formulas: The names of those that give its score from its epochs, with spaces between
+            them. See `core.scores`. It is `None` if no epoch has a score.
+        scored_fits: How many fits those epochs were of, in all of the executions.
         signal: The name of the signal that ended a crashed trial.
         crowded_out: Whether it ran out of memory because of another process.
         unfinished_runs: How often the trial was started and its search never heard of again.
@@ -116,6 +126,8 @@ class TrialResult:
     epochs: int | None = None
     search_seconds: float | None = None
     scored_executions: int | None = None
+    score_formulas: str | None = None
+    scored_fits: int | None = None
     signal: str | None = None
     crowded_out: bool = False
     unfinished_runs: int = 0
@@ -128,6 +140,10 @@ class TrialResult:
         return dataclasses.replace(
             self, status=status, reason=reason, counts=counts, message=message
         )
+
+    def stopped_by(self, reason: Reason, message: str) -> Self:
+        """Returns the result of a run that was cut short, and keeps a score."""
+        return dataclasses.replace(self.ended_by(reason, message), status=Status.STOPPED)
 
     @property
     def is_pruned(self) -> bool:

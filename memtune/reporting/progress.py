@@ -3,7 +3,7 @@
 import collections
 import math
 
-from memtune.reporting.project import Project
+from memtune.reporting.project import Project, ranked_behind
 from memtune.storage import epochs
 from memtune.storage.epochs import Epoch
 from memtune.storage.records import SavedTrial
@@ -36,9 +36,10 @@ def scores_over_time(project: Project) -> list[tuple[float, float]]:
 
     Format 1 has only each trial's own seconds, so its trials are taken to have run in turn.
     """
-    points, total = [], 0.0
+    points, total, behind = [], 0.0, ranked_behind(project.trials)
     for trial in project.trials:
         total += trial.record.seconds or 0
-        if trial.score is not None and trial.record.seconds is not None:
+        is_ranked = trial.trial_id not in behind
+        if trial.score is not None and trial.record.seconds is not None and is_ranked:
             points.append((trial.record.search_seconds or total, trial.score))
     return sorted(points)

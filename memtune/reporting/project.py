@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from memtune.core import scores
 from memtune.core.deployment import Deployment
 from memtune.core.text import as_text
 from memtune.errors import ProjectError
@@ -68,11 +69,18 @@ class Project:
 
     @property
     def best_id(self) -> str | None:
-        """The id of the trial with the best score, of those within their deployment budgets."""
+        """The id of the best trial, of those within their deployment budgets."""
         allowed = (one for one in self.trials if Deployment.of(one.record).allows(one.record))
-        scores = {one.trial_id: one.score for one in allowed if one.score is not None}
-        choose = max if self.objective.direction == "max" else min
-        return choose(scores, key=scores.__getitem__) if scores else None
+        scored = {one.trial_id: one.score for one in allowed if one.score is not None}
+        places = scores.places(scored, self.objective.direction, ranked_behind(self.trials))
+        return min(places, key=places.__getitem__, default=None)
+
+
+def ranked_behind(trials: Sequence[SavedTrial]) -> set[str]:
+    """Returns those of a project's trials that rank behind others, whatever their scores."""
+    behind = scores.ranked_behind({trial.trial_id: trial.record for trial in trials})
+    has_others = any(one.score is not None and one.trial_id not in behind for one in trials)
+    return behind if has_others else set()
 
 
 def _is_project(path: Path) -> bool:

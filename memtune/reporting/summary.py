@@ -12,6 +12,7 @@ from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
 from memtune.core.units import MIB, format_duration, format_number
 from memtune.reporting import wording
+from memtune.reporting.project import ranked_behind
 from memtune.storage.records import SavedTrial
 
 _HYPERBAND_KEYS = ("tuner/initial_epoch", "tuner/bracket", "tuner/round", "tuner/trial_id")
@@ -109,6 +110,11 @@ def _totals(trials: Sequence[SavedTrial], objective: str, best_id: str | None) -
     lines = [wording.counts(trials)]
     if any(trial.trial_id == best_id for trial in trials):
         lines[0] += f" * is the best by {as_text(objective)}."
+    if behind := len(ranked_behind(trials)):
+        lines.append(
+            f"{behind} of the stopped trials ranked last: their scores cannot be compared with "
+            "the others."
+        )
     records = [trial.record for trial in trials]
     if any(one.peak_is_lower_bound and one.reason is not Reason.PREDICTED for one in records):
         lines.append(">= means at least: the trial was stopped there.")

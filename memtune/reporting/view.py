@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from memtune.core import scores
 from memtune.core.deployment import COSTS, Deployment
 from memtune.core.result import CPU, Reason, Status, TrialResult
 from memtune.core.units import MIB, to_mib
-from memtune.reporting.project import Objective
+from memtune.reporting.project import Objective, ranked_behind
 from memtune.reporting.table import undominated
 from memtune.storage.records import SavedTrial
 
@@ -22,6 +23,7 @@ class View:
     Attributes:
         device: The device that they ran on, or `None` if no trial has memory figures.
         left_out: How many trials ran on another device, or without memtune.
+        behind: The trials that rank behind the others, whatever their scores.
         cost: The column that `size` reads, if that is not the peak of the models' memory.
     """
 
@@ -29,6 +31,7 @@ class View:
     objective: Objective
     device: str | None
     left_out: int
+    behind: frozenset[str] = frozenset()
     cost: str | None = None
 
     @classmethod
@@ -39,7 +42,9 @@ class View:
         devices = [trial.record.device for trial in trials if trial.record.device]
         device = device or statistics.mode(devices or [None])
         kept = [trial for trial in trials if device and trial.record.device == device]
-        return cls(kept, objective, device, len(trials) - len(kept))
+        return cls(
+            kept, objective, device, len(trials) - len(kept), frozenset(ranked_behind(trials))
+        )
 
     @property
     def memory_name(self) -> str:
@@ -96,8 +101,9 @@ class View:
 
     def front(self) -> list[str]:
         """Returns the trials that no other beats in both score and `size`, smallest first."""
-        sign = -1 if self.objective.direction == "max" else 1
-        costs = {one.trial_id: (self.size(one), sign * (one.score or 0)) for one in self.scored}
+        scored = {one.trial_id: one.score or 0 for one in self.scored}
+        places = scores.places(scored, self.objective.direction, self.behind)
+        costs = {one.trial_id: (self.size(one), places[one.trial_id]) for one in self.scored}
         return sorted(undominated(costs), key=costs.__getitem__)
 
 

@@ -18,7 +18,7 @@ from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
 from memtune.core.timeline import Point
 from memtune.errors import ProjectError
-from memtune.storage import epochs, lock
+from memtune.storage import epochs, lock, restoring
 from memtune.storage.files import StrPath, reading_json, write_json
 
 FORMAT_VERSION = 3
@@ -98,6 +98,12 @@ def write_record(trial_dir: StrPath, record: TrialResult) -> None:
     write_json(Path(trial_dir, _RECORD_NAME), to_json(record))
 
 
+def forget_record(trial_dir: StrPath) -> None:
+    """Deletes the record of a trial that is not over, if that can be done."""
+    with contextlib.suppress(OSError):
+        Path(trial_dir, _RECORD_NAME).unlink()
+
+
 def read_record(trial_dir: StrPath, warn: Warn = warn) -> TrialResult:
     """Reads a trial's record. It is empty for keras-tuner's trials, and if the file is damaged.
 
@@ -107,7 +113,10 @@ def read_record(trial_dir: StrPath, warn: Warn = warn) -> TrialResult:
     path = Path(trial_dir, _RECORD_NAME)
     if not os.path.lexists(path):
         return TrialResult()
-    remedy = "The trial is kept without its memory figures. Restore the file, or delete it."
+    remedy = (
+        "The trial is kept without its memory figures, and a budget applies to the peaks in its "
+        f"{TRIAL_FILE}. Restore the file, or delete it."
+    )
     try:
         with reading_json(path, remedy) as data:
             if (version := data["format"]) <= FORMAT_VERSION:
@@ -240,7 +249,7 @@ def read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
         except ProjectError as error:
             warn(error)
             record = TrialResult()
-        record = reconcile(record, state["status"])
+        record = restoring.with_meaning(reconcile(record, state["status"]), state, path.parent)
         ended = {"COMPLETED": Status.COMPLETED, "FAILED": Status.FAILED, "STOPPED": record.status}
         status = ended.get(state["status"], unfinished)
         fault = fault_of_score(state["score"])
@@ -256,15 +265,5 @@ def read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
             record = record.ended_by(Reason.ERROR, state.get("message") or fault)
         score = state["score"] if status.has_score else None
         values = dict(state["hyperparameters"]["values"])
-        scored_by = () if score is None else tuple(_metrics_equal_to(score, state))
+        scored_by = () if score is None else tuple(restoring.metrics_equal_to_score(state))
         return SavedTrial(state["trial_id"], status, score, values, record, scored_by)
-
-
-def _metrics_equal_to(score: float, state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, metric in state["metrics"]["metrics"].items():
-        for seen in metric["observations"]:
-            if seen["step"] == state["best_step"] and seen["value"]:
-                # `statistics.fmean` raises for infinities of both signs.
-                mean = sum(seen["value"]) / len(seen["value"])
-                if math.isclose(mean, score, rel_tol=1e-6):
-                    yield name, metric["direction"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras_tuner
 
+from memtune.core.scores import Scored
 from memtune.core.timeline import Reading
 from memtune.storage.epochs import Epoch
 
@@ -32,6 +33,7 @@ class Curve:
         self._objective = objective
         self._first_execution: int | None = None
         self._best: dict[int, Epoch] = {}
+        self._scored: list[Scored] = []
         self.length = 0
         self.reading = Reading()
 
@@ -42,6 +44,7 @@ class Curve:
         """
         self.reading = epoch.reading
         if epoch.score is not None:
+            self._scored.append(Scored(epoch.execution, epoch.epoch, epoch.score))
             best = self._best.setdefault(epoch.execution, epoch).score or 0.0
             if math.isnan(best) or self._objective.better_than(epoch.score, best):
                 self._best[epoch.execution] = epoch
@@ -56,6 +59,17 @@ class Curve:
     def bests(self) -> list[float]:
         """The best score of each execution that has one."""
         return [epoch.score or 0.0 for epoch in self._best.values()]
+
+    def scored(self, executions: int | None = None) -> list[Scored]:
+        """Returns the epochs with a score, if asked only of so many of the first executions."""
+        wanted = list(self._best)[:executions]
+        return [one for one in self._scored if one.execution in wanted]
+
+    @property
+    def ends_with_best(self) -> bool:
+        """Whether the latest execution has the best epoch of all, and so the saved weights."""
+        *earlier, latest = self.bests
+        return all(self._objective.better_than(latest, one) for one in earlier)
 
     @property
     def last_scored(self) -> int:

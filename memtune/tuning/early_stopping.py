@@ -11,6 +11,7 @@ from optuna.trial import TrialState
 
 from memtune.core import deployment
 from memtune.core.result import Status, TrialResult
+from memtune.core.scores import Scoring
 from memtune.storage.epochs import Epoch
 from memtune.tuning.curve import Curve
 from memtune.tuning.oracles import objectives
@@ -21,20 +22,30 @@ from memtune.tuning.oracles.pruner import COSTS, DefaultPruner
 class EarlyStopper:
     """Keeps the learning curves of a search in a study of its own, which only the pruner reads.
 
+    Args:
+        scoring: What is known of the trials' scores before any has been returned.
+
     Attributes:
         longest: The most epochs that the first execution of a completed trial has had.
     """
 
     def __init__(
-        self, pruner: BasePruner | bool, objective: keras_tuner.Objective, peaks: list[str]
+        self,
+        pruner: BasePruner | bool,
+        objective: keras_tuner.Objective,
+        peaks: list[str],
+        scoring: Scoring,
     ) -> None:
         self._objective, self._peaks = objective, peaks
+        self._default = DefaultPruner() if isinstance(pruner, bool) else None
+        if self._default:
+            self._default.scoring = scoring
         direction = StudyDirection["MAXIMIZE" if objective.direction == "max" else "MINIMIZE"]
         with quietly():  # `HyperbandPruner` chooses brackets by the study's name.
             self._study = optuna.create_study(
                 study_name="memtune",
                 direction=direction,
-                pruner=DefaultPruner() if isinstance(pruner, bool) else pruner,
+                pruner=self._default if isinstance(pruner, bool) else pruner,
                 sampler=optuna.samplers.RandomSampler(seed=0),
             )
         self._running: dict[str, optuna.Trial] = {}
@@ -49,7 +60,7 @@ class EarlyStopper:
     def replay(self, trial_id: str, step: int, epoch: Epoch) -> None:
         """Learns of an epoch of an earlier search."""
         trial = self._report(trial_id, step, epoch)
-        if not isinstance(self._study.pruner, DefaultPruner):
+        if self._default is None:
             trial.should_prune()  # Some of Optuna's pruners take their notes only as they judge.
 
     def judge(self, trial_id: str, step: int, epoch: Epoch) -> bool:
@@ -70,24 +81,36 @@ class EarlyStopper:
             trial.set_user_attr(COSTS, costs)
         return trial
 
-    def warn_if_unscored(self, trial_id: str, curve: Curve) -> None:
-        """Warns once of a completed trial that could not have been stopped."""
-        if curve.score is None and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
+    def warn_if_unable(self, trial_id: str, curve: Curve, score: float) -> None:
+        """Warns once of a completed trial that shows that the curves cannot be judged."""
+        if curve.score is None:
+            problem = (
                 f"stop_early cannot stop a trial such as {trial_id}, because none of its epochs "
                 f"reported {_names(self._objective)}. Give the tuner an objective that is in the "
-                "logs of fit, or in a custom loop pass it to each callback's on_epoch_end.",
-                stacklevel=2,
+                "logs of fit, or in a custom loop pass it to each callback's on_epoch_end."
             )
+        elif self._default and self._default.scoring.formulas == frozenset():
+            problem = (
+                "stop_early lets every trial finish, because the scores that your code returns are "
+                f"neither those of the best epochs nor of the last. Trial {trial_id} returned "
+                f"{score:.4g}, and its best epoch gave {curve.score:.4g}. Put the value that you "
+                "return into each epoch's logs, under the objective's name."
+            )
+        else:
+            return
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(problem, stacklevel=2)
 
-    def end(self, trial_id: str, curve: Curve, score: float | None, status: Status) -> None:
+    def end(self, trial_id: str, curve: Curve, score: float | None, record: TrialResult) -> None:
         """Learns how a trial ended. `score` is `None` if it has none."""
+        if self._default:
+            self._default.scoring = self._default.scoring.after(record)
         if score is None or not math.isfinite(score):
             self.forget(trial_id)
         elif trial := self._running.pop(trial_id, None):
             with quietly():
-                if status is Status.STOPPED:
+                if record.status is Status.STOPPED:
                     self._study.tell(trial, state=TrialState.PRUNED)
                 else:
                     self._study.tell(trial, score)

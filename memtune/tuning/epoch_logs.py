@@ -69,23 +69,19 @@ def reporting(
         trial_hooks.around_epoch_end(tuner, reporter.end_epoch_in_tuner),
         tuner_files.around_checkpoints(reporter.save_checkpoint),
         keras_fit.after_epoch(reporter.report, reporter.stop_if_told),
-        tuner_hooks.reading_histories(lambda history: reporter.histories.get(history, {})),
+        tuner_hooks.reading_histories(reporter.read_history),
     ):
         yield
 
 
 class _Reporter:
-    """An execution is a call of the hypermodel's `fit`, or else one model that is trained.
-
-    Attributes:
-        histories: The logs of each epoch of each `History`, by their place in it.
-    """
+    """An execution is a call of the hypermodel's `fit`, or else one model that is trained."""
 
     def __init__(
         self, monitor: Handle, read: Callable[[], Reading], settings: EpochSettings
     ) -> None:
         self._monitor, self._read, self._settings = monitor, read, settings
-        self.histories: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+        self._histories: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._executions = 0
         self._current: int | None = None
         self._of_model: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -120,8 +116,13 @@ class _Reporter:
         finally:
             self._open_fits.pop()
         if this.skips_validation and isinstance(history, keras.callbacks.History):
-            self.histories[history] = this.epochs
+            self._histories[history] = this.epochs
         return history
+
+    def read_history(self, history: Any) -> dict[int, dict[str, Any]]:
+        """Returns the logs of each epoch of a `History` with gaps, as keras-tuner scores it."""
+        self._monitor.call("note_history")
+        return dict(self._histories.get(history, {}))
 
     def end_epoch_in_tuner(
         self, hook: Any, trial: Any, model: Any, epoch: int, logs: Any = None

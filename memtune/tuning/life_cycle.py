@@ -35,12 +35,11 @@ from memtune.executors.diagnosis import Outcome
 from memtune.process.channel import Remote
 from memtune.process.folder import Folder
 from memtune.storage import epochs, files
-from memtune.tuning import costs, early_end, jobs
+from memtune.tuning import costs, early_end, full_disk, jobs, shared_checkpoints
 from memtune.tuning.clock import GRACE_SECONDS, SearchClock
 from memtune.tuning.monitor import EpochMonitor
 from memtune.tuning.oracles import objectives
 from memtune.tuning.oracles.base import send_record
-from memtune.tuning.stopped_scores import StoppedScores
 from memtune.tuning.trial_server import TrialServer
 
 if TYPE_CHECKING:
@@ -83,7 +82,6 @@ class SearchContext:
     calibration: Calibration
     clock: SearchClock
     stopper: "EarlyStopper | None"
-    stopped_scores: StoppedScores
     deployment: Deployment
     arguments: Mapping[str, Any]
 
@@ -114,6 +112,11 @@ class ActiveTrial:
         self._due = 0.0
         self._run: Run | None = None
         self._budget = self._executor.budget
+
+    @property
+    def best_checkpoints(self) -> set[str]:
+        """See `EpochMonitor`."""
+        return self._monitor.best_checkpoints
 
     def _take_costs(self, record: TrialResult) -> None:
         deployment = self._context.deployment
@@ -153,6 +156,8 @@ class ActiveTrial:
         self._server.start_over()
         self._monitor.start_over(budget)
         epochs.forget(self._folder)
+        shared_checkpoints.forget(self._folder)
+        files.remove_partial_files(self._folder)
         if not self._lacks_costs:  # Or that run's end would hide how often the search has died.
             self._save(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
 
@@ -173,8 +178,11 @@ class ActiveTrial:
         if self._run is None or (outcome := self._run.outcome) is None:
             self._put_back_if_late()
             return
+        if self._monitor.write_error:
+            raise self._monitor.write_error from outcome.error
         self._raise_if_unreported(outcome.error)
         raise_if_fatal(outcome)
+        full_disk.raise_if_cause(outcome, self.trial.trial_id, self._folder)
         outcome = dataclasses.replace(outcome, planned_share=self._server.planned_share)
         if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
             self._conclude(outcome)
@@ -202,7 +210,7 @@ class ActiveTrial:
             return
         if deployment.wanted and not self._lacks_costs:
             result = deployment.with_costs(result, self._costs)
-        if kept := early_end.settle(self._tuner.oracle, self.trial, result, self._monitor):
+        if kept := early_end.settle(self._tuner.oracle, self.trial.trial_id, result, self._monitor):
             self._end(self._server.with_reports(kept), outcome.error)
         else:
             self._put_back()
@@ -233,31 +241,34 @@ class ActiveTrial:
             epochs=count if count or not result.status.has_score else None,
             search_seconds=context.clock.search_seconds,
         )
+        oracle, score = self._tuner.oracle, None
+        if result.status.has_score:
+            score = early_end.reported_score(oracle, self.trial.trial_id)
+        if score is not None:
+            result = early_end.with_meaning(
+                result, score, oracle.objective.direction, self._monitor
+            )
         done, planned = self._monitor.executions, self._tuner.executions_per_trial
         if is_left_behind := result.is_pruned and 0 < done < planned:
             result = dataclasses.replace(result, message=_left_behind(done, planned, result))
         self._save(result)
-        self.trial.message = result.problem or self.trial.message
+        # If a stopped trial's record is lost, this still tells it from a completed one.
+        self.trial.message = result.message or self.trial.message
         self.trial.status = _keras_tuner_status(result, error)
         self.state, self._run = State.ENDED, None
-        self._share_with_search(result)
+        self._share_with_search(result, score)
         if is_left_behind or result.status is Status.FAILED:
             print(result.message, file=sys.stderr)
 
-    def _share_with_search(self, result: TrialResult) -> None:
-        context, curve, name = self._context, self._monitor.curve, self._tuner.oracle.objective.name
+    def _share_with_search(self, result: TrialResult, score: float | None) -> None:
+        context, curve = self._context, self._monitor.curve
         context.calibration.learn(result)
-        metrics = self.trial.metrics  # Those of a worker's trial are with its chief.
-        score = metrics.get_best_value(name) if metrics.exists(name) else curve.score
-        score = score if result.status.has_score else None
         if result.status is Status.COMPLETED and not self._monitor.count:
             context.clock.note_first_epoch(result.seconds)
-        if score is not None:
-            context.stopped_scores.note(self.trial.trial_id, result, score, curve)
         if context.stopper:
-            context.stopper.end(self.trial.trial_id, curve, score, result.status)
+            context.stopper.end(self.trial.trial_id, curve, score, result)
             if result.status is Status.COMPLETED and score is not None:
-                context.stopper.warn_if_unscored(self.trial.trial_id, curve)
+                context.stopper.warn_if_unable(self.trial.trial_id, curve, score)
 
     def cancel(self) -> None:
         """Ends its run with no result, and goes back to `WAITING`."""

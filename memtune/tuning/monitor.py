@@ -10,6 +10,7 @@ from memtune.core.budget import Budget
 from memtune.core.result import Reason
 from memtune.core.timeline import Reading
 from memtune.core.units import format_size
+from memtune.errors import ProjectError
 from memtune.meters import growth
 from memtune.storage import epochs
 from memtune.tuning.clock import SearchClock
@@ -28,6 +29,9 @@ class EpochMonitor:
         curve: The epochs that have been judged.
         stopped_by: Why the run has left out some of its training, if it has.
         has_returned: Whether the user's code went on to its end, as far as the run has said.
+        has_returned_history: Whether keras-tuner has taken the score from a `History`.
+        write_error: The first failure to write a file, which the user's code may have caught.
+        best_checkpoints: The paths that its own `ModelCheckpoint`s with `save_best_only` wrote.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class EpochMonitor:
         self._trial_id, self._folder, self._objective = trial_id, folder, objective
         self._clock, self._stopper = clock, stopper
         self._has_warned = False
+        self.best_checkpoints: set[str] = set()
         self.start_over(Budget())
 
     def start_over(self, budget: Budget) -> None:
@@ -50,7 +55,8 @@ class EpochMonitor:
         self.curve, self._checkpointed = Curve(self._objective), Curve(self._objective)
         self._awaits_checkpoint = False
         self.stopped_by: Reason | None = None
-        self.has_returned = True
+        self.has_returned, self.has_returned_history = True, False
+        self.write_error: ProjectError | None = None
         self._verdict: Reason | None = None
         self._unjudged: list[epochs.Epoch] = []
         self._fastest_epoch = math.inf
@@ -61,9 +67,9 @@ class EpochMonitor:
 
     @property
     def whole_executions(self) -> int:
-        """How many of those in `kept` count. One that may be unfinished does only if alone."""
+        """How many of those in `kept` count. An unfinished one does if the weights are its own."""
         kept = self.kept
-        return max(1, len(kept.bests) - (kept.last_scored >= self.executions))
+        return len(kept.bests) - (kept.last_scored >= self.executions and not kept.ends_with_best)
 
     @property
     def kept(self) -> Curve:
@@ -83,7 +89,11 @@ class EpochMonitor:
         """Saves an epoch's logs."""
         reading = Reading(*figures)
         epoch = epochs.Epoch(execution, number, logs, score_in(logs, self._objective), reading)
-        epochs.append(self._folder, epoch)
+        try:
+            epochs.append(self._folder, epoch)
+        except ProjectError as error:
+            self.note_write_error(str(error))
+            raise
         self._unjudged.append(epoch)
         self.count += 1
         if self.count == 1:
@@ -112,11 +122,27 @@ class EpochMonitor:
         needed = 0 if self._fastest_epoch == math.inf else self._fastest_epoch
         if self._verdict is None and self._clock.left <= needed:
             self._verdict = Reason.DEADLINE
+        own_time = (self._budget.seconds or math.inf) - (self.curve.reading.seconds or 0)
+        # A loop may be at its last epoch, and would then have returned within its own limit.
+        if self._verdict is None and own_time <= (0 if is_custom_loop else needed):
+            self._verdict = Reason.TIMEOUT
         return self._verdict is not None
 
     def note_stopped(self, is_unwinding: bool) -> None:
         """Takes note that the run leaves out training, and perhaps the rest of the user's code."""
         self.stopped_by, self.has_returned = self._verdict, not is_unwinding
+
+    def note_history(self) -> None:
+        """Takes note that the run has returned a `History`."""
+        self.has_returned_history = True
+
+    def note_best_checkpoint(self, path: str) -> None:
+        """Takes note of one of the `best_checkpoints`."""
+        self.best_checkpoints.add(path)
+
+    def note_write_error(self, message: str) -> None:
+        """Takes note that a file could not be written, so that the run's result is void."""
+        self.write_error = self.write_error or ProjectError(message)
 
     def end_execution(self) -> None:
         """Takes note that an execution has ended within the budget."""

@@ -14,6 +14,7 @@ import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
 from memtune.compat import tuner_hooks
+from memtune.core import scores
 from memtune.core.deployment import Deployment
 from memtune.core.result import Status, TrialResult
 from memtune.estimation.calibration import Calibration
@@ -24,7 +25,7 @@ from memtune.tuning.clock import SearchClock
 from memtune.tuning.curve import Curve, score_in
 from memtune.tuning.life_cycle import ActiveTrial, SearchContext, State, UnreportedObjective
 from memtune.tuning.oracles.base import send_record
-from memtune.tuning.stopped_scores import StoppedScores
+from memtune.tuning.shared_checkpoints import SharedCheckpoints
 
 _IDLE_SECONDS = 0.2
 
@@ -63,6 +64,7 @@ class Search:
         self._stop_early, self._arguments = stop_early, arguments
         others = (f"{tuner.tuner_id}-{number}" for number in range(1, executor.slots))
         self._slots = [_Slot(name) for name in (tuner.tuner_id, *others)]
+        self._checkpoints = SharedCheckpoints(tuner)
         self._prepare(deployment)
 
     def _prepare(self, deployment: Deployment) -> None:
@@ -71,18 +73,20 @@ class Search:
         if not tuner_hooks.is_worker():
             costs.complete_earlier_trials(tuner, self._executor, clock, self._arguments)
         earlier = getattr(oracle, "memory_records", {}).values()
-        calibration, scores = Calibration(earlier), StoppedScores(oracle)
         stopper = None
         if self._stop_early is not False:
             from memtune.tuning.early_stopping import EarlyStopper  # Optuna is slow to import.
 
             peaks = getattr(oracle, "memory_objectives", list(deployment.objectives))
-            stopper = EarlyStopper(self._stop_early, oracle.objective, peaks)
+            is_plain = tuner.executions_per_trial == 1 and tuner_hooks.passes_arguments_to_fit(
+                tuner
+            )
+            scoring = scores.PLAIN if is_plain else scores.Scoring()
+            stopper = EarlyStopper(self._stop_early, oracle.objective, peaks, scoring)
         self._context = SearchContext(
-            tuner, self._executor, calibration, clock, stopper, scores, deployment, self._arguments
+            tuner, self._executor, Calibration(earlier), clock, stopper, deployment, self._arguments
         )
-        may_stop = stopper or clock.limit or any(one.scored_executions for one in earlier)
-        if may_stop and not tuner_hooks.is_worker():
+        if (stopper or clock.limit) and not tuner_hooks.is_worker():
             self._learn_from_earlier_trials()
 
     def _learn_from_earlier_trials(self) -> None:
@@ -101,9 +105,8 @@ class Search:
                 epoch = one._replace(score=score_in(one.logs, oracle.objective))
                 if (step := curve.add(epoch)) is not None and context.stopper:
                     context.stopper.replay(trial.trial_id, step, epoch)
-            context.stopped_scores.note(trial.trial_id, record, trial.score, curve)
             if context.stopper:
-                context.stopper.end(trial.trial_id, curve, trial.score, record.status)
+                context.stopper.end(trial.trial_id, curve, trial.score, record)
 
     def run(self) -> None:
         """Runs trials until the oracle has no more."""
@@ -120,9 +123,14 @@ class Search:
                     self._collect(slot)
         finally:
             with contextlib.ExitStack() as all_of_them:
+                all_of_them.callback(self._checkpoints.leave_best)
                 for active in self._active_trials():
+                    all_of_them.callback(self._note_checkpoints, active)
                     all_of_them.callback(active.cancel)
         self._tuner.on_search_end()
+
+    def _note_checkpoints(self, active: ActiveTrial) -> None:
+        self._checkpoints.note(active.trial.trial_id, active.best_checkpoints)
 
     def _active_trials(self) -> list[ActiveTrial]:
         return [slot.active for slot in self._slots if slot.active]
@@ -153,11 +161,13 @@ class Search:
             self._start_over_with_costs(error.names)
         if active.state is State.PUT_BACK:
             slot.active, slot.ask_at = None, 0.0
+            self._note_checkpoints(active)
         elif active.state is State.ENDED:
             slot.active = None
             for other in self._slots:  # A pruned trial makes room for one more.
                 other.ask_at = 0.0
             self._tuner.on_trial_end(active.trial)
+            self._note_checkpoints(active)
 
     def _start_over_with_costs(self, names: list[str]) -> None:
         notices.of_unreported(names)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune import backends
+from memtune.core import scores
 from memtune.core.budget import Budget
 from memtune.core.deployment import COSTS, Deployment
 from memtune.core.result import TrialResult
@@ -67,13 +68,18 @@ def front(oracle: Oracle, by: object = None) -> list[str]:
         BudgetError: If it was never measured.
     """
     columns = (oracle.memory_objectives or ["peak_gpu_mb"]) if by is None else [_parse_by(by)]
-    sign = -1 if oracle.objective.direction == "max" else 1
     is_scored = oracle.needs_objective() or by is not None
+    trials = _having(_measured(oracle), columns, oracle.deployment)
+    places = scores.places(
+        {trial.trial_id: trial.score if is_scored else 0 for trial, _ in trials},
+        oracle.objective.direction,
+        scores.ranked_behind(oracle.memory_records),
+    )
     costs = {}
-    for trial, record in _having(_measured(oracle), columns, oracle.deployment):
+    for trial, record in trials:
         sizes = [one for name in columns if (one := objectives.figure_of(name, record)) is not None]
         if len(sizes) == len(columns):
-            costs[trial.trial_id] = [*sizes, *[sign * trial.score] * is_scored]
+            costs[trial.trial_id] = [*sizes, places[trial.trial_id]]
     return sorted(table.undominated(costs), key=costs.__getitem__)
 
 

@@ -12,31 +12,27 @@ from typing import Any, TypeVar, cast
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
+from memtune.core import scores
 from memtune.core.budget import Budget
 from memtune.core.deployment import Deployment
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.units import to_mib
+from memtune.errors import ProjectError
 from memtune.reporting import wording
 from memtune.storage import records
 from memtune.tuning.clock import SearchClock
-from memtune.tuning.oracles import objectives, recovery
+from memtune.tuning.oracles import objectives, ranking, recovery
 from memtune.tuning.oracles.bookkeeping import Bookkeeping
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # A worker can send its chief no other text unchanged, so a record is sent as a metric's name.
 _RECORD_PREFIX = "memtune-record:"
-_NEW_SCORE = "memtune-score"
 
 
 def send_record(oracle: keras_tuner.Oracle, trial_id: str, record: TrialResult) -> None:
     """Tells an oracle, in this process or the chief's, that a run has started or how it ended."""
     oracle.update_trial(trial_id, {_RECORD_PREFIX + json.dumps(records.to_json(record)): 0.0})
-
-
-def send_score(oracle: keras_tuner.Oracle, trial_id: str, score: float) -> None:
-    """Tells such an oracle to replace a trial's score, even if the trial has ended."""
-    oracle.update_trial(trial_id, {_NEW_SCORE: score})
 
 
 def _synchronized(method: _Method) -> _Method:
@@ -180,6 +176,10 @@ class Oracle(Bookkeeping):
                 self.end_order.remove(self.queued_trial_ids[-1])
         return super().create_trial(tuner_id)
 
+    def _ask_algorithm(self, trial_id: str) -> Any:
+        with ranking.scores_as_ranked(self):
+            return super()._ask_algorithm(trial_id)
+
     @_synchronized
     def update_trial(self, trial_id: str, metrics: Mapping[str, Any], step: float = 0) -> Trial:
         """See `keras_tuner.Oracle.update_trial`."""
@@ -188,9 +188,6 @@ class Oracle(Bookkeeping):
         if (first := next(iter(metrics), "")).startswith(_RECORD_PREFIX):
             record = records.from_json(json.loads(first.removeprefix(_RECORD_PREFIX)))
             self._take_record(trial, record)
-            return trial
-        if first == _NEW_SCORE:
-            self._replace_score(trial, metrics[first])
             return trial
         if not self.needs_objective():
             metrics.pop(self.objective.name, None)  # It is a placeholder. The peak comes later.
@@ -204,22 +201,19 @@ class Oracle(Bookkeeping):
             direction = self.objective.direction if is_objective else objectives.direction_of(name)
             trial.metrics.register(name, direction or "min")
 
-    def _replace_score(self, trial: Trial, score: float) -> None:
-        name = self.objective.name
-        step = trial.metrics.get_best_step(name)
-        del trial.metrics.metrics[name]
-        self._register(trial, name)
-        trial.metrics.update(name, score, step)
-        trial.score = None if trial.score is None else score
-        self.write_trial_file(trial)
-
     def _take_record(self, trial: Trial, record: TrialResult) -> None:
         if record.unfinished_runs:  # A run starts: nothing that an earlier one reported counts.
             earlier = self.result_of(trial.trial_id).unfinished_runs
             record = dataclasses.replace(record, unfinished_runs=earlier + 1)
             trial.metrics, trial.score, trial.message = type(trial.metrics)(), None, None
             self.write_trial_file(trial)
-        self.write_record_file(trial.trial_id, record)
+        try:
+            self.write_record_file(trial.trial_id, record)
+        except ProjectError:  # The old record would say that the search died of this run.
+            if not self.trial_is_over(trial.trial_id):
+                records.forget_record(self.project_path / f"trial_{trial.trial_id}")
+                self.memory_records[trial.trial_id] = TrialResult()
+            raise
         if record.status is Status.INTERRUPTED:
             self._put_back(trial)
 
@@ -262,8 +256,14 @@ class Oracle(Bookkeeping):
         if self._keep_checkpoints is None:
             return
         # The best under any budget stay too, for a search that resumes with a larger one.
-        ranked = super().get_best_trials(self._keep_checkpoints)
-        best = [*ranked, *self.get_best_trials(self._keep_checkpoints)]
+        by_score = super().get_best_trials(len(self.trials))
+        orders = [ranking.in_order(self, by_score)]
+        if scores.Scoring.of(self.memory_records.values()).is_open:
+            # A later trial may yet show that the stopped ones can be compared, or that they cannot.
+            whole = (one for one in by_score if self.result_of(one.trial_id).reason is None)
+            orders += [by_score, list(whole)]
+        orders += [list(filter(self._may_be_best, order)) for order in orders]
+        best = (trial for order in orders for trial in order[: self._keep_checkpoints])
         kept = {trial.trial_id for trial in best if trial.status == TrialStatus.COMPLETED}
         kept |= self.weights_still_needed()
         for trial_id in set(self.end_order) - kept - self._without_weights:
@@ -315,7 +315,7 @@ class Oracle(Bookkeeping):
 
     def get_best_trials(self, num_trials: int = 1) -> list[Trial]:
         """Returns the best trials, but none that is pruned, over the budget or scored infinite."""
-        ranked = super().get_best_trials(len(self.trials))
+        ranked = ranking.in_order(self, super().get_best_trials(len(self.trials)))
         eligible = (trial for trial in ranked if self._may_be_best(trial))
         return [trial for _, trial in zip(range(num_trials), eligible, strict=False)]
 
@@ -336,6 +336,8 @@ class Oracle(Bookkeeping):
             return False  # Its score is the cost on another machine, or at another batch size.
         if trial.status != TrialStatus.COMPLETED or budget is None:
             return record.status is not Status.INTERRUPTED
+        if record.device is None and not budget.allows(record):  # Only its peaks are left.
+            return False
         here = budget.for_device(record.device)
         # A peak on another device says nothing of this one, so it can only be ranked by its score.
         return self.needs_objective() if here is None else here.allows(record)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.core.result import Reason, TrialResult
+from memtune.core.result import Reason, Status, TrialResult
 from memtune.errors import ReloadError
-from memtune.storage import files, records
+from memtune.storage import files, records, restoring
 
 if TYPE_CHECKING:
     from memtune.tuning.oracles.bookkeeping import Bookkeeping
@@ -32,10 +32,11 @@ def reload(oracle: "Bookkeeping") -> None:
     oracle.trials, oracle.memory_records = {}, {}
     for path in records.trial_files(oracle.project_path):
         with records.reading_trial(path) as state:
+            record = records.reconcile(records.read_record(path.parent), state["status"])
+            record = restoring.with_meaning(restoring.with_peaks(record, state), state, path.parent)
             trial = Trial.from_state(state)
         oracle.fail_unless_finite(trial)
         oracle.trials[trial.trial_id] = trial
-        record = records.read_record(path.parent)
         oracle.memory_records[trial.trial_id] = records.reconcile(record, trial.status)
     path = oracle.project_path / records.ORACLE_FILE
     if path.exists():
@@ -133,6 +134,11 @@ def recover(oracle: "Bookkeeping") -> None:
         saved = {path.parent.name for path in records.trial_files(oracle.project_path)}
         if any(f"trial_{one}" not in saved for one in oracle.start_order):
             oracle.reload()  # A file has gone since the project was opened.
+    for trial_id, record in list(oracle.memory_records.items()):
+        # Opening may have put a score back as it was measured, which both files must then say.
+        if record.status is Status.STOPPED and record.scored_executions and record.seconds:
+            oracle.write_trial_file(oracle.trials[trial_id])
+            oracle.write_record_file(trial_id, record)
     for trial_id in list(oracle.queued_trial_ids):
         files.remove_partial_files(oracle.trial_folder_path(trial_id))
         record = oracle.result_of(trial_id)
