@@ -44,6 +44,7 @@ class PackedTask:
         label: If others run meanwhile, its output is passed on in whole lines that begin so.
         imports: The installed modules that unpacking will import.
         borrowed_bytes: The size of the arrays that it maps, and does not own.
+        returns_changes: See `Task`.
     """
 
     backend_name: str
@@ -53,6 +54,7 @@ class PackedTask:
     setup: bytes
     task: bytes
     borrowed_bytes: int
+    returns_changes: bool
 
 
 class ChildProcess:
@@ -141,6 +143,9 @@ class ChildProcess:
         with contextlib.ExitStack() as cleanup:
             # A feed that is kept would keep its pipeline open, and a cache file locked.
             cleanup.callback(setattr, self, "_answer_others", None)
+            if self._packed.returns_changes and self._answer_others:  # It may get killed.
+                end = pickle.dumps((channel.ORIGINALS, "end", (), {}))
+                cleanup.callback(self._answer_others, end)
             try:
                 child = self._launch(arrays, cleanup)
             except PastDeadline:

@@ -60,6 +60,7 @@ class TaskPacker:
             cloudpickle.dumps(setup),
             payload.data,
             arrays.size_bytes + arrays.mapped_bytes,
+            task.returns_changes,
         )
         own = [None, self._inbox, Originals(task, payload, self.packer, self._history)]
         return packed, lambda call: channel.answer(call, [*own, *payload.pickler.servers])

@@ -3,11 +3,11 @@
 Unpickling a tensor, a model or a backend's exception would start the backend in the caller.
 """
 
+import inspect
 import io
 import pickle
 import sys
 import traceback
-import types
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,11 +21,14 @@ _PLAIN_PACKAGES = frozenset(
         "collections",
         "copyreg",
         "datetime",
+        "dateutil",
         "decimal",
         "fractions",
         "numpy",
         "pandas",
         "pathlib",
+        "pyarrow",  # With it installed, pandas keeps text in its arrays.
+        "pytz",
         "types",
         "uuid",
         "zoneinfo",
@@ -45,8 +48,9 @@ class PlainPickler(pickle.Pickler):
     """Pickles containers, numbers, text, arrays and tables; a tensor becomes an array."""
 
     def reducer_override(self, value: Any) -> Any:
-        is_named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
-        module = (value if is_named else type(value)).__module__ or "builtins"
+        is_named = isinstance(value, type) or inspect.isroutine(value)  # Cython's too.
+        is_named = is_named and not inspect.ismethod(value)
+        module = getattr(value if is_named else type(value), "__module__", None) or "builtins"
         if module.partition(".")[0] in _PLAIN_PACKAGES or module.startswith(_OWN_MODULES):
             return NotImplemented
         if not is_named and is_tensor(value):

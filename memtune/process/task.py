@@ -37,6 +37,7 @@ class Task:
         name: What sets its random numbers apart from another task's, where they cannot follow on.
         is_parallel: Whether other tasks may run meanwhile.
         is_probe: Whether it only asks a question, and so leaves the caller's generators alone.
+        is_trial: Whether it stands for code that keras-tuner would run in the caller's process.
         is_timed: Whether it times something, and so needs all the cores and not a share of them.
     """
 
@@ -48,7 +49,13 @@ class Task:
     name: str = ""
     is_parallel: bool = False
     is_probe: bool = False
+    is_trial: bool = False
     is_timed: bool = False
+
+    @property
+    def returns_changes(self) -> bool:
+        """Whether what it does to the caller's plain data comes back."""
+        return (self.is_trial or bool(self.substitutes)) and not (self.is_parallel or self.is_probe)
 
     def call(self, place: Place) -> Any:
         """Makes the call."""

@@ -1,115 +1,219 @@
-"""Noticing what a task has changed in its copies of the caller's objects."""
+"""Finding what a task has changed in its copies of the caller's objects.
 
-import contextlib
-import pickle
+Before the task, every object that the user's variables lead to is read one level deep. Afterwards
+each is read again. A change is thus always to one object, whichever name the task reached it by.
+"""
+
+import collections
+import itertools
+import operator
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import keras
-import xxhash
+import numpy as np
 
-from memtune.process import measured, plain
-from memtune.serialize import generators, own_code, shared_arrays
+from memtune.serialize import own_code, variables
+from memtune.serialize.variables import ABSENT, Part
 
-Key = TypeVar("Key")
-
-# Models, datasets and their like change whenever they are used.
-_NOT_LOOKED_INTO = plain.BACKEND_PACKAGES | {"keras_tuner", "memtune"}
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_SET_BY_KERAS = ("params", "validation_data")
+# How many objects a quick look covers, and how many values each may hold.
+_QUICK = 1000
+_NAMED = (Part.GLOBALS, Part.ATTRIBUTES, Part.CLOSURE)
 
 
-class _Digester(pickle.Pickler):
-    """Pickles only for comparison, so code and models can be reduced to their `id`."""
+class Name(NamedTuple):
+    """A variable that leads to an object.
 
-    def __init__(self, write: Callable[[bytes], None], is_untouched: bool) -> None:
-        super().__init__(types.SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
-        self._is_untouched = is_untouched
-
-    def reducer_override(self, value: Any) -> Any:
-        if value is int or value is tuple:  # The reductions below are made of these.
-            return NotImplemented
-        if shared_arrays.is_large_array(value):
-            return tuple, ([shared_arrays.describe(value, self._is_untouched)],)
-        if _collects_results(value):
-            own = {name: one for name, one in vars(value).items() if name not in _SET_BY_KERAS}
-            return tuple, ((),), {name: one for name, one in own.items() if name[0] != "_"}
-        is_opaque = isinstance(value, _CODE) or generators.is_generator(value)
-        if not is_opaque and not plain.packages_of(type(value)) & _NOT_LOOKED_INTO:
-            with contextlib.suppress(Exception):
-                if not isinstance(parts := value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str):
-                    return tuple, parts[1], *parts[2:5]
-        return int, (id(value),)
-
-
-def _collects_results(value: object) -> bool:
-    is_own = isinstance(value, keras.callbacks.Callback) and own_code.is_sent(type(value))
-    return is_own or isinstance(value, keras.callbacks.History)
-
-
-def _digest(value: object, is_untouched: bool) -> bytes | None:
-    total = xxhash.xxh3_128()
-    try:
-        _Digester(total.update, is_untouched).dump(value)
-    except (pickle.PicklingError, RecursionError, RuntimeError):  # Too deep, or in another thread.
-        return None
-    return total.digest()
-
-
-class Watch(Generic[Key]):
-    """Remembers a checksum of some variables, to tell later which have changed.
-
-    Args:
-        read: Returns their present values.
+    Attributes:
+        text: As the user would write it.
+        word: Its last part, as the user's code mentions it.
+        is_argument: Whether the object is in the arguments of `search`.
     """
 
-    def __init__(self, read: Callable[[], Mapping[Key, Any]]) -> None:
-        self._read = read
-        self._digests: dict[Key, bytes | None] = {}
-        self.add_new()
-
-    def add_new(self) -> None:
-        """Starts to watch the variables that it does not know yet."""
-        with measured.uncounted():
-            new = {name: one for name, one in self._read().items() if name not in self._digests}
-            self._digests |= _digests(new, is_untouched=True)
-
-    def changed(self) -> dict[Key, Any]:
-        """Returns the present values of the watched variables that have changed."""
-        values = {name: one for name, one in self._read().items() if name in self._digests}
-        now = _digests(values, is_untouched=False)
-        return {name: one for name, one in values.items() if now[name] != self._digests[name]}
+    text: str
+    word: str = ""
+    is_argument: bool = False
 
 
-def _digests(values: Mapping[Key, Any], is_untouched: bool) -> dict[Key, bytes | None]:
-    distinct = {id(value): value for value in values.values()}
-    by_id = {key: _digest(value, is_untouched) for key, value in distinct.items()}
-    return {name: by_id[id(value)] for name, value in values.items()}
+@dataclass(frozen=True, eq=False)
+class Change:
+    """One call of `variables.write`, with the value that it replaces."""
+
+    name: Name
+    owner: Any
+    part: Part
+    key: Any
+    value: Any
+    old: Any
 
 
-def variables_of(code: list[Any], arguments: Mapping[str, Any]) -> dict[tuple[str, int], Any]:
-    """Returns the user's globals, what the user's functions and classes hold, and the arguments.
+class _Before(NamedTuple):
+    owner: Any
+    part: Part
+    name: Name
+    contents: Any
 
-    Each key is a name that the user would know, and what tells two of one name apart.
+
+class Watch:
+    """The user's variables as they were when they arrived.
+
+    Attributes:
+        reached: Every object that they lead to and that could change, by `id`.
+        learners: Those that `variables.can_learn`.
+        inputs: The arrays and tables among the arguments.
     """
-    owners = (*own_code.stand_ins(), *code)
-    found = {(name, id(owner)): value for owner in owners for name, value in _held_by(owner)}
-    for name, value in arguments.items():
-        if isinstance(value, tuple | dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            found |= {(f"{name}[{key!r}]", 0): item for key, item in items}
+
+    def __init__(self) -> None:
+        self.reached: dict[int, Any] = {}
+        self.learners: list[tuple[Name, Any]] = []
+        self.inputs: list[Any] = []
+        self._parts: list[_Before] = []
+        self._wholes: list[_Before] = []
+        self._quick: list[_Before] = []
+        self._globals: dict[int, _Before] = {}
+        self._queue: collections.deque[tuple[Name, Any]] = collections.deque()
+
+    def add_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """Starts to watch the arguments of a task."""
+        for title, value in arguments.items():
+            if isinstance(value, tuple | dict):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                for key, item in items:
+                    self._queue.append((Name(f"{title}[{key!r}]", str(key), True), item))
+            else:
+                self._queue.append((Name(title, title), value))
+        self._follow()
+
+    def add_code(self, code: Iterable[Any]) -> None:
+        """Starts to watch some functions and classes, and the globals that have arrived."""
+        for module in own_code.stand_ins():
+            self._add_globals(vars(module))
+        for one in code:
+            self.reached[id(one)] = one
+            self._add_part(one, Part.ATTRIBUTES, Name(one.__name__))
+            if isinstance(one, types.FunctionType):
+                self._add_part(one, Part.CLOSURE, Name(one.__qualname__))
+                self._add_globals(one.__globals__)
+        self._follow()
+
+    def _add_globals(self, namespace: dict[str, Any]) -> None:
+        if id(namespace) not in self._globals:
+            self.reached[id(namespace)] = namespace
+            name = Name(namespace.get("__name__", "__main__"))
+            self._globals[id(namespace)] = self._add_part(namespace, Part.GLOBALS, name)
+
+    def known_globals(self) -> dict[int, set[str]]:
+        """Returns what `add_globals_since` takes."""
+        return {key: set(before.owner) for key, before in self._globals.items()}
+
+    def add_globals_since(self, known: Mapping[int, set[str]]) -> None:
+        """Takes the globals that have appeared since for the caller's, and not for changes."""
+        for key, names in known.items():
+            before = self._globals[key]
+            for name, value in variables.read(before.owner, Part.GLOBALS).items():
+                if name not in names:
+                    before.contents[name] = value
+                    self._queue.append((_name_in(before, name), value))
+        self._follow()
+
+    def _add_part(self, owner: Any, part: Part, name: Name) -> _Before:
+        before = _Before(owner, part, name, variables.read(owner, part))
+        self._parts.append(before)
+        is_small = len(before.contents) <= _QUICK and len(self._quick) < _QUICK
+        if is_small or part is Part.GLOBALS:
+            self._quick.append(before)
+        if part in _NAMED:
+            for key, value in before.contents.items():
+                if not variables.is_constant(type(value)):
+                    self._queue.append((_name_in(before, key), value))
         else:
-            found[name, 0] = value
-    return found
+            self._add_all(before.contents.values() if part is Part.ITEMS else before.contents, name)
+        return before
+
+    def _add_all(self, values: Iterable[Any], name: Name) -> None:
+        if not all(map(variables.is_constant, set(map(type, values)))):
+            self._queue.extend(zip(itertools.repeat(name), values))
+
+    def _follow(self) -> None:
+        while self._queue:
+            name, value = self._queue.popleft()
+            kind = type(value)
+            if id(value) in self.reached or variables.is_constant(kind):
+                continue
+            self.reached[id(value)] = value
+            if (contents := variables.fixed_contents(value)) is not None:
+                self._add_all(contents, name)
+            elif parts := variables.parts_of(kind):
+                for part in parts:
+                    self._add_part(value, part, name)
+            elif variables.has_digest(kind):
+                self._wholes.append(_Before(value, Part.STATE, name, variables.digest(value, True)))
+                if name.is_argument and variables.is_data(value):
+                    self.inputs.append(value)
+            elif variables.can_learn(value):
+                self.learners.append((name, value))
+
+    def is_input(self, value: object) -> bool:
+        """Tells whether a value is one of the `inputs`, or shares its memory with one."""
+        arrays = [one for one in self.inputs if isinstance(one, np.ndarray)]
+        if isinstance(value, np.ndarray):
+            return any(np.may_share_memory(value, one) or value is one for one in arrays)
+        return any(value is one for one in self.inputs)
+
+    def quick_changes(self) -> list[Change]:
+        """Returns the changes to the variables themselves, and to the small objects in them."""
+        return [change for before in self._quick for change in _changes_to(before)]
+
+    def changes(self) -> list[Change]:
+        """Returns all changes. The value of one to a `STATE` is the object itself."""
+        found = [change for before in self._parts for change in _changes_to(before)]
+        for owner, part, name, digest in self._wholes:
+            if variables.digest(owner) != digest:
+                found.append(Change(name, owner, part, None, owner, owner))
+        return found
 
 
-def _held_by(owner: Any) -> Iterator[tuple[str, Any]]:
-    title = "" if owner.__name__ == "__main__" else f"{owner.__name__}."
-    for name, value in list(vars(owner).items()):
-        if not own_code.is_special(name):
-            yield title + name, value
-    if isinstance(owner, types.FunctionType):
-        yield from own_code.closure_of(owner).items()
-        defaults = owner.__defaults__, owner.__kwdefaults__
-        yield f"a default argument of {owner.__qualname__}", defaults
+def _name_in(before: _Before, key: Any) -> Name:
+    title = before.name.text
+    if before.part is Part.ITEMS:
+        return before.name
+    if before.part is Part.CLOSURE:
+        is_default = own_code.is_special(key)
+        return Name(
+            f"a default argument of {title}" if is_default else f"{key} (used by {title})", key
+        )
+    if title == "__main__" or (title, key) == ("tuner", "hypermodel"):
+        return Name(key, key)
+    variable, bracket, user = title.partition(" (used by")
+    return Name(f"{variable}.{key}{bracket}{user}", key)
+
+
+def _changes_to(before: _Before) -> Iterator[Change]:
+    owner, part, name, old = before
+    new = variables.read(owner, part)
+    if part is Part.ELEMENTS:
+        # A bytearray makes its numbers anew, but the small ones are always the same objects.
+        has_grown = len(new) >= len(old) and all(map(operator.is_, old, new))
+        if not has_grown:
+            yield Change(name, owner, part, False, new, old)
+        elif len(new) > len(old):
+            yield Change(name, owner, part, True, new[len(old) :], old)
+        return
+    is_same_size = len(new) == len(old)
+    if is_same_size and all(map(operator.is_, old, new)):
+        if all(map(operator.is_, old.values(), new.values())):
+            return
+    elif part is Part.ITEMS and not _has_same_order(old, new):
+        yield Change(name, owner, part, ABSENT, new, old)
+        return
+    if part is Part.GLOBALS and own_code.has_been_run(owner):
+        return
+    for key in {**old, **new}:
+        if (value := new.get(key, ABSENT)) is not old.get(key, ABSENT):
+            yield Change(_name_in(before, key), owner, part, key, value, old.get(key, ABSENT))
+
+
+def _has_same_order(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    kept = [key for key in old if key in new]
+    return kept == list(itertools.islice(new, len(kept)))

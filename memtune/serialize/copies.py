@@ -2,32 +2,34 @@
 
 import contextlib
 import io
+import os
 import pickle
 import sys
+import threading
+import time
 import traceback
+import types
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
+import keras
+
+from memtune.compat.keras_state import KerasState
+from memtune.core.units import MIB
 from memtune.errors import TransferError
-from memtune.process import channel
+from memtune.process import channel, measured
 from memtune.process.channel import Handle
 from memtune.process.task import Task
-from memtune.serialize import changes, generators, own_code, pickling
+from memtune.serialize import generators, own_code, pickling, returning, variables
+from memtune.serialize.changes import Name, Watch
+from memtune.serialize.guards import Guards
+from memtune.serialize.variables import Part
 
-_watched: list[object] = []
-_lost: list[str] = []
-
-
-def note_changes(watched: Iterable[object], lost: Iterable[str] = ()) -> None:
-    """Adds the findings of a task that watches some variables itself to its report.
-
-    Args:
-        watched: Their values. A container among them is not named again under another name.
-        lost: The names of those that have changed, and cannot come back.
-    """
-    _watched.extend(one for one in watched if isinstance(one, list | dict | set))
-    _lost.extend(lost)
+# In case a trial is killed, its small changes are sent as it runs, in at most 1% of its time.
+_INTERIM_SECONDS = 0.02
+_INTERIM_SHARE = 0.01
+_INTERIM_BYTES = MIB
 
 
 class Copies:
@@ -41,26 +43,60 @@ class Copies:
         self._originals = originals
         self._generators: dict[int, list[tuple[object, bytes]]] = {}
         self._code: list[Any] = []
-        self._watch: changes.Watch[tuple[str, int]] | None = None
+        self._watch = Watch()
+        self._addresses: dict[int, returning.Address] = {}
+        self._loaded: list[tuple[int, pickle.Unpickler]] = []
+        self._fetches = self._unfinished_fetches = 0
+        self._is_over = threading.Event()
+        self._is_watching = False
         unpickler = pickle.Unpickler(io.BytesIO(data))
         try:
             own_code.import_from_caller(unpickler.load(), self._fetch)
             unpickler.load().take_over()
-            (function, arguments, wants_place), contents = pickling.load(unpickler)
+            task, contents = pickling.load(unpickler)
         except Exception as error:
             message = originals.call("explain", _place_of_failure(unpickler, error), repr(error))
             raise TransferError(message) from error  # The cause may be that memory ran out.
-        del unpickler  # Its memo holds a second copy of much that it has loaded.
-        self.task = Task(function, arguments, wants_place=wants_place)
-        self._note_loaded(0, contents)
-        self._watch = changes.Watch(lambda: changes.variables_of(self._code, arguments))
+        self.task: Task = task
+        self._note_loaded(0, unpickler, contents)
+        del unpickler
+        self._settings, self._environment = _keras_settings(), dict(os.environ)
+        if not self.task.is_probe:
+            with measured.uncounted():
+                self._is_watching = True
+                self._watch.add_arguments(self.task.arguments)
+                self._watch_loaded(self._code)
+                if self.task.returns_changes:
+                    threading.Thread(target=self._send_interim, name="memtune", daemon=True).start()
+        self._loaded.clear()  # A memo holds a second copy of much that was loaded.
 
-    def _note_loaded(self, number: int, contents: pickling.Contents) -> None:
+    def _note_loaded(
+        self, number: int, unpickler: pickle.Unpickler, contents: pickling.Contents
+    ) -> None:
         if contents.generators and (stream := self._originals.call("stream")) is not None:
             for generator in contents.generators:
                 generators.derive(generator, stream)
         self._generators[number] = [(one, generators.state_of(one)) for one in contents.generators]
         self._code += contents.code
+        self._loaded.append((number, unpickler))
+
+    def _watch_loaded(self, code: list[Any]) -> None:
+        """Watches what has just arrived, and notes how the caller can find its originals."""
+        self._watch.add_code(code)
+        if not self.task.returns_changes:
+            return
+        reached, addresses = self._watch.reached, self._addresses
+        addresses.update({id(vars(one)): one.__name__ for one in own_code.stand_ins()})
+        for number, unpickler in self._loaded:
+            for place, value in unpickler.memo.copy().items():
+                if id(value) in reached:
+                    addresses.setdefault(id(value), (number, place, False))
+        for function in (one for one in code if isinstance(one, types.FunctionType)):
+            address = addresses.get(id(function))
+            if isinstance(address, tuple) and not isinstance(
+                addresses.get(id(function.__globals__)), str
+            ):
+                addresses[id(function.__globals__)] = (*address[:2], True)
 
     def _fetch(self, module: str, name: str | None) -> bool:
         """See `own_code.Fetch`."""
@@ -77,16 +113,45 @@ class Copies:
         if isinstance(reply, bool):
             return reply
         number, data = reply
-        with own_code.keeping_globals():
-            wanted, contents = pickling.load(pickle.Unpickler(io.BytesIO(data)))
-            vars(sys.modules[module]).update(wanted)
-        self._note_loaded(number, contents)
-        if self._watch:
-            self._watch.add_new()
+        before, unpickler = self._watch.known_globals(), pickle.Unpickler(io.BytesIO(data))
+        self._unfinished_fetches += 1
+        try:
+            with own_code.keeping_globals():
+                wanted, contents = pickling.load(unpickler)
+                vars(sys.modules[module]).update(wanted)
+            self._note_loaded(number, unpickler, contents)
+            if self._is_watching:
+                with measured.uncounted():
+                    self._watch.add_globals_since(before)
+                    self._watch_loaded(contents.code)
+                self._loaded.clear()
+        finally:
+            self._fetches += 1
+            self._unfinished_fetches -= 1
         return True
+
+    def _send_interim(self) -> None:
+        sent, pause = b"", _INTERIM_SECONDS
+        guards: dict[int, Guards] = {}
+        while not self._is_over.wait(pause):
+            began, fetches = time.thread_time(), self._fetches
+            with contextlib.suppress(Exception):  # The task changes things as they are read.
+                selection = returning.Selection(self._addresses, _INTERIM_BYTES)
+                for change in self._watch.quick_changes():
+                    selection.add(change)
+                if fetches not in guards:
+                    guards[fetches] = Guards(self._code)
+                # Whether a layer has learned anything cannot be read while it trains.
+                unknown = [name for name, _ in self._watch.learners]
+                selection.keep_consistent(guards[fetches], lambda: [*unknown, *self._set_up()])  # noqa: B023
+                data = selection.dumps()
+                if data != sent and fetches == self._fetches and not self._unfinished_fetches:
+                    self._originals.call("keep_changes", sent := data)
+            pause = max(_INTERIM_SECONDS, (time.thread_time() - began) / _INTERIM_SHARE)
 
     def report(self) -> None:
         """Tells the caller which generators and variables the task has changed."""
+        self._is_over.set()
         if not channel.is_connected():
             return
         # The last first, since one generator may have been sent twice.
@@ -95,11 +160,41 @@ class Copies:
                 with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A failed step's.
                     after = [generators.state_of(one) for one, _ in sent]
                     self._originals.call("take_states", number, [old for _, old in sent], after)
-        assert self._watch is not None
-        known = set(map(id, _watched))
-        names = [name for (name, _), one in self._watch.changed().items() if id(one) not in known]
-        if names or _lost:
-            self._originals.call("warn_of_changes", [*_lost, *names])
+        changes = self._watch.changes()
+        if not self.task.returns_changes:
+            if changes:
+                self._originals.call("warn_of_changes", [one.name.text for one in changes])
+            return
+        selection = returning.Selection(self._addresses)
+        for change in changes:
+            selection.add(change, change.part is Part.STATE and self._watch.is_input(change.owner))
+        selection.keep_consistent(Guards(self._code), lambda: [*self._trained(), *self._set_up()])
+        self._originals.call("take_changes", selection.dumps(), selection.messages)
+
+    def _trained(self) -> Iterator[Name]:
+        """Names the layers and variables that are no longer like the caller's."""
+        for name, value in self._watch.learners:
+            try:
+                original = self._originals.call("learned_by", self._addresses[id(value)])
+                is_same = variables.learned_by(value) == original
+            except Exception:  # After a failed step, say.
+                is_same = False
+            if not is_same:
+                yield name
+
+    def _set_up(self) -> Iterator[Name]:
+        """Names the settings of this process that the user's code has changed."""
+        if _keras_settings() != self._settings:
+            yield Name("Keras's settings", "keras")
+        # Libraries set variables too, as they are imported.
+        if os.environ != self._environment and Guards(self._code).is_mentioned("environ"):
+            yield Name("os.environ", "environ")
+
+
+def _keras_settings() -> object:
+    state = KerasState.capture()
+    policy = getattr(state.private["dtype_policy"], "name", keras.config.floatx())
+    return state.config, policy, set(state.registered)
 
 
 def _place_of_failure(unpickler: pickle.Unpickler, error: Exception) -> int:

@@ -89,7 +89,11 @@ def _kind(generator: object) -> _Kind:
 
 def is_generator(value: object) -> bool:
     """Tells whether the functions here take a value."""
-    kind: type = type(value)
+    return are_generators(type(value))
+
+
+def are_generators(kind: type) -> bool:
+    """Tells whether they take the objects of a class."""
     return _kind_of(kind) is not None
 
 

@@ -8,6 +8,7 @@ sent attribute by attribute, and the indexes that Keras keeps by `id` are made a
 import collections
 import io
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -54,11 +55,20 @@ def parts_of(model: Any) -> list[Any]:
     """Returns a model's layers, itself included, its optimizer, and the variables of both."""
     optimizer = getattr(model, "optimizer", None)
     state = [optimizer, *optimizer.variables] if isinstance(optimizer, keras.Optimizer) else []
+    return [*layers_of(model), *model.variables, *state]
+
+
+def layers_of(layer: Any) -> list[Any]:
+    """Returns a layer and those in it."""
     if keras_copying.COPYING.missing:  # Then no inner layer is found, but its variables are.
-        layers = [model, *model.layers]
-    else:
-        layers = keras_copying.all_layers(model)
-    return [*layers, *model.variables, *state]
+        return [layer, *getattr(layer, "layers", ())]
+    return keras_copying.all_layers(layer)
+
+
+def checksums(weights: Iterable[Any]) -> list[bytes]:
+    """Returns a checksum of each of some variables, of Keras or of any backend."""
+    on_host = (one.detach().cpu().float() if hasattr(one, "detach") else one for one in weights)
+    return [checksum(one.numpy()) for one in on_host]
 
 
 def is_layer(value: object) -> bool:
@@ -69,8 +79,7 @@ def is_layer(value: object) -> bool:
 def reduce_by_saving(layer: Any, sender: Sender) -> Reduction:
     """Sends a layer as a saved file, if it holds something that only its constructor can make."""
     keras_copying.COPYING.require(TransferError)
-    weights = [checksum(keras.ops.convert_to_numpy(one)) for one in layer.variables]
-    return _load, sender.once(layer, lambda: _save(layer), weights)
+    return _load, sender.once(layer, lambda: _save(layer), checksums(layer.variables))
 
 
 def _save(layer: Any) -> tuple[Any, Any, dict[str, Any]]:

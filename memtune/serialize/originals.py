@@ -3,10 +3,10 @@
 import sys
 import types
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from memtune.process.task import Task
-from memtune.serialize import generators, object_paths, own_code
+from memtune.serialize import generators, object_paths, own_code, returning, variables
 from memtune.serialize.own_code import Member, Origin
 from memtune.serialize.payload import Packer, Payload
 from memtune.serialize.pickling import Pickler
@@ -44,6 +44,9 @@ class Originals:
         self._task, self._payload, self._packer, self._history = task, payload, packer, history
         self._sent: list[list[tuple[object, bytes]]] = []
         self._note_sent(payload.generators)
+        self._picklers = [payload.pickler]
+        self._memos = returning.Memos(self._picklers)
+        self._interim: bytes | None = b""
 
     def _note_sent(self, sent: list[object]) -> int:
         if not (self._task.is_parallel or self._task.is_probe):
@@ -70,29 +73,48 @@ class Originals:
             elif idle and not self._task.is_parallel:
                 generators.set_state(one, new)
 
+    def take_changes(self, data: bytes, messages: Mapping[str, str]) -> None:
+        """Repeats the changes of a task that has ended, and tells of those that stay there."""
+        self._interim = None
+        if data:
+            returning.apply(data, self._memos)
+        for name in self._not_yet_named(messages):
+            warnings.warn(messages[name], stacklevel=1)
+
+    def keep_changes(self, data: bytes) -> None:
+        """Keeps the changes so far, in case the task is killed."""
+        if self._interim is not None:
+            self._interim = data
+
+    def end(self) -> None:
+        """The task's process is gone."""
+        self.take_changes(self._interim or b"", {})
+
+    def learned_by(self, address: returning.Address) -> object:
+        """See `variables.learned_by`."""
+        return variables.learned_by(self._memos.find(address))
+
     def warn_of_changes(self, names: Sequence[str]) -> None:
         """Says, once for each variable, that the task's changes to it do not come back."""
-        names = [name for name in dict.fromkeys(names) if name not in self._history.named]
-        if self._task.is_probe or not names:
+        if not (names := self._not_yet_named(names)):
             return
-        self._history.named.update(names)
-        if self._task.folder is None:
-            remedy = "Return what you need from the function, or write it to a file."
-        elif self._task.is_parallel:
+        remedy = "Return what you need from the function, or write it to a file."
+        if self._task.is_parallel:
             remedy = (
-                "Each epoch's logs are in tuner.epoch_table(). Return other results from the "
+                "Changes come back only if trials run one at a time, on this machine. Use "
+                "tuner.get_best_models() and tuner.epoch_table(), return other results from the "
                 "trial as metrics, or write them to a file in tuner.get_trial_dir(trial_id)."
-            )
-        else:
-            remedy = (
-                "Each epoch's logs are in tuner.epoch_table(). Keep other results as numbers, "
-                "arrays or lists in an attribute of the tuner or hypermodel, or in a file."
             )
         warnings.warn(
             f"Your code changed {', '.join(names)} in a separate process, which works on copies. "
             f"The change does not reach this process or the next run. {remedy}",
             stacklevel=1,
         )
+
+    def _not_yet_named(self, names: Iterable[str]) -> list[str]:
+        new = [name for name in dict.fromkeys(names) if name not in self._history.named]
+        self._history.named.update(new)
+        return new
 
     def send_globals(
         self, module: str, name: str | None, known: Mapping[str, Sequence[str]]
@@ -134,6 +156,7 @@ class Originals:
                 raise self._packer.refusal(found, "cannot be sent to", str(error)) from error
             self._packer.import_afresh(module, found)
             return False
+        self._picklers.append(pickler)
         return self._note_sent(contents.generators), data
 
     def explain(self, place: int, cause: str) -> str:

@@ -18,7 +18,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -80,14 +80,25 @@ def is_special(name: str) -> bool:
 
 def names_in(code: types.CodeType) -> set[str]:
     """Returns the globals, attributes and modules that some code mentions."""
-    return {name for part in _parts(code) for name in part.co_names}
+    return {name for part in parts_of(code) for name in part.co_names}
 
 
-def _parts(code: types.CodeType) -> Iterator[types.CodeType]:
+def parts_of(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yields some code, and that of the functions which it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _parts(constant)
+            yield from parts_of(constant)
+
+
+def names_stored(members: Iterable[object], instruction: str) -> set[str]:
+    """Returns the names that the functions among some values assign to, by one instruction."""
+    found = (
+        one.__func__ if isinstance(one, classmethod | staticmethod) else one for one in members
+    )
+    code = (one.__code__ for one in found if type(one) is types.FunctionType)
+    steps = (step for one in code for part in parts_of(one) for step in dis.get_instructions(part))
+    return {step.argval for step in steps if step.opname == instruction}
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
@@ -120,7 +131,7 @@ def looked_up_by(function: types.FunctionType) -> Iterator[tuple[types.ModuleTyp
 def _imports(code: types.CodeType, package: str) -> list[str]:
     """Returns every module that an import statement in some code may mean."""
     found = []
-    for instruction in (one for part in _parts(code) for one in dis.get_instructions(part)):
+    for instruction in (one for part in parts_of(code) for one in dis.get_instructions(part)):
         if instruction.opname == "IMPORT_NAME":
             starts = ["", package, package.rpartition(".")[0]]
             bases = [f"{start}.{instruction.argval}".strip(".") for start in starts]
@@ -162,6 +173,11 @@ class Globals:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _namespace, (self._origin,)
+
+
+def globals_of(module: str) -> dict[str, Any]:
+    """Returns the namespace of a module, which is imported if it must be."""
+    return vars(sys.modules.get(module) or importlib.import_module(module))
 
 
 def reduce_module(module: types.ModuleType) -> tuple[Any, ...]:
@@ -233,9 +249,14 @@ def stand_ins() -> list[types.ModuleType]:
     return list(_stand_ins.values())
 
 
-def is_sent(kind: type) -> bool:
-    """Tells whether a class is from one of those."""
-    return kind.__module__ in _stand_ins
+def is_sent(code: type | types.FunctionType) -> bool:
+    """Tells whether a class or a function is from one of those."""
+    return code.__module__ in _stand_ins
+
+
+def has_been_run(namespace: Mapping[str, Any]) -> bool:
+    """Tells the globals of a stand-in that the trial had to fill by running its module."""
+    return namespace.get("__name__") in _stand_ins and "__getattr__" not in namespace
 
 
 def stand_in(origin: Origin) -> types.ModuleType:

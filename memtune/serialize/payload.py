@@ -14,6 +14,8 @@ from memtune.serialize.patches import Patch
 from memtune.serialize.pickling import Cached, Pickler, Workarounds
 from memtune.serialize.shared_arrays import SharedArrays
 
+_FLAGS = ("wants_place", "is_parallel", "is_probe", "is_trial")
+
 
 @dataclass(frozen=True)
 class Payload:
@@ -86,7 +88,9 @@ class Packer:
             try:
                 pickler.dump(origins)
                 pickler.dump(keras_state)  # It must be in force while the rest is unpickled.
-                pickler.add((task.function, dict(task.arguments), task.wants_place))
+                flags = {name: getattr(task, name) for name in _FLAGS}
+                flags["is_trial"] |= bool(task.substitutes)
+                pickler.add(Task(task.function, dict(task.arguments), **flags))
                 for patch in self._patches:
                     if patch.exists and patch not in self._unsent_patches:
                         pickler.add(patch)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from memtune.compat import keras_copying
+from memtune.compat import keras_copying, pickled_functions
 from memtune.errors import TransferError
 from memtune.process import channel
 from memtune.process.channel import Handle, Proxy, Remote
@@ -111,6 +111,7 @@ class Pickler(cloudpickle.Pickler):
         self._substitutes, self._earlier = substitutes or {}, earlier or {}
         self._needed = _Needed([], [])
         self._contents = Contents([], [], {})
+        self._cells: dict[int, types.CellType] = {}
         self._left_alone: set[int] = set()
         self.servers = [] if servers is None else servers
         self.imports: dict[str, None] = {}
@@ -200,23 +201,30 @@ class Pickler(cloudpickle.Pickler):
         return module.__name__ not in self._workarounds.modules
 
     def _reduce_code(self, value: type | types.FunctionType) -> Any:
-        members = self._needed.members
+        members, is_own = self._needed.members, False
         if isinstance(value, types.FunctionType):
             self._note_source(value.__code__.co_filename)
             home = sys.modules.get(value.__globals__.get("__name__", ""))
-            if home and vars(home) is value.__globals__ and self._by_value(home):
+            is_at_home = home is not None and vars(home) is value.__globals__
+            is_own = value.__module__ is None  # It was made by `exec`.
+            if home and is_at_home and self._by_value(home):
+                is_own = True  # Even if `functools.wraps` has given it a library's name.
                 self.globals_ref.setdefault(id(value.__globals__), own_code.Globals(home))
                 for owner, name in own_code.looked_up_by(value):
                     if self._by_value(owner):
                         members.append((Origin.of(owner), name, vars(owner)[name]))
         module = sys.modules.get(value.__module__)
-        if module is None or not self._by_value(module):
-            return super().reducer_override(value)
-        self._contents.code.append(value)
-        if vars(module).get(value.__qualname__) is value:
-            members.append((Origin.of(module), value.__qualname__, value))
-        with _pickled_by_value(module):
-            return super().reducer_override(value)
+        if module and self._by_value(module):
+            is_own = True
+            if vars(module).get(value.__qualname__) is value:
+                members.append((Origin.of(module), value.__qualname__, value))
+        if is_own:
+            self._contents.code.append(value)
+        with _pickled_by_value(module if is_own else None):
+            reduction = super().reducer_override(value)
+        if isinstance(value, type) or reduction is NotImplemented:
+            return reduction
+        return pickled_functions.sharing_cells(reduction, value, self._cells)
 
     def _note_source(self, filename: str) -> None:
         """Keeps a notebook cell's text, which tracebacks and AutoGraph cannot read from a file."""
@@ -226,8 +234,8 @@ class Pickler(cloudpickle.Pickler):
 
 
 @contextlib.contextmanager
-def _pickled_by_value(module: types.ModuleType) -> Iterator[None]:
-    if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+def _pickled_by_value(module: types.ModuleType | None) -> Iterator[None]:
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
         yield
         return
     cloudpickle.register_pickle_by_value(module)

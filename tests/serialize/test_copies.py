@@ -290,8 +290,7 @@ def test_a_module_that_was_sent_in_part_gets_the_rest_from_the_caller(write_modu
         kind, found = step(), importlib.import_module("cfg")
         return found.LR, found.count(), type(found.made) is kind, hasattr(found, "absent")
 
-    with pytest.warns(UserWarning, match=r"changed cfg\.N in"):
-        assert observe(look) == (2, 2, True, False)
+    assert (observe(look), cfg.N) == ((2, 2, True, False), 2)
     assert Path("imports.txt").read_text() == "x"
 
 
@@ -369,11 +368,11 @@ def test_a_script_that_assigns_to_a_library_and_appends_to_a_global():
         note = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: losses.append(logs))
         tuner = memtune.Tuner(build, "loss", max_trials=2)
         tuner.search(np.ones((4, 2)), np.ones((4, 1)), callbacks=[note], verbose=0)
+        print("losses", len(losses))
         """
     )
     assert output.count("seen True 6") == output.count("seen") == 3
-    assert output.count("Your code changed losses in a separate process") == 1
-    assert "tuner.epoch_table()" in output
+    assert "losses 2" in output
 
 
 LOSSES, BEST, PREDICTIONS = [], None, np.zeros(100_000)
@@ -404,7 +403,7 @@ def named_as_changed():
     names.sort()
 
 
-def test_each_kind_of_variable_that_a_trial_changes_is_named_once():
+def test_each_kind_of_variable_that_a_parallel_trial_changes_is_named_once():
     calls, callback = 0, Noting()
 
     def trial(case, results):
@@ -418,10 +417,10 @@ def test_each_kind_of_variable_that_a_trial_changes_is_named_once():
         return 0.0
 
     with named_as_changed() as names:
-        tuner_for(trial, [0, 1]).search(results={}, verbose=0)
+        tuner_for(trial, [0, 1], parallel=2).search(results={}, verbose=0)
     assert names == [
-        *("BEST", "COUNTER", "LOSSES", "NOTES", "Noting.shared", "PREDICTIONS"),
-        *("callback", "calls", "kwargs['results']"),
+        *("BEST", "COUNTER", "LOSSES", "NOTES.by_name", "Noting.shared", "PREDICTIONS"),
+        *("callback.own", "calls", "kwargs['results']"),
     ]
 
 
