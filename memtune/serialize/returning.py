@@ -30,7 +30,7 @@ Address = str | tuple[int, int, bool]
 """A module's name, for its globals. Else the number of a series of pickles, an object's place in
 its memo, and whether that function's globals are meant."""
 
-_NOT_PLAIN = (
+NOT_PLAIN = (
     "What a trial put in {} is not plain data, and stays in the trial's process. Store numbers, "
     "text, arrays or containers of them (for a History, its .history), or save it to a file."
 )
@@ -120,7 +120,7 @@ class Selection:
         except Exception:  # Pickling runs the code of the value's class.
             # As with `self.model = model`. Whoever reads it here later gets an `AttributeError`.
             is_scratch = change.part is Part.ATTRIBUTES and change.old is ABSENT
-            return self._leave(change, None if is_scratch else _NOT_PLAIN.format(name))
+            return self._leave(change, None if is_scratch else NOT_PLAIN.format(name))
         self._sizes[change] = pickler.size_bytes
         if pickler.has_tensors:
             self._converted.append(change)
