@@ -1,13 +1,18 @@
 """Measures the RAM that a process and its descendants hold.
 
-The figure is anonymous memory, resident or swapped out, plus shared memory that the process
-created. File pages are left out: a forked process maps its libraries again as it touches them, and
-the kernel can drop them at any time.
+The figure is anonymous memory, resident or swapped out, plus the shared memory that they made, with
+each page counted once. File pages are left out: a forked process maps its libraries again as it
+touches them, and the kernel can drop them at any time.
+
+The process's own counters are exact and quick to read. A descendant's include what it has in common
+with others, which only a survey of the page tables tells apart. A survey depends on nothing but the
+present state, and takes milliseconds. Between two surveys, a descendant's growth is added and its
+shrinking taken off, so a quick sample can be too low and never too high.
 """
 
 import contextlib
-import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -15,32 +20,41 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
-from memtune.meters.procfs import read_fields
+from memtune.core.units import MIB
+from memtune.meters import mappings
+from memtune.meters.procfs import read_fields, read_text
+from memtune.meters.shared_memory import SharedMemory
 
 FORK_SERVER_MODULE = "memtune.executors.fork_server"
 
 _SCAN_SECONDS = 0.01
-# Until it calls exec, a child of vfork shows its parent's memory, which would then count twice.
-_FIRST_ROLLUP_SECONDS = 0.1
-# Reading /proc/PID/smaps_rollup walks the page tables, and takes about 20 ms.
-_ROLLUP_SECONDS = 1.0
+# The pause after a survey, as a multiple of the time that it took.
+_SHORTEST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 3, 15, 60
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 class Reading(NamedTuple):
-    """One process's memory, in bytes. `high_water` is the highest sum of the other three."""
+    """One process's memory, in bytes.
+
+    Attributes:
+        high_water: The highest sum of the first three.
+        swapped: The part of `anonymous` that is swapped out.
+    """
 
     anonymous: int
     shared: int = 0
     files: int = 0
     high_water: int = 0
+    swapped: int = 0
 
 
 def read_process(pid: int) -> Reading | None:
     """Returns a process's memory, or `None` once it has ended."""
     status = read_fields(f"/proc/{pid}/status")
     if "RssAnon" in status:
-        anonymous = status["RssAnon"] + status.get("VmSwap", 0)
-        return Reading(anonymous, status["RssShmem"], status["RssFile"], status["VmHWM"])
+        swapped = status.get("VmSwap", 0)
+        others = status["RssShmem"], status["RssFile"], status["VmHWM"]
+        return Reading(status["RssAnon"] + swapped, *others, swapped)
     return _read_portably(pid)
 
 
@@ -72,27 +86,28 @@ class HostMeter:
 
     Args:
         pid: The process. Every figure counts from what it holds now.
-        borrowed_bytes: Shared memory that the process maps but does not own, such as its inputs.
         older_children: Whether the growth of children that it already has counts too.
 
     Attributes:
         peak_bytes: The most that any sample found, or that the kernel saw between two samples.
     """
 
-    def __init__(self, pid: int, borrowed_bytes: int = 0, older_children: bool = False) -> None:
+    def __init__(self, pid: int, borrowed_bytes: int = 0, *, older_children: bool = False) -> None:
         self.peak_bytes = 0
         self.pid = pid
-        self._borrowed = borrowed_bytes
-        self._last = read_process(pid) or Reading(0)
-        self._baseline = self._owned(self._last)
-        self._children: dict[int, _Child] = {}
         self._seen = set(psutil.pids())
-        self._next_scan = 0.0
+        older = psutil.Process(pid).children(recursive=True) if older_children else ()
+        self._children = {child.pid: _Child(child.pid) for child in older}
+        self._shared = SharedMemory()
+        self._next_scan = self._surveyed_at = self._survey_seconds = 0.0
+        self._has_news = False
         self._held_before_discount: int | None = None
         self._lock = threading.RLock()
-        for child in psutil.Process(pid).children(recursive=True) if older_children else ():
-            if reading := read_process(child.pid):
-                self._children[child.pid] = _Child(child.pid, reading, first_rollup=math.inf)
+        self._last = self._read_family(is_thorough=True) or Reading(0)
+        self._baseline = self._last.anonymous
+        self._shared.count_from_now()
+        for child in self._children.values():
+            child.baseline = child.held
         if pid == os.getpid():
             open_meters.add(self)
 
@@ -101,19 +116,24 @@ class HostMeter:
         """The descendants that were alive at the last sample."""
         return list(self._children)
 
-    def sample(self) -> int | None:
-        """Updates the peak, and returns the bytes held now, or `None` if the process has ended."""
+    def sample(self, is_thorough: bool = True) -> int | None:
+        """Updates the peak, and returns the bytes held now, or `None` if the process has ended.
+
+        Args:
+            is_thorough: If not, the page tables are surveyed only as often as is cheap.
+        """
         with self._lock:
-            children = self._sample_children()
-            reading = read_process(self.pid)
-            if reading is None:
+            shared_before = self._shared.held_bytes
+            if (reading := self._read_family(is_thorough)) is None:
                 return None
+            shared = self._shared.held_bytes
             if self._held_before_discount is not None:
-                self._baseline = self._owned(reading) - self._held_before_discount
+                self._baseline = reading.anonymous + shared - self._held_before_discount
                 self._last = reading
-            own = self._owned(reading) - self._baseline
-            held = max(0, own) + children
-            self.peak_bytes = max(self.peak_bytes, held, own + self._spike(reading))
+            own = reading.anonymous - self._baseline
+            held = max(0, own + shared + self._children_bytes())
+            at_spike = own + min(shared, shared_before) + self._spike(reading)
+            self.peak_bytes = max(self.peak_bytes, held, at_spike)
             self._last = reading
             return held
 
@@ -121,10 +141,8 @@ class HostMeter:
         """While `holds` is true, memory that the process itself takes is not counted."""
         with self._lock:
             self.sample()
-            self._held_before_discount = self._owned(self._last) - self._baseline if holds else None
-
-    def _owned(self, reading: Reading) -> int:
-        return reading.anonymous + max(0, reading.shared - self._borrowed)
+            own = self._last.anonymous + self._shared.held_bytes - self._baseline
+            self._held_before_discount = own if holds else None
 
     def _spike(self, now: Reading) -> int:
         """Returns how far above `now` the process went since the last sample, if that is known.
@@ -136,25 +154,75 @@ class HostMeter:
             return 0
         return max(0, now.high_water - now.anonymous - now.shared - now.files)
 
-    def _sample_children(self) -> int:
+    def _read_family(self, is_thorough: bool) -> Reading | None:
+        """Brings the children and the shared memory up to date, and reads the process itself."""
         now = time.monotonic()
-        if now >= self._next_scan:
+        if is_thorough or now >= self._next_scan:
             self._next_scan = now + _SCAN_SECONDS
-            self._find_children(now)
-        total = 0
-        for pid, child in list(self._children.items()):
-            reading = read_process(pid)
-            if reading is None:
-                del self._children[pid]
-            else:
-                total += child.held(reading, now)
-        return total
+            self._find_children()
+        children_before = self._children_bytes()
+        readings = self._read_counters(is_thorough)
+        if self._has_news:
+            pause = _SHORTEST_PAUSE
+        else:  # A child that grows fast may be about to pass a budget, and the counters show that.
+            is_growing = self._children_bytes() > children_before + MIB
+            pause = _LONGEST_PAUSE if is_growing else _USUAL_PAUSE
+        is_due = is_thorough or now >= self._surveyed_at + pause * self._survey_seconds
+        is_needed = self._children or (self._shared.mappers and self._has_news)
+        if self.pid in readings and is_due and is_needed:
+            return self._survey(readings)
+        return readings.get(self.pid)
 
-    def _find_children(self, now: float) -> None:
+    def _children_bytes(self) -> int:
+        return sum(child.held for child in self._children.values())
+
+    def _read_counters(self, is_thorough: bool = False) -> dict[int, Reading]:
+        readings = {}
+        for pid, child in list(self._children.items()):
+            was_counted = child.has_own_memory
+            if reading := child.read():
+                readings[pid] = reading
+            else:
+                del self._children[pid]
+            self._has_news |= reading is None or child.has_own_memory != was_counted
+        if reading := read_process(self.pid):
+            readings[self.pid] = reading
+        resident = {pid: reading.shared for pid, reading in readings.items()}
+        self._has_news |= self._shared.update(resident, is_thorough)
+        return readings
+
+    def _survey(self, before: dict[int, Reading]) -> Reading | None:
+        """Reads the page tables. The counters before and after say what changed meanwhile."""
+        began, self._has_news = time.thread_time(), False
+        children = {pid: child for pid, child in self._children.items() if child.has_own_memory}
+        servers = set(filter(_is_fork_server, children))
+        counted = children.keys() - servers
+        # Of a lone child's resident pages, those that are not private are an ancestor's too.
+        needs_ancestors = len(counted) > 1 or any(before[pid].swapped for pid in counted)
+        ancestors = {self.pid, *servers} if needs_ancestors else set()
+        mappers = self._shared.mappers & {self.pid, *children}
+        tables = {pid: mappings.read(pid) for pid in ancestors | counted | mappers}
+        after = self._read_counters()
+        for pid in children.keys() & after.keys():
+            child = children[pid]
+            child.is_fork_server = pid in servers
+            if pid in counted and tables[pid]:
+                others = [tables[one] for one in ancestors]
+                share = mappings.share_beyond(tables[pid], others) if others else 0
+                child.surveyed(tables[pid], share, before[pid].anonymous)
+        doubt = {pid: abs(after[pid].shared - before[pid].shared) for pid in mappers & after.keys()}
+        self._shared.add_pages({pid: tables[pid] for pid in doubt}, doubt)
+        self._surveyed_at, self._survey_seconds = time.monotonic(), time.thread_time() - began
+        if self.pid not in after:
+            return None
+        # What it has taken meanwhile may be in place of what a child has given back.
+        return min(before[self.pid], after[self.pid], key=lambda reading: reading.anonymous)
+
+    def _find_children(self) -> None:
         alive = set(psutil.pids())
         for pid in sorted(alive - self._seen):
-            if self._is_descendant(pid) and (reading := read_process(pid)):
-                self._children[pid] = _Child(pid, reading, now + _FIRST_ROLLUP_SECONDS)
+            if pid not in self._children and self._is_descendant(pid):
+                self._children[pid] = _Child(pid)
         self._seen = alive
 
     def _is_descendant(self, pid: int) -> bool:
@@ -168,32 +236,52 @@ class HostMeter:
 
 
 class _Child:
-    """Measures a descendant, without the pages that it shares with the process that forked it."""
+    """Measures a descendant's anonymous memory, without the pages that count for another process.
 
-    def __init__(self, pid: int, first: Reading, first_rollup: float) -> None:
+    Attributes:
+        baseline: What it held before it was measured.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self.has_own_memory = self.is_fork_server = False
+        self.baseline = 0
         self._pid = pid
-        self._inherited = first.anonymous
-        self._next_rollup = first_rollup
-        self._is_fork_server = _is_fork_server(pid)
+        self._anonymous = 0
+        # Before a survey it could be all, except on other systems, whose children are not forked.
+        self._of_others = sys.maxsize if psutil.LINUX else 0
 
-    def held(self, reading: Reading, now: float) -> int:
-        if now >= self._next_rollup:
-            self._next_rollup = now + _ROLLUP_SECONDS
-            self._inherited = self._read_inherited(reading)
-            self._is_fork_server = _is_fork_server(self._pid)
-        self._inherited = min(self._inherited, reading.anonymous)
-        return 0 if self._is_fork_server else reading.anonymous - self._inherited
+    @property
+    def held(self) -> int:
+        own = self._anonymous - self._of_others - self.baseline
+        return 0 if self.is_fork_server else max(0, own)
 
-    def _read_inherited(self, reading: Reading) -> int:
-        rollup = read_fields(f"/proc/{self._pid}/smaps_rollup")
-        if "Pss_Anon" not in rollup:
-            # On other systems than Linux, children are not forked and inherit no pages.
-            return self._inherited if psutil.LINUX else 0
-        # Private_Dirty includes shared-memory pages that no other process maps. A page that another
-        # does map counts at most half in Pss_Shmem, which gives a lower bound for the former.
-        private_shmem = max(0, 2 * rollup["Pss_Shmem"] - reading.shared)
-        private = min(rollup["Pss_Anon"], rollup["Private_Dirty"] - private_shmem)
-        return rollup["Anonymous"] - max(0, private)
+    def read(self) -> Reading | None:
+        self.has_own_memory = self.has_own_memory or not _runs_in_parents_memory(self._pid)
+        if (reading := read_process(self._pid)) and self.has_own_memory:
+            self._anonymous = reading.anonymous
+            self._of_others = min(self._of_others, reading.anonymous)
+        return reading
+
+    def surveyed(self, table: list[mappings.Mapping], share: int, anonymous_before: int) -> None:
+        # The first holds if it grew during the survey. The second covers swapped and moved pages.
+        common = sum(one.common for one in table)
+        not_private = anonymous_before - sum(one.private for one in table)
+        self._of_others = max(common, not_private) - share
+
+
+def _runs_in_parents_memory(pid: int) -> bool:
+    """Tells a child of vfork that has not called exec yet. It shows all of its parent's pages.
+
+    A true fork has other file pages than its parent, since it starts with almost none.
+    """
+    fields = read_text(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields or not int(fields[6]) & _FORKED_WITHOUT_EXEC:
+        return False
+    parent = int(fields[1])
+    first, own, last = (read_process(one) for one in (parent, pid, parent))
+    if not (first and own and last):
+        return False
+    return min(first.files, last.files) <= own.files <= max(first.files, last.files) > 0
 
 
 def _is_fork_server(pid: int) -> bool:

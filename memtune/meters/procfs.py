@@ -7,11 +7,11 @@ _FIELD = re.compile(rb"^(\w+):?[ \t]+(\d+)( kB)?$", re.MULTILINE)
 
 
 def read_text(path: str) -> bytes:
-    """Returns a small file's contents, or no bytes if it is missing or may not be read."""
+    """Returns a file's contents, or no bytes if it is missing or may not be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, 65536)
+            return b"".join(iter(lambda: os.read(descriptor, 65536), b""))
         finally:
             os.close(descriptor)
     except OSError:

@@ -108,10 +108,10 @@ class Watchdog:
         """See `HostMeter.discount`."""
         self._meter.discount(holds)
 
-    def sample(self) -> int | None:
-        """Returns the host memory held now; `None` once the process has ended."""
+    def sample(self, is_thorough: bool = False) -> int | None:
+        """Returns the host memory held now, as `HostMeter.sample` does."""
         with self._lock:
-            before, held = self.peak_bytes, self._meter.sample()
+            before, held = self.peak_bytes, self._meter.sample(is_thorough)
             if held is not None:
                 self.held_bytes = held
                 highest = self.peak_bytes if self.peak_bytes > before else held
@@ -130,7 +130,7 @@ class Watchdog:
         for thread in self._threads:
             thread.join()
         self._gpus.sample()
-        self.sample()
+        self.sample(is_thorough=True)
         return Usage(
             peak_ram_bytes=self._meter.peak_bytes,
             gpu_process_bytes=self._gpus.peak_bytes,

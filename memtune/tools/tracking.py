@@ -54,7 +54,7 @@ class _Meters:
 
     def read(self) -> "_Figures":
         self._allocator.backend = backends.loaded()
-        self.watchdog.sample()
+        self.watchdog.sample(is_thorough=True)
         on_gpu = max(self._gpu_peaks.exactly(), default=None)
         return _Figures(on_gpu, self.watchdog.peak_bytes, self.watchdog.timeline.points)
 
