@@ -20,7 +20,6 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
-from memtune.core.units import MIB
 from memtune.meters import mappings
 from memtune.meters.procfs import read_fields, read_text
 from memtune.meters.shared_memory import SharedMemory
@@ -28,8 +27,8 @@ from memtune.meters.shared_memory import SharedMemory
 FORK_SERVER_MODULE = "memtune.executors.fork_server"
 
 _SCAN_SECONDS = 0.01
-# The pause after a survey, as a multiple of the time that it took.
-_SHORTEST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 3, 15, 60
+# The pause after a survey, as a multiple of the time that it took: with news, and without.
+_SHORTEST_PAUSE, _USUAL_PAUSE = 3, 15
 _FORKED_WITHOUT_EXEC = 0x40
 
 
@@ -100,6 +99,7 @@ class HostMeter:
         self._children = {child.pid: _Child(child.pid) for child in older}
         self._shared = SharedMemory()
         self._next_scan = self._surveyed_at = self._survey_seconds = 0.0
+        self._survey: _Survey | None = None
         self._has_news = False
         self._held_before_discount: int | None = None
         self._lock = threading.RLock()
@@ -131,7 +131,7 @@ class HostMeter:
                 self._baseline = reading.anonymous + shared - self._held_before_discount
                 self._last = reading
             own = reading.anonymous - self._baseline
-            held = max(0, own + shared + self._children_bytes())
+            held = max(0, own + shared + sum(child.held for child in self._children.values()))
             at_spike = own + min(shared, shared_before) + self._spike(reading)
             self.peak_bytes = max(self.peak_bytes, held, at_spike)
             self._last = reading
@@ -160,21 +160,25 @@ class HostMeter:
         if is_thorough or now >= self._next_scan:
             self._next_scan = now + _SCAN_SECONDS
             self._find_children()
-        children_before = self._children_bytes()
         readings = self._read_counters(is_thorough)
-        if self._has_news:
-            pause = _SHORTEST_PAUSE
-        else:  # A child that grows fast may be about to pass a budget, and the counters show that.
-            is_growing = self._children_bytes() > children_before + MIB
-            pause = _LONGEST_PAUSE if is_growing else _USUAL_PAUSE
-        is_due = is_thorough or now >= self._surveyed_at + pause * self._survey_seconds
+        if self._survey and (is_thorough or not self._survey.is_alive()):
+            self._has_news |= is_thorough
+            readings = readings if is_thorough else self._apply(self._survey)
+            self._survey = None
+        pause = self._survey_seconds * (_SHORTEST_PAUSE if self._has_news else _USUAL_PAUSE)
+        is_due = is_thorough or (not self._survey and now >= self._surveyed_at + pause)
         is_needed = self._children or (self._shared.mappers and self._has_news)
         if self.pid in readings and is_due and is_needed:
-            return self._survey(readings)
+            self._has_news = False
+            children = {pid for pid, child in self._children.items() if child.has_own_memory}
+            survey = _Survey(self.pid, children, self._shared.mappers, readings)
+            if is_thorough:
+                survey.run()
+                readings = self._apply(survey)
+            else:  # The counters must be watched meanwhile, since a budget may be near.
+                self._survey = survey
+                survey.start()
         return readings.get(self.pid)
-
-    def _children_bytes(self) -> int:
-        return sum(child.held for child in self._children.values())
 
     def _read_counters(self, is_thorough: bool = False) -> dict[int, Reading]:
         readings = {}
@@ -191,32 +195,18 @@ class HostMeter:
         self._has_news |= self._shared.update(resident, is_thorough)
         return readings
 
-    def _survey(self, before: dict[int, Reading]) -> Reading | None:
-        """Reads the page tables. The counters before and after say what changed meanwhile."""
-        began, self._has_news = time.thread_time(), False
-        children = {pid: child for pid, child in self._children.items() if child.has_own_memory}
-        servers = set(filter(_is_fork_server, children))
-        counted = children.keys() - servers
-        # Of a lone child's resident pages, those that are not private are an ancestor's too.
-        needs_ancestors = len(counted) > 1 or any(before[pid].swapped for pid in counted)
-        ancestors = {self.pid, *servers} if needs_ancestors else set()
-        mappers = self._shared.mappers & {self.pid, *children}
-        tables = {pid: mappings.read(pid) for pid in ancestors | counted | mappers}
-        after = self._read_counters()
-        for pid in children.keys() & after.keys():
-            child = children[pid]
-            child.is_fork_server = pid in servers
-            if pid in counted and tables[pid]:
-                others = [tables[one] for one in ancestors]
-                share = mappings.share_beyond(tables[pid], others) if others else 0
-                child.surveyed(tables[pid], share, before[pid].anonymous)
-        doubt = {pid: abs(after[pid].shared - before[pid].shared) for pid in mappers & after.keys()}
-        self._shared.add_pages({pid: tables[pid] for pid in doubt}, doubt)
-        self._surveyed_at, self._survey_seconds = time.monotonic(), time.thread_time() - began
-        if self.pid not in after:
-            return None
-        # What it has taken meanwhile may be in place of what a child has given back.
-        return min(before[self.pid], after[self.pid], key=lambda reading: reading.anonymous)
+    def _apply(self, survey: "_Survey") -> dict[int, Reading]:
+        """Takes over what a survey found. The counters before and after say what has changed."""
+        before, after = survey.before, self._read_counters()
+        for pid in survey.children & after.keys():
+            self._children[pid].is_fork_server = pid in survey.servers
+            if pid in survey.shares:
+                self._children[pid].surveyed(survey.tables[pid], survey.shares[pid], before[pid])
+        mappers = survey.mappers & after.keys() & survey.tables.keys()
+        doubt = {pid: abs(after[pid].shared - before[pid].shared) for pid in mappers}
+        self._shared.add_pages({pid: survey.tables[pid] for pid in mappers}, doubt)
+        self._surveyed_at, self._survey_seconds = time.monotonic(), survey.seconds
+        return after
 
     def _find_children(self) -> None:
         alive = set(psutil.pids())
@@ -233,6 +223,39 @@ class HostMeter:
             # An orphan has lost its parent, but not its process group.
             return hasattr(os, "getpgid") and os.getpgid(pid) == self.pid
         return False
+
+
+class _Survey(threading.Thread):
+    """Reads the page tables of a process's descendants.
+
+    Attributes:
+        shares: Each child's share of the pages that it has in common only with other children.
+        seconds: The CPU time that it took.
+    """
+
+    def __init__(
+        self, root: int, children: set[int], mappers: set[int], before: dict[int, Reading]
+    ) -> None:
+        super().__init__(name="memtune", daemon=True)
+        self._root, self.children, self.before = root, children, before
+        self.mappers = mappers & {root, *children}
+        self.servers: set[int] = set()
+        self.tables: dict[int, list[mappings.Mapping]] = {}
+        self.shares: dict[int, int] = {}
+        self.seconds = 0.0
+
+    def run(self) -> None:
+        began = time.thread_time()
+        self.servers = set(filter(_is_fork_server, self.children))
+        counted = self.children - self.servers
+        # Of a lone child's resident pages, those that are not private are an ancestor's too.
+        needs_ancestors = len(counted) > 1 or any(self.before[pid].swapped for pid in counted)
+        ancestors = {self._root, *self.servers} if needs_ancestors else set()
+        tables = {pid: mappings.read(pid) for pid in ancestors | counted | self.mappers}
+        others = [tables[pid] for pid in ancestors]
+        for pid in filter(tables.get, counted):
+            self.shares[pid] = mappings.share_beyond(tables[pid], others) if others else 0
+        self.tables, self.seconds = tables, time.thread_time() - began
 
 
 class _Child:
@@ -262,10 +285,10 @@ class _Child:
             self._of_others = min(self._of_others, reading.anonymous)
         return reading
 
-    def surveyed(self, table: list[mappings.Mapping], share: int, anonymous_before: int) -> None:
+    def surveyed(self, table: list[mappings.Mapping], share: int, before: Reading) -> None:
         # The first holds if it grew during the survey. The second covers swapped and moved pages.
         common = sum(one.common for one in table)
-        not_private = anonymous_before - sum(one.private for one in table)
+        not_private = before.anonymous - sum(one.private for one in table)
         self._of_others = max(common, not_private) - share
 
 
