@@ -38,7 +38,8 @@ def borrowing_model(allocator, takes):
 
     class Borrowing(keras.layers.Layer):
         def call(self, x):
-            tf.py_function(lambda: allocator.borrow(next(amounts)), [], [])
+            # Without the input, older Keras would also run it in the step that finds no more data.
+            tf.py_function(lambda _: allocator.borrow(next(amounts)), [x], [])
             return x
 
         def compute_output_shape(self, shape):
@@ -162,19 +163,18 @@ def test_a_peak_that_compiling_has_hidden_is_worked_out_until_the_run_goes_highe
     from memtune.backends.jax.autotuning import peaks_between_compilations
 
     def autotune(event, *_, **__):
-        allocator.borrow(500 * ("backend_compile" in event))
+        allocator.borrow(500 * (is_autotuning and "backend_compile" in event))
 
     allocator, x = Allocator(), jax.ShapeDtypeStruct((2048, 2048), "float32")
     jax.clear_caches()
     with peaks_between_compilations(allocator) as peaks:
         allocator.borrow(5)
+        is_autotuning = True
         jax.monitoring.register_scalar_listener(autotune)
-        try:
-            program = jax.jit(lambda x: jax.numpy.sort(x + 1).sum()).lower(x).compile()
-            larger = jax.ShapeDtypeStruct((16384, 16384), "float32")  # It cannot have run.
-            _unused = jax.jit(lambda x: jax.numpy.sort(x + 1).sum()).lower(larger).compile()
-        finally:
-            jax.monitoring.unregister_scalar_listener(autotune)
+        program = jax.jit(lambda x: jax.numpy.sort(x + 1).sum()).lower(x).compile()
+        larger = jax.ShapeDtypeStruct((16384, 16384), "float32")  # It cannot have run.
+        _unused = jax.jit(lambda x: jax.numpy.sort(x + 1).sum()).lower(larger).compile()
+        is_autotuning = False
         allocator.current = 30 * MIB  # The weights arrive.
         temporary = program.memory_analysis().temp_size_in_bytes
         assert temporary >= 16 * MIB
