@@ -12,7 +12,7 @@ from rich.text import Text
 
 from memtune.core.budget import Budget
 from memtune.core.result import Reason, TrialResult
-from memtune.core.text import as_text
+from memtune.core.text import as_plain_lines, as_text
 from memtune.core.units import MIB, format_size, to_mib
 from memtune.reporting import wording
 
@@ -50,7 +50,7 @@ def as_table(candidates: Sequence[Candidate]) -> pd.DataFrame:
             "predicted_ram_mb": to_mib(one.record.predicted_ram_bytes),
             "lower_bound_mb": to_mib(one.record.least_bytes),
             "parameters": one.record.parameters,
-            "message": one.message,
+            "message": as_plain_lines(one.message),
             **{f"hp_{name}": value for name, value in one.values.items()},
         }
         for one in _by_size(candidates)

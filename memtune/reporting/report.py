@@ -17,7 +17,7 @@ from memtune.core.deployment import COSTS
 from memtune.core.result import Reason
 from memtune.core.text import as_text
 from memtune.core.units import format_number
-from memtune.reporting import charts, wording
+from memtune.reporting import charts, sharing, wording
 from memtune.reporting.project import Project
 from memtune.reporting.table import memory_table
 from memtune.reporting.view import View, size_mb
@@ -37,6 +37,7 @@ class _Cell(NamedTuple):
 
 def render(project: Project) -> str:
     """Returns the page. The HTML template escapes every value that is put into it."""
+    project = sharing.fit_to_share(project)
     view = View.of(project.trials, project.objective)
     front = view.front()
     table = memory_table(project.trials)
@@ -45,7 +46,7 @@ def render(project: Project) -> str:
     source = importlib.resources.files("memtune.reporting").joinpath("report.html")
     template = jinja2.Environment(autoescape=True).from_string(source.read_text("utf-8"))
     return template.render(
-        name=as_text(project.path.resolve().name),
+        name=as_text(sharing.clean(project.path.resolve().name)),
         facts=list(_facts(project, view)),
         charts=list(_charts(project, view, front)),
         columns=[
