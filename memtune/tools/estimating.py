@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from memtune.tools.hypermodels import Hypermodel, Hyperparameters
 
 Build: TypeAlias = "Callable[[], keras.Model] | keras.Model"
+# These can be called, but build no model.
+_PARTS = keras.Layer, keras.Loss, keras.Metric
 
 
 def estimate(
@@ -96,7 +98,7 @@ def parse_build(build: Any, hyperparameters: object) -> Build:
     keras_tuner = sys.modules.get("keras_tuner")
     if keras_tuner and isinstance(build, keras_tuner.HyperModel):
         build = build.build
-    elif not callable(build):
+    elif not callable(build) or (isinstance(build, _PARTS) and not isinstance(build, keras.Model)):
         raise ArgumentError(
             "build takes a function that returns a compiled model, a model or a hypermodel; "
             f"got {build!r}."

@@ -77,6 +77,8 @@ def _load(path: Path, training: bool, names: Sequence[str]) -> keras.Model:
     except Exception as error:
         missing = [one for one in needed if not keras.saving.get_registered_object(one.key, found)]
         raise MemtuneError(_explain(as_text(path.name), missing, names, error)) from None
+    if not isinstance(model, keras.Model):
+        raise ArgumentError(_not_a_model(as_text(path.name), model))
     if training and not model.compiled:
         raise ArgumentError(
             f"{as_text(path.name)} was saved without a loss and an optimizer. Save it after "
@@ -167,6 +169,16 @@ def _explain(file: str, missing: list[_Custom], imported: Sequence[str], error: 
         f"{_listed(missing)}. Name each module that defines such code, with "
         f"{flags or '--import MODULE'}."
     )
+
+
+def _not_a_model(file: str, saved: object) -> str:
+    name = as_text(type(saved).__name__)
+    if isinstance(saved, keras.Layer):
+        return (
+            f"{file} holds a single layer, {name}, and not a model. Save a model that contains it, "
+            "such as keras.Sequential([keras.Input(shape), layer])."
+        )
+    return f"{file} holds an object of type {name}, and not a model. Save one with model.save."
 
 
 def _listed(customs: list[_Custom]) -> str:

@@ -4,11 +4,12 @@ import os
 import hypothesis.strategies as st
 import keras_tuner
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 
 import memtune
-from memtune.core.arguments import parse_choice, parse_seconds
+from memtune.core.arguments import parse_choice, parse_count, parse_milliseconds, parse_seconds
 from memtune.core.units import parse_size
 from tests.support import MIB, build_small, run_cases, scoring
 
@@ -78,6 +79,17 @@ def test_the_budget_of_a_large_machine_is_taken_without_a_word():
         ("1h30m", 5400),
         ("2 days 1 min", 172860),
         (datetime.timedelta(minutes=2), 120),
+        (np.timedelta64(90, "m"), 5400),
+        (np.timedelta64(1500, "ns"), 1.5e-6),
+        (np.array(np.timedelta64(2, "D")), 172800),
+        (pd.Timedelta("90min"), 5400),
+        ("1:30:00", 5400),
+        (" 00:00:07.5 ", 7.5),
+        ("1 day, 2:00:00", 93600),
+        (str(pd.Timedelta("26h")), 93600),
+        ("1-02:00:00", 93600),
+        ("1 hour and 30 minutes", 5400),
+        ("500ms", 0.5),
     ],
 )
 def test_a_time_is_read_however_it_is_written(written, seconds):
@@ -86,12 +98,54 @@ def test_a_time_is_read_however_it_is_written(written, seconds):
 
 @pytest.mark.parametrize(
     "written",
-    [0, -1, True, np.nan, np.inf, 10**400, "", "m", "0m", "-5m", "5ms", "1h30", "1:30", "inf", [5]],
+    [
+        0,
+        -1,
+        True,
+        np.nan,
+        np.inf,
+        10**400,
+        "",
+        "m",
+        "0m",
+        "-5m",
+        "1h30",
+        "inf",
+        [5],
+        "1:75:00",
+        pd.NaT,
+        np.timedelta64("NaT", "s"),
+        np.timedelta64(1, "M"),
+        np.timedelta64(-1, "s"),
+        "0:00:00",
+        "-1:30:00",
+        "1:2:3:4",
+        np.datetime64("2026-01-01"),
+        "1" * 10**6 + "x",
+    ],
     ids=lambda written: repr(written)[:8],
 )
 def test_a_time_that_is_none_is_refused_by_name(written):
     with pytest.raises(memtune.MemtuneError, match=r'timeout takes .*seconds.*"90m"'):
         parse_seconds("timeout", written)
+
+
+def test_a_time_that_could_mean_two_things_is_refused_with_both():
+    with pytest.raises(memtune.MemtuneError, match='Write "1h 30m" or "1m 30s"'):
+        parse_seconds("timeout", "1:30")
+
+
+@pytest.mark.parametrize(
+    "written", [20, "20", "20 MS", "0.02s", np.timedelta64(20, "ms"), pd.Timedelta("20ms")]
+)
+def test_a_latency_is_read_however_it_is_written(written):
+    assert parse_milliseconds("max_latency_ms", written) == 20
+
+
+@pytest.mark.parametrize("parse", [parse_size, parse_count])
+def test_a_time_is_no_size_and_no_count(parse):
+    with pytest.raises(memtune.MemtuneError, match="name takes"):
+        parse("name", np.timedelta64(5, "s"))
 
 
 def test_a_huge_time_limits_nothing_and_is_warned_of():
