@@ -24,7 +24,7 @@ from memtune.reporting.view import View
 from memtune.serialize import independent
 from memtune.storage import files, lock, records, search_file
 from memtune.storage.search_file import SearchSettings
-from memtune.tuning import notices, preview, search_space, setup, trade_off
+from memtune.tuning import costs, notices, preview, search_space, setup, trade_off
 from memtune.tuning.clock import SearchClock
 from memtune.tuning.options import Default, Options, project_path
 from memtune.tuning.oracles.adoption import adopt
@@ -218,6 +218,8 @@ class Tuner(tuner_hooks.TunerHooks):
             if self._oracle_version() not in (self._known_version, None):
                 self.oracle.reload()
             self._share_budget(self.oracle)
+            here = costs.on_this_machine(self.__deployment, self.__budget, options.on_cluster)
+            self.oracle.deployment = self.__deployment = here
             self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
             self._share_clock(clock)
             self.save()
@@ -337,8 +339,8 @@ class Tuner(tuner_hooks.TunerHooks):
         Raises:
             BudgetError: If no trial is within it.
         """
-        costs = max_model_mb, max_inference_mb, max_latency_ms
-        best = trade_off.best_within(self.oracle, num_trials, max_gpu_mb, max_ram_mb, costs)
+        limits = max_model_mb, max_inference_mb, max_latency_ms
+        best = trade_off.best_within(self.oracle, num_trials, max_gpu_mb, max_ram_mb, limits)
         return [trial.hyperparameters for trial in best]
 
     def get_best_models(
@@ -352,8 +354,8 @@ class Tuner(tuner_hooks.TunerHooks):
         max_latency_ms: float | str | None = None,
     ) -> list[Any]:
         """Returns the best trials' models, chosen as by `get_best_hyperparameters`."""
-        costs = max_model_mb, max_inference_mb, max_latency_ms
-        best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb, costs)
+        limits = max_model_mb, max_inference_mb, max_latency_ms
+        best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb, limits)
         loaders = (functools.partial(self.load_model, trial) for trial in best)
         # A subclass's own `load_model` need not come through the one below.
         return [independent.load(one, is_only_one=len(best) == 1) for one in loaders]

@@ -85,6 +85,7 @@ class OptunaOracle(Oracle, ExactValues):
         settings: list[Any] = [self._project_id, names, is_maximum, budgets]
         if self.deployment.wanted:
             settings += [self.deployment.limits, self.deployment.inference_batch_size]
+            settings += [self.deployment.machine] * ("latency_ms" in self.deployment.wanted)
         try:
             with quietly():
                 study = optuna.create_study(
