@@ -36,6 +36,7 @@ BOOKKEEPING = Feature(
         f"{__name__}:ORACLE._retry_queue",
         f"{__name__}:ORACLE._tried_so_far",
         f"{__name__}:ORACLE._id_to_hash",
+        f"{__name__}:ORACLE._seed_state",
     ),
 )
 BRACKETS = Feature(
@@ -204,6 +205,11 @@ def hiding_trials(
     """Within the block, an oracle's algorithm does not see some of its trials."""
     others = {key: trial for key, trial in oracle.trials.items() if key not in trial_ids}
     return patched(oracle, "trials", others)
+
+
+def convert_seed(oracle: keras_tuner.Oracle) -> None:
+    """Makes the seed of an oracle's next draw an `int`, which a NumPy seed leaves it not."""
+    oracle._seed_state = int(oracle._seed_state)
 
 
 def change_class(oracle: keras_tuner.Oracle, subclass: type) -> None:

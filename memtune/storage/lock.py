@@ -4,7 +4,6 @@ The lock is the operating system's, so it ends with its holder however that proc
 """
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,7 +30,7 @@ def searching(project_dir: StrPath) -> Iterator[None]:
     try:
         lock.acquire(timeout=_PATIENCE_SECONDS)
     except filelock.Timeout:
-        raise in_use(project_dir) from None
+        raise _in_use(project_dir) from None
     except OSError as error:
         raise cannot_write(path, error) from error
     try:
@@ -40,19 +39,13 @@ def searching(project_dir: StrPath) -> Iterator[None]:
         lock.release()
 
 
-def empty_project(project_dir: StrPath) -> None:
-    """Deletes all that is in a project, unless a search holds it."""
-    with searching(project_dir):
-        # The trials go last: whatever a kill leaves of them, no oracle then refers to it.
-        for path in sorted(Path(project_dir).iterdir(), key=Path.is_dir):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            elif path.name != _NAME:
-                path.unlink()
+def refuse_if_searching(project_dir: StrPath) -> None:
+    """Raises if a live search holds the project."""
+    if is_searching(project_dir):
+        raise _in_use(project_dir)
 
 
-def in_use(project_dir: StrPath) -> ProjectError:
-    """Returns the error for a project that another search holds."""
+def _in_use(project_dir: StrPath) -> ProjectError:
     return ProjectError(
         f"Another search is running in {project_dir}. Wait for it to end, or give this one "
         "another project_name."

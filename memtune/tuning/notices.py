@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from pathlib import Path
 
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
@@ -51,6 +52,12 @@ def of_unreported(names: list[str]) -> None:
         "mean memtune's own figure, and the trial runs again. To save that time, give it as plain "
         f'text: "{names[0]}".'
     )
+
+
+def of_set_aside(folder: Path | None) -> None:
+    """Says where `overwrite=True` has moved the files that it did not delete, if it moved any."""
+    if folder:
+        _say(f"The files that your own code saved in the old trials' folders are in {folder}.")
 
 
 def _say(text: str) -> None:

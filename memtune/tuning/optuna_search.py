@@ -9,6 +9,7 @@ from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
 
 from memtune.errors import ArgumentError
+from memtune.tuning.oracles import optuna_storage
 from memtune.tuning.oracles.optuna_oracle import OptunaOracle
 from memtune.tuning.signatures import split_arguments
 from memtune.tuning.tuner import Tuner
@@ -50,14 +51,11 @@ class OptunaSearch(Tuner):
         package = _NEEDS.get(type(sampler).__name__)
         if package and not importlib.util.find_spec(package):
             raise ArgumentError(f"{type(sampler).__name__} needs a package: pip install {package}")
-        is_url = isinstance(storage, str) and "://" in storage
-        if not is_url and not isinstance(storage, BaseStorage | None):
-            raise ArgumentError(
-                'storage takes a database URL, such as "sqlite:///study.db", or one of '
-                f"optuna.storages; got {storage!r}."
-            )
+        optuna_storage.check(storage)
         for_oracle, rest = split_arguments(keras_tuner.RandomSearch, args, kwargs)
         self.seed = for_oracle.get("seed")
+        if rest.get("overwrite") and storage is not None:  # Before the old project is deleted.
+            optuna_storage.opening(storage, lambda: optuna.get_all_study_names(storage))
         super().__init__(OptunaOracle(sampler=sampler, storage=storage, **for_oracle), **rest)
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from memtune.errors import ArgumentError
+from memtune.tuning.tuner_arguments import checked
 
 Keywords = dict[str, Any]
 
@@ -23,10 +24,10 @@ def refuse_unknown(names: Iterable[str], *classes: type) -> None:
 
 
 def bind(kind: type, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Keywords, Keywords]:
-    """Returns the arguments that a constructor names, and those that go to its `**kwargs`."""
+    """Returns the arguments that a constructor names, and those for its `**kwargs`, checked."""
     named = dict(inspect.signature(kind).bind(*args, **kwargs).arguments)
     others = named.pop("kwargs", {})
-    return named, others
+    return checked(named), checked(others)
 
 
 def split_arguments(

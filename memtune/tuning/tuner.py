@@ -22,9 +22,9 @@ from memtune.reporting import preview as preview_table
 from memtune.reporting.project import Objective
 from memtune.reporting.view import View
 from memtune.serialize import independent
-from memtune.storage import files, lock, records, search_file
+from memtune.storage import files, lock, overwriting, records, search_file
 from memtune.storage.search_file import SearchSettings
-from memtune.tuning import costs, notices, preview, search_space, setup, trade_off
+from memtune.tuning import costs, notices, preview, search_space, setup, trade_off, tuner_arguments
 from memtune.tuning.clock import SearchClock
 from memtune.tuning.options import Default, Options, project_path
 from memtune.tuning.oracles.adoption import adopt
@@ -134,19 +134,23 @@ class Tuner(tuner_hooks.TunerHooks):
         # These names are mangled, so that a subclass's own attributes cannot clash with them.
         self.__options, self.__budget = options, options.resolve()
         if isinstance(given["oracle"], keras_tuner.Oracle):
+            tuner_arguments.check_oracle(given["oracle"])
             adopt(given["oracle"])
             self._share_budget(given["oracle"])
         # A worker's directory is its chief's.
         self._starts_afresh = bool(given.get("overwrite")) and not tuner_hooks.is_worker()
-        if self._starts_afresh and lock.is_searching(path):
-            raise lock.in_use(path)
+        if self._starts_afresh:
+            lock.refuse_if_searching(path)
+            overwriting.refuse_foreign_files(path)
+        overwriting.create(path)
         self.__fork_server = ForkServerLease()  # The first search finds it still running.
         try:
             # The old project stays until the new tuner has found its search space.
             with tuner_files.deleting_nothing(bool(given.get("overwrite"))):
                 super().__init__(**given)
             if self._starts_afresh:
-                lock.empty_project(path)
+                with lock.searching(path):
+                    notices.of_set_aside(overwriting.delete_project(path, self.tuner_id))
         except BaseException:
             self.__fork_server.close()
             raise
@@ -213,6 +217,7 @@ class Tuner(tuner_hooks.TunerHooks):
         if tuner_hooks.is_worker():
             yield
             return
+        overwriting.refuse_foreign_files(self.project_dir)
         with lock.searching(self.project_dir):
             # Another tuner has searched here since, or this one was interrupted.
             if self._oracle_version() not in (self._known_version, None):

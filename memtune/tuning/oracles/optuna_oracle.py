@@ -25,8 +25,7 @@ from optuna.trial import FrozenTrial, TrialState
 from memtune.compat.oracle_hooks import ExactValues
 from memtune.core.patching import patched
 from memtune.core.result import Reason
-from memtune.errors import ProjectError
-from memtune.tuning.oracles import memory_model, objectives, optuna_space
+from memtune.tuning.oracles import memory_model, objectives, optuna_space, optuna_storage
 from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.oracles.memory_model import MemoryModel, Values
 from memtune.tuning.oracles.optuna_space import Dimension
@@ -86,23 +85,21 @@ class OptunaOracle(Oracle, ExactValues):
         if self.deployment.wanted:
             settings += [self.deployment.limits, self.deployment.inference_batch_size]
             settings += [self.deployment.machine] * ("latency_ms" in self.deployment.wanted)
-        try:
-            with quietly():
-                study = optuna.create_study(
-                    storage=self._storage,
-                    sampler=sampler,
-                    study_name=self._choose_name(settings),
-                    directions=directions,
-                    load_if_exists=True,
-                )
-                study.set_metric_names(names)
-                study.set_user_attr(_SETTINGS, settings)
-        except Exception as error:
-            raise ProjectError(
-                f"Optuna cannot open its storage: {error}. Correct storage=, or leave it out: the "
-                "trials themselves are in the project's directory."
-            ) from error
-        return study
+
+        def create() -> optuna.Study:
+            study = optuna.create_study(
+                storage=self._storage,
+                sampler=sampler,
+                study_name=self._choose_name(settings),
+                directions=directions,
+                load_if_exists=True,
+            )
+            study.set_metric_names(names)
+            study.set_user_attr(_SETTINGS, settings)
+            return study
+
+        with quietly():
+            return optuna_storage.opening(self._storage, create)
 
     def _default_sampler(self, seed: int) -> BaseSampler:
         if not self.uses_default_pruner:
