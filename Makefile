@@ -1,8 +1,12 @@
 PYTHON ?= python3
-BIN := .venv/bin
+# The main suite and Colab's versions may have another interpreter than the other environments.
+MAIN_PYTHON ?= $(PYTHON)
+MAIN ?= .venv
+BIN := $(MAIN)/bin
 WIDE := build/wide/bin
 CUDA := PYTHONPATH=build/hub build/cuda/bin
 OLDEST := build/oldest/bin
+COLAB := build/colab/bin
 # This release has a CPU build. Where pip offers only the CUDA one, add PyTorch's CPU index here.
 TORCH ?= torch==2.13.0
 # Each process takes up to about 4 GiB.
@@ -16,31 +20,36 @@ CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tool
                            serialize/test_captured_objects.py estimation/test_estimate.py \
                            estimation/test_prediction.py estimation/test_later_steps.py \
                            estimation/test_lower_bound.py compat/test_probes.py)
+SHORT := $(addprefix tests/,backends/test_short_run.py backends/test_autotuning.py compat/test_probes.py)
 QUICK := $(addprefix tests/,test_structure.py test_links.py core/test_budget.py \
                             core/test_known_gpus.py estimation/test_fusion.py \
                             executors/test_retry.py executors/test_scheduler.py \
                             estimation/test_liveness.py reporting/test_selection.py)
 
-.PHONY: demo test test-quick test-backends test-cluster test-oldest test-gpu-compile test-gpu lint benchmarks
+.PHONY: demo test test-quick test-backends test-cluster test-oldest test-colab test-gpu-compile test-gpu lint benchmarks
 
-demo: .venv/installed
+demo: $(MAIN)/installed
 	$(BIN)/memtune demo
 
-test: .venv/installed
+test: $(MAIN)/installed
 	$(BIN)/$(PYTEST)
 
-test-quick: .venv/installed
+test-quick: $(MAIN)/installed
 	$(BIN)/pytest --without-keras $(QUICK)
 
 test-backends: build/wide/installed
 	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) $(CONTRACT)
-	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) $(CONTRACT)
+	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) $(CONTRACT) \
+	  tests/meters/test_process_family.py::test_the_batches_of_a_data_loaders_workers_count
 
 test-cluster: build/wide/installed
 	$(WIDE)/$(PYTEST) tests/executors/test_cluster.py tests/backends/test_contract.py -k "cluster or data_loader"
 
 test-oldest: build/oldest/installed
 	$(OLDEST)/$(PYTEST) $(CORE)
+
+test-colab: build/colab/installed
+	for backend in tensorflow jax torch; do KERAS_BACKEND=$$backend $(COLAB)/$(PYTEST) $(SHORT) || exit; done
 
 # JAX's CUDA wheels take 6 GB, so .ci/run leaves this out. It needs no GPU.
 test-gpu-compile: build/cuda/installed build/hub/installed
@@ -50,12 +59,12 @@ test-gpu-compile: build/cuda/installed build/hub/installed
 test-gpu:
 	$(PYTHON) tests/on_gpu.py gpu-results.json
 
-lint: .venv/installed
+lint: $(MAIN)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build/cuda build/hub build/data)
+benchmarks: $(MAIN)/installed $(addsuffix /installed,build/wide build/oldest build/cuda build/hub build/data)
 	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
 	            pruned_search rescued_search estimates budget_boundary batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/pruned_search.py 5
@@ -74,23 +83,26 @@ benchmarks: .venv/installed $(addsuffix /installed,build/wide build/oldest build
 	$(CUDA)/python benchmarks/gpu_compiler.py --compile
 	for backend in tensorflow jax; do KERAS_BACKEND=$$backend $(CUDA)/python benchmarks/gpu_plans.py || exit; done
 
-.venv/installed: PACKAGES = --editable '.[test,dev]'
+$(MAIN)/installed: PACKAGES = --editable '.[test,dev]'
 build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
+build/colab/installed: PACKAGES = 'tensorflow==2.20.*' keras==3.13.2 jax==0.7.2 'torch==2.11.*' --editable '.[test]'
 build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable '.[test]'
 
+INTERPRETER = $(if $(filter $(MAIN) build/colab,$*),$(MAIN_PYTHON),$(PYTHON))
+
 # The benchmarks take only data from the first two. The others run a surrogate and exported models.
-build/data/installed: .venv/installed
+build/data/installed: $(MAIN)/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data mnist1d plotnine onnxruntime ai-edge-litert
 	touch $@
 
 # Later releases of keras-hub import names that Keras 3.16 no longer has.
-build/hub/installed: .venv/installed
+build/hub/installed: $(MAIN)/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/hub keras-hub==0.22.2 regex
 	touch $@
 
 %/installed: pyproject.toml
-	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $*
+	$(INTERPRETER) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $*/bin/pip || $(INTERPRETER) -m venv $*
 	$*/bin/pip install --quiet $(PACKAGES)
 	touch $@
