@@ -146,7 +146,7 @@ class Selection:
         # If rows were shuffled or scaled, their labels and the validation rows were too.
         if rewritten := [one for one in self._staying if _rewrites_data(one)]:
             for change in filter(_rewrites_data, list(self._sizes)):
-                self._leave_with(change, rewritten[0].name)
+                self._leave_with(change, [one.name for one in rewritten])
         work = [(one.name, _words(one)) for one in self._staying]
         # Code that makes a tensor once would get an array in the next trial.
         converted = [(one.name, _words(one)) for one in self._converted]
@@ -159,12 +159,13 @@ class Selection:
                 work, has_looked = work + [(one, {one.word}) for one in other_work()], True
             lost = [name for name, words in work if is_flag or words & decided]
             if lost := lost + [name for name, words in converted if words & decided]:
-                self._leave_with(change, lost[0])
+                self._leave_with(change, lost)
 
-    def _leave_with(self, change: Change, cause: Name) -> None:
+    def _leave_with(self, change: Change, causes: Iterable[Name]) -> None:
         is_short = isinstance(change.old, bool | types.NoneType)
         old = repr(change.old) if is_short else "as it was"
-        self._leave(change, _DEPENDS.format(change.name.text, old, cause.text))
+        names = " and ".join(list(dict.fromkeys(one.text for one in causes))[:3])
+        self._leave(change, _DEPENDS.format(change.name.text, old, names))
 
     def dumps(self) -> bytes:
         """Returns what `apply` takes; nothing if nothing comes back."""
