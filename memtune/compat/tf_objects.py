@@ -70,3 +70,21 @@ def variables_of(dataset: Any) -> list[Any]:
     """Returns the variables that a dataset's functions read."""
     own = [variable for one in dataset._functions() for variable in one.function.variables]
     return own + [variable for one in dataset._inputs() for variable in variables_of(one)]
+
+
+def caches_of(dataset: Any) -> list[Any]:
+    """Returns the stages of a pipeline that keep their elements, if those are known to end."""
+    earlier = [cache for one in dataset._inputs() for cache in caches_of(one)]
+    is_cache = type(dataset).__name__ in ("CacheDataset", "_SnapshotDataset")
+    return [*earlier, dataset] if is_cache and _ends(dataset) else earlier
+
+
+def _ends(dataset: Any) -> bool:
+    if (length := dataset.cardinality()) != tf.data.UNKNOWN_CARDINALITY:
+        return bool(length >= 0)
+    return not _reads_generator(dataset) and all(map(_ends, dataset._inputs()))
+
+
+def _reads_generator(dataset: Any) -> bool:
+    graphs = (one.function.graph for one in dataset._functions())
+    return any(op.type == "GeneratorDataset" for one in graphs for op in one.get_operations())

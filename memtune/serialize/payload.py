@@ -80,6 +80,7 @@ class Packer:
         while True:
             self.arrays.begin_round()
             pickler = Pickler(self.workarounds, self.arrays, [], task.substitutes, self._cached)
+            pickler.is_probe = task.is_probe
             modules = own_code.loaded_modules()
             origins = {
                 name: Origin.of(modules[name]) for name in modules.keys() - self.workarounds.modules

@@ -113,6 +113,7 @@ class Pickler(cloudpickle.Pickler):
         self._contents = Contents([], [], {})
         self._cells: dict[int, types.CellType] = {}
         self._left_alone: set[int] = set()
+        self.is_probe = False
         self.servers = [] if servers is None else servers
         self.imports: dict[str, None] = {}
         self.cached: dict[int, Cached] = {}
@@ -147,7 +148,8 @@ class Pickler(cloudpickle.Pickler):
         if self._arrays and not self._arrays.is_local:
             raise TransferError(
                 "it must be fed from this process, and a cluster's trials are not. Arrays and a "
-                "keras.utils.PyDataset can go"
+                "keras.utils.PyDataset can go, and so can a tf.data pipeline that calls no Python, "
+                "has nothing random before its cache(), and has a seed for what it draws only once"
             )
         return Remote(server)
 

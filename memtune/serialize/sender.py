@@ -12,7 +12,13 @@ Reduction = tuple[Any, ...]
 
 
 class Sender(Protocol):
-    """What a backend may use to get its objects to a trial."""
+    """What a backend may use to get its objects to a trial.
+
+    Attributes:
+        is_probe: See `Task`.
+    """
+
+    is_probe: bool
 
     def once(self, source: object, make: Callable[[], T], version: object = None) -> T:
         """Returns `make()`, cached for as long as trials need that version of `source`."""

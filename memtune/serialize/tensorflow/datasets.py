@@ -1,9 +1,10 @@
 """How a `tf.data.Dataset` is sent to a trial.
 
-Where it can, the dataset goes as its graph, and runs in the trial. Otherwise it runs in the caller,
-which feeds the trial its elements.
+If its graph is known to give the same elements, that is sent, and runs in the trial. Otherwise the
+dataset runs in the caller, which feeds the trial its elements.
 """
 
+import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,16 +19,16 @@ from memtune.core.units import MIB
 from memtune.process.channel import Handle
 from memtune.serialize import feeds
 from memtune.serialize.sender import Reduction, Sender
+from memtune.serialize.tensorflow.dataset_graphs import Pipeline
 from memtune.serialize.tensorflow.tensors import host_tensor, view_of
 
 # Writing a graph takes several temporary copies of the data in it, and fails at 2 GiB.
 _LARGEST_GRAPH_BYTES = 512 * MIB
 _SHARED_CONSTANT_BYTES = 64 * 1024
 
-_CALLS_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-
 # A dataset's functions are deleted with the function that made it, so that one is kept here.
 _makers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_filled: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,26 @@ def reduce(dataset: Any, sender: Sender) -> Reduction:
         if graph := sender.once(dataset, lambda: _portable_graph(dataset), variables):
             return _from_graph, (graph, spec), attributes
 
+    is_probe = sender.is_probe
+
     def start() -> Iterator[list[Any]]:
-        return ([view_of(part) for part in _parts(element)] for element in dataset)
+        if not is_probe and tf_objects.DATASET_GRAPHS.is_available():
+            _fill_caches(dataset)
+        for element in dataset:
+            yield [view_of(part) for part in _parts(element)]
 
     feed = sender.leave_behind(feeds.Feed(start, _bytes_of))
     arguments = feed, spec, int(dataset.cardinality()), dataset.options()
     return _from_feed, arguments, attributes
+
+
+def _fill_caches(dataset: Any) -> None:
+    """Until a cache is full, each pass makes draws of its own, and so has a split of its own."""
+    for cache in tf_objects.caches_of(dataset):
+        if cache not in _filled:
+            for _ in cache.skip(sys.maxsize):
+                pass
+            _filled.add(cache)
 
 
 def _parts(element: Any) -> list[Any]:
@@ -73,7 +88,7 @@ def _portable_graph(dataset: Any) -> _Graph | None:
         definition = tf.compat.v1.GraphDef.FromString(_serialized_graph(dataset))
     except tf.errors.OpError:  # It holds something that TensorFlow cannot write down.
         return None
-    if _must_stay(definition):
+    if not Pipeline(definition, dataset.options().deterministic is not False).can_be_copied():
         return None
     constants = {}
     for node in definition.node:
@@ -95,31 +110,6 @@ def _serialized_graph(dataset: Any) -> Any:
             external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
             strip_device_assignment=True,
         ).numpy()
-
-
-def _must_stay(definition: Any) -> bool:
-    """Tells whether a pipeline would go wrong in a trial, and so must run in the caller."""
-    by_name = {node.name: node for node in definition.node}
-
-    def constant(node: Any, index: int) -> Any:
-        return tf.make_ndarray(by_name[node.input[index]].attr["value"].tensor)
-
-    # A cache may hold the one order by which the data is split, with the same leak as below.
-    stages = {node.op.partition("Dataset")[0] for node in definition.node}
-    if stages >= {"Shuffle", "Cache"} and stages & {"Take", "Skip", "Shard", "Filter"}:
-        return True
-    for node in definition.node:
-        # Shuffled once with no seed, as before a split by `take` and `skip`. Each half's graph
-        # would draw an order of its own, and validation data would leak into training.
-        is_shuffle = node.op.startswith("ShuffleDataset")
-        if is_shuffle and not node.attr["reshuffle_each_iteration"].b:
-            if not (constant(node, 2) or constant(node, 3)):
-                return True
-        # A trial that is killed while it fills a cache file would leave the file locked.
-        elif node.op.startswith("CacheDataset") and constant(node, 1).item():
-            return True
-    functions = definition.library.function
-    return any(node.op in _CALLS_PYTHON for function in functions for node in function.node_def)
 
 
 def _from_graph(graph: _Graph, spec: Any) -> Any:
