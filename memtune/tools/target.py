@@ -1,6 +1,7 @@
 """The device that an answer is for, which need not be the one that works it out."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,4 +91,9 @@ def _check_compiling(device: str | None) -> None:
         raise MemtuneError(
             'method="compile" needs JAX\'s CUDA plugin, which needs Linux and 6 GB of disk, '
             f'but no GPU. Run pip install "jax[cuda12]", {otherwise}.'
+        )
+    if (version := importlib.metadata.version("jaxlib")).startswith("0.7."):
+        raise MemtuneError(
+            f'method="compile" needs a newer JAX than {version}, which cannot show a program that '
+            f'it has compiled for another GPU. Run pip install "jax[cuda12]>=0.10", {otherwise}.'
         )

@@ -1,5 +1,7 @@
 """The main path in about a minute. `make test-colab` runs it on the versions of Colab."""
 
+import importlib.metadata
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from keras import layers
 
 import memtune
 from memtune import backends
+from memtune.tools import target
 from tests.support import classifier, digits, only_on
 
 
@@ -57,3 +60,11 @@ def test_a_trial_on_jax_with_a_gpu_reports_its_peak(driver, monkeypatch):
     [row] = tuner.memory_table().itertuples()
     assert (row.status, row.device) == ("completed", "StandIn"), row.message
     assert row.model_mb < row.peak_gpu_mb < 10 * row.model_mb
+
+
+@only_on("jax")
+def test_compiling_for_another_gpu_is_refused_at_once_on_a_jax_that_cannot(monkeypatch):
+    monkeypatch.setattr(target, "has_cuda_plugin", lambda: True)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.7.2")
+    with pytest.raises(memtune.MemtuneError, match=r'newer JAX than 0\.7\.2.*method="estimate"'):
+        memtune.estimate(classifier, batch_size=8, device="H100", method="compile")

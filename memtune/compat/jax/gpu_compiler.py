@@ -17,7 +17,6 @@ from memtune.core.units import MIB
 COMPILING = Feature(
     "compile for a GPU that is not there",
     (
-        "jax._src.compiler:backend_compile_and_load",
         "jax._src.interpreters.mlir:make_ir_context",
         "jax._src.lib:xla_client.DeviceList",
     ),
@@ -33,7 +32,6 @@ _COPY = re.compile(r"mhlo\.copy (%\S+) (?:\{.*\} )?: (tensor<[^>]*>)")
 def compile_for(gpu: KnownGpu, program: str) -> Any:
     """Compiles StableHLO text, and returns an executable that can be inspected and not run."""
     COMPILING.require()
-    from jax._src import compiler
     from jax._src.interpreters import mlir
     from jax._src.lib import xla_client
 
@@ -45,9 +43,7 @@ def compile_for(gpu: KnownGpu, program: str) -> Any:
 
     def compile_with(**flags: object) -> Any:
         options = jax.extend.backend.get_compile_options(1, 1, env_options_overrides=flags)
-        # The client itself takes a module in some versions, and only its bytecode in others.
-        devices = xla_client.DeviceList((device,))
-        return compiler.backend_compile_and_load(device.client, module, devices, options, [])
+        return device.client.compile(module, xla_client.DeviceList((device,)), options)
 
     with mlir.make_ir_context():
         module = mlir.ir.Module.parse(_COPY.sub(r"stablehlo.reshape \1 : (\2) -> \2", program))
