@@ -10,7 +10,7 @@ import keras
 import keras_tuner
 from keras_tuner.engine.trial import Trial
 
-from memtune.compat import keras_2, keras_state, tuner_files
+from memtune.compat import keras_2, keras_files, keras_state, tuner_files
 from memtune.compat.features import Feature
 from memtune.core.patching import patched
 from memtune.errors import MemtuneError
@@ -61,7 +61,7 @@ def check() -> None:
     Raises:
         MemtuneError: If keras-tuner lacks one that a tuner cannot do without.
     """
-    for_files = (tuner_files.CHECKPOINTS, tuner_files.BUILD_CONFIGS)
+    for_files = (tuner_files.CHECKPOINTS, tuner_files.BUILD_CONFIGS, keras_files.LOADING)
     for feature in (TRIALS, SETTINGS, DECLARATIONS, ANY_RESULT, SPARSE_HISTORY, *for_files):
         feature.is_available()
 

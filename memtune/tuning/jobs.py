@@ -24,7 +24,7 @@ from memtune.estimation.result import Estimate
 from memtune.executors import worker
 from memtune.process.channel import Handle, Remote
 from memtune.process.task import Place
-from memtune.tuning import attributes, epoch_logs, trial_server
+from memtune.tuning import attributes, callback_files, epoch_logs, full_disk, trial_server
 from memtune.tuning.oracles.objectives import MemoryObjective
 from memtune.tuning.rescue import Rescue, planning
 
@@ -62,6 +62,8 @@ def run_trial(
         _counting_parameters(tuner, caller),
         trial_hooks.around_build(tuner, _then(functools.partial(_refuse_larger, checked_mb))),
         _checking(tuner, place.budget, caller, rescue) if predict else nullcontext(),
+        full_disk.watching(tuner, trial.trial_id, monitor),
+        callback_files.kept_apart(tuner, trial.trial_id, is_parallel, monitor),
         epoch_logs.reporting(tuner, monitor, place.read, epoch_settings),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)

@@ -61,8 +61,9 @@ class Options:
 
     @property
     def epoch_settings(self) -> EpochSettings:
-        """What trials need to know of `search_timeout`, `stop_early` and `live`."""
-        return EpochSettings(bool(self.search_seconds) or self.stop_early is not False, self.live)
+        """What trials need to know of the time limits, `stop_early` and `live`."""
+        has_limit = bool(self.search_seconds or self.request.seconds)
+        return EpochSettings(has_limit or self.stop_early is not False, self.live)
 
     @property
     def trains_here(self) -> bool:

@@ -60,7 +60,7 @@ class Tuner(tuner_hooks.TunerHooks):
         isolation: "process" for a fresh process per trial, or "inline" for the caller's own.
         predict: Whether to estimate each candidate first, and prune those that cannot fit.
         max_consecutive_pruned_trials: How many pruned trials in a row end the search, or `None`.
-        trial_timeout: Seconds after which a trial is stopped, and fails.
+        trial_timeout: Seconds after which a trial is stopped. It keeps its finished epochs.
         parallel: How many trials may run at once, as far as memory allows, or "auto".
         cluster: "ray" runs the trials on the connected Ray cluster.
         keep_checkpoints: Keep only this many of the best trials' weights; by default, all.

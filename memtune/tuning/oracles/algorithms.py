@@ -10,6 +10,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune.compat import oracle_hooks
 from memtune.compat.oracle_hooks import Bracket, HyperbandHooks
+from memtune.core.result import Reason
 from memtune.tuning.oracles import memory_model
 from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.oracles.bookkeeping import Bookkeeping
@@ -53,6 +54,13 @@ class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
         for entries in reversed(rounds):  # A parent that stayed would be promoted again.
             unwanted |= {entry["past_id"] for entry in entries if entry["id"] in unwanted}
             entries[:] = [entry for entry in entries if entry["id"] not in unwanted]
+            # Another trial takes the place of one that the search had no time to finish.
+            for entry in [entry for entry in entries if self._lacked_time(entry["id"])]:
+                entries.remove(entry)
+                self.mark_untried(self.trials[entry["id"]])
+
+    def _lacked_time(self, trial_id: str) -> bool:
+        return self.trial_is_over(trial_id) and self.result_of(trial_id).reason is Reason.DEADLINE
 
     def may_close_bracket(self, bracket: Bracket) -> bool:
         """Tells whether a full bracket may be closed: its last round needs no replacement."""
@@ -60,7 +68,8 @@ class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
 
     def _is_final(self, trial_id: str) -> bool:
         """Tells whether a trial is over, and will not be replaced."""
-        return self.trial_is_over(trial_id) and self.result_of(trial_id).counts
+        is_counted = self.trial_is_over(trial_id) and self.result_of(trial_id).counts
+        return is_counted and not self._lacked_time(trial_id)
 
     def retry_pruned(self, trial: Trial) -> None:
         self.mark_untried(trial)  # It has lost its place in its bracket, but may be drawn anew.

@@ -25,7 +25,12 @@ from optuna.trial import FrozenTrial, TrialState
 from memtune.compat.oracle_hooks import ExactValues
 from memtune.core.patching import patched
 from memtune.core.result import Reason
+<<<<<<< ours
 from memtune.tuning.oracles import memory_model, objectives, optuna_space, optuna_storage
+=======
+from memtune.errors import ProjectError
+from memtune.tuning.oracles import memory_model, objectives, optuna_space, ranking
+>>>>>>> theirs
 from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.oracles.memory_model import MemoryModel, Values
 from memtune.tuning.oracles.optuna_space import Dimension
@@ -125,7 +130,7 @@ class OptunaOracle(Oracle, ExactValues):
         """Tells whether a stored study has a result that the project has lost or has failed."""
         assert self._storage is not None
         study = optuna.load_study(study_name=name, storage=self._storage)
-        kept = self.trials.keys() - self.lost_trials
+        kept = self.trials.keys() - self.lost_trials - ranking.false_leaders(self)
         return any(
             one.user_attrs[_TRIAL_ID] not in kept or any(map(math.isinf, one.values))
             for one in _completed_here(study)
@@ -227,6 +232,8 @@ class OptunaOracle(Oracle, ExactValues):
         record = self.result_of(trial.trial_id)
         if trial.status != TrialStatus.COMPLETED:
             return TrialState.PRUNED if record.is_pruned else TrialState.FAIL, None
+        if record.reason and trial.trial_id in ranking.false_leaders(self):
+            return TrialState.FAIL, None  # The sampler would take it for the best.
         peaks = [objectives.figure_of(name, record) for name in self.memory_objectives]
         figures = [trial.score] * self.needs_objective() + peaks
         return (TrialState.FAIL, None) if None in figures else (TrialState.COMPLETE, figures)

@@ -6,6 +6,8 @@ import optuna
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from memtune.core.scores import PLAIN
+
 COSTS = "memtune_costs"
 """The user attribute with a trial's other objectives so far, of each of which less is better."""
 
@@ -21,9 +23,14 @@ class DefaultPruner(optuna.pruners.BasePruner):
 
     It compares with that one trial, and not with whichever was ahead at each epoch. So if the best
     trial so far started slowly, others may do so too. The leader is never behind it.
+
+    Attributes:
+        scoring: How a score follows from a curve. Unless it is plain, the best trial is the one
+            that returned the best score, and a trial that might reach that score goes on.
     """
 
     def __init__(self) -> None:
+        self.scoring = PLAIN
         self._final_bests: dict[int, float] = {}
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
@@ -31,19 +38,27 @@ class DefaultPruner(optuna.pruners.BasePruner):
         if step is None or step + 1 < _LEAST_EPOCHS or len(scores) < 2:
             return False
         sign = 1 if study.direction is StudyDirection.MAXIMIZE else -1
-        others = study.get_trials(deepcopy=False, states=_STATES)
+        is_plain = self.scoring.is_plain
+        others = study.get_trials(False, _STATES if is_plain else (TrialState.COMPLETE,))
         rivals = [one for one in others if one.number != trial.number]
         if COSTS in trial.user_attrs:
             rivals = [one for one in rivals if _is_as_cheap(one, trial)]
-        if not rivals:
+        if not (rivals and self.scoring.formulas):
             return False
-        rival = max(rivals, key=lambda one: self._best_of_all_epochs(one, sign))
-        best = _best(trial, sign)
-        earlier = _best(trial, sign, max(step // 2, min(scores)))
-        credit = _CREDIT * (best - earlier) if math.isfinite(earlier) else 0.0
-        return best + credit < _best(rival, sign, step)
+        rival = max(rivals, key=lambda one: self._score(one, sign))
+        best, half = _best(trial, sign), max(step // 2, min(scores))
+        earlier = _best(trial, sign, half)
+        gain = best - earlier if math.isfinite(earlier) else 0.0
+        reach = _CREDIT * gain
+        if self.scoring.is_by_last_epoch:  # An early lead may not last, so the pace counts in full.
+            left = max(one.last_step or 0 for one in rivals) - step
+            reach = max(reach, gain * left / (step - half))
+        is_behind = best + _CREDIT * gain < _best(rival, sign, step)
+        return is_behind and best + reach < self._score(rival, sign)
 
-    def _best_of_all_epochs(self, trial: FrozenTrial, sign: int) -> float:
+    def _score(self, trial: FrozenTrial, sign: int) -> float:
+        if trial.value is not None and not self.scoring.is_plain:
+            return sign * trial.value
         if (best := self._final_bests.get(trial.number)) is None:
             best = _best(trial, sign)
             if trial.state is not TrialState.RUNNING:
