@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -21,10 +22,10 @@ from memtune.core.units import MIB, format_mib
 from memtune.errors import ArgumentError
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
 from memtune.estimation.result import Estimate
-from memtune.executors import worker
 from memtune.process.channel import Handle, Remote
 from memtune.process.task import Place
-from memtune.tuning import attributes, callback_files, epoch_logs, full_disk, trial_server
+from memtune.serialize import returning
+from memtune.tuning import callback_files, epoch_logs, full_disk, trial_server
 from memtune.tuning.oracles.objectives import MemoryObjective
 from memtune.tuning.rescue import Rescue, planning
 
@@ -48,13 +49,12 @@ def run_trial(
     """Runs one trial. Isolating above `run_trial` isolates users' overrides of it too.
 
     Args:
-        is_parallel: Whether other trials run meanwhile. Their attributes could not all come back.
+        is_parallel: Whether other trials run meanwhile.
         checked_mb: The size of the model whose deployment costs were found, if any were.
     """
     if place.folder is not None:
         tuner.directory, tuner.project_name = os.path.split(place.folder)
     check_results = not isinstance(tuner.oracle.objective, MemoryObjective)
-    _return_attributes(tuner, caller, is_parallel)
 
     with (
         _reporting_writes(trial, tuner.oracle.objective, caller),
@@ -169,7 +169,6 @@ def explore_space(
             keras_2.refuse(model)
         return model
 
-    _return_attributes(tuner, caller, is_parallel=False)
     with contextlib.ExitStack() as stack:
         stack.enter_context(trial_hooks.around_build(tuner, build_and_declare))
         if weightless:
@@ -182,16 +181,6 @@ def explore_space(
             hp.values.update(values)
             hp.ensure_active_values()
             tuner.hypermodel.build(hp)
-
-
-def _return_attributes(tuner: keras_tuner.Tuner, caller: Handle, is_parallel: bool) -> None:
-    if isinstance(caller, Remote):  # Inline, this is the caller's own tuner.
-        return
-    watch = attributes.Watch(tuner)
-    if is_parallel:
-        worker.afterwards(watch.give_up)
-    else:
-        worker.afterwards(lambda: caller.call("set_attributes", watch.changes()))
 
 
 @contextlib.contextmanager
@@ -216,7 +205,7 @@ def _reporting_writes(
             yield
     finally:
         for name in trial_server.send_trial(trial, caller):
-            attributes.warn_not_plain(f"trial.{name}")
+            warnings.warn(returning.NOT_PLAIN.format(f"trial.{name}"), stacklevel=1)
         if trial.hyperparameters is not hp:
             caller.call("declare", trial.hyperparameters.get_config())
 

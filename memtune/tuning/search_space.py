@@ -1,5 +1,6 @@
 """Finding a hypermodel's hyperparameters, under the budget."""
 
+import dataclasses
 import numbers
 import warnings
 from typing import Any
@@ -23,9 +24,9 @@ def explore(tuner: keras_tuner.Tuner, executor: Executor, weightless: bool) -> N
     values: dict[str, Any] | None = None
     for _ in range(_MOST_BUILDS):
         server = TrialServer(tuner)
-        outcome = executor.run(
-            server.task(jobs.explore_space, values=values, weightless=weightless)
-        )
+        task = server.task(jobs.explore_space, values=values, weightless=weightless)
+        # keras-tuner makes only the first of these runs, so the others change nothing here.
+        outcome = executor.run(dataclasses.replace(task, is_probe=values is not None))
         result = outcome.result
         # The user never chose the smallest values, which need not make a model together.
         if outcome.error is not None and not result.is_pruned and values is None:

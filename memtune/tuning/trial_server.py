@@ -17,7 +17,6 @@ from memtune.estimation.result import Estimate
 from memtune.process import plain
 from memtune.process.channel import Handle, Remote
 from memtune.process.task import Task
-from memtune.tuning import attributes
 
 _PREDICTIONS = (
     *("estimated_gpu_bytes", "estimated_ram_bytes", "predicted_gpu_bytes", "predicted_ram_bytes"),
@@ -69,7 +68,7 @@ class TrialServer:
         caller, oracle = Remote(self), self._tuner.oracle
         proxy = OracleProxy(caller, oracle.objective, self._trial)
         arguments = {"tuner": self._tuner, **arguments, "caller": caller}
-        return Task(job, arguments, {id(oracle): proxy}, wants_place=True)
+        return Task(job, arguments, {id(oracle): proxy}, wants_place=True, is_trial=True)
 
     def with_reports(self, measured: TrialResult) -> TrialResult:
         """Adds the model's size and the predictions to what was measured of the run."""
@@ -141,10 +140,6 @@ class TrialServer:
     def may_allocate(self) -> bool:
         """Tells the run whether there is room for it yet."""
         return self._may_allocate(self._predicted)
-
-    def set_attributes(self, changes: attributes.Changes) -> None:
-        """Takes over what the run set on its copies of the tuner and the hypermodel."""
-        attributes.apply(self._tuner, changes)
 
     def read_oracle(self, name: str) -> Any:
         """Returns one of the oracle's attributes, or says that it is a method."""
