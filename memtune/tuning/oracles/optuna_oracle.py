@@ -25,12 +25,7 @@ from optuna.trial import FrozenTrial, TrialState
 from memtune.compat.oracle_hooks import ExactValues
 from memtune.core.patching import patched
 from memtune.core.result import Reason
-<<<<<<< ours
-from memtune.tuning.oracles import memory_model, objectives, optuna_space, optuna_storage
-=======
-from memtune.errors import ProjectError
-from memtune.tuning.oracles import memory_model, objectives, optuna_space, ranking
->>>>>>> theirs
+from memtune.tuning.oracles import memory_model, objectives, optuna_space, optuna_storage, ranking
 from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.oracles.memory_model import MemoryModel, Values
 from memtune.tuning.oracles.optuna_space import Dimension
