@@ -43,7 +43,6 @@ class PackedTask:
     Attributes:
         label: If others run meanwhile, its output is passed on in whole lines that begin so.
         imports: The installed modules that unpacking will import.
-        borrowed_bytes: The size of the arrays that it maps, and does not own.
         returns_changes: See `Task`.
     """
 
@@ -53,7 +52,6 @@ class PackedTask:
     environment: Environment
     setup: bytes
     task: bytes
-    borrowed_bytes: int
     returns_changes: bool
 
 
@@ -260,8 +258,7 @@ class ChildProcess:
     def start(self) -> None:
         """The trial is idle, with its device started: from here on, memory is its own."""
         if self._usage is None:
-            meter = HostMeter(self._pid, self._packed.borrowed_bytes)
-            self._watchdog = Watchdog(meter, self._budget, self._end_now)
+            self._watchdog = Watchdog(HostMeter(self._pid), self._budget, self._end_now)
 
     def sample(self) -> None:
         """The trial resets its high-water mark."""

@@ -59,7 +59,6 @@ class TaskPacker:
             Environment.capture(),
             cloudpickle.dumps(setup),
             payload.data,
-            arrays.size_bytes + arrays.mapped_bytes,
             task.returns_changes,
         )
         own = [None, self._inbox, Originals(task, payload, self.packer, self._history)]

@@ -20,6 +20,7 @@ from memtune.core.checksums import blocks_of, checksum
 from memtune.core.units import MIB, format_size
 from memtune.errors import BudgetError
 from memtune.meters.machine import Machine
+from memtune.meters.shared_memory import INPUTS_NAME
 from memtune.serialize.sender import Reduction
 
 Array = NDArray[Any]
@@ -72,7 +73,6 @@ class SharedArrays:
     Attributes:
         is_local: Whether trials run on this machine, and so can map the user's own files.
         version: Changes whenever the file does.
-        mapped_bytes: The size of the user's own memory maps that this round referred to.
         may_overwrite: If not, an array that has changed makes the whole file stale.
     """
 
@@ -82,7 +82,6 @@ class SharedArrays:
         self._opened: IO[bytes] | None = None
         self._copies: dict[object, list[_Copy]] = {}
         self.size_bytes = 0
-        self.mapped_bytes = 0
         self.may_overwrite = True
         self._is_outdated = False
 
@@ -113,7 +112,6 @@ class SharedArrays:
 
     def begin_round(self) -> None:
         """Starts on the arrays of one more run."""
-        self.mapped_bytes = 0
         for copies in self._copies.values():
             for copy in copies:
                 copy.used = False
@@ -133,7 +131,6 @@ class SharedArrays:
             and root.mode != "c"
             and _is_still_on_disk(root)
         ):
-            self.mapped_bytes += array.nbytes
             layout = _layout(array, root.offset + array.ctypes.data - root.ctypes.data)
             return _open_mapped, (os.fspath(root.filename or ""), root.mode == "r", layout)
         low, high = _span(array)
@@ -183,7 +180,7 @@ class SharedArrays:
 def nameless_file() -> IO[bytes]:
     """Returns a file that is gone once no process has it open or mapped."""
     if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        return open(os.memfd_create("memtune-arrays"), "w+b")
+        return open(os.memfd_create(INPUTS_NAME), "w+b")
     return tempfile.TemporaryFile()
 
 
