@@ -25,6 +25,8 @@ from memtune.meters.procfs import read_fields, read_text
 from memtune.meters.shared_memory import SharedMemory
 
 FORK_SERVER_MODULE = "memtune.executors.fork_server"
+MARK = "MEMTUNE_MEASURED_PID"
+"""The variable in which a measured process leaves its id to the programs that it starts."""
 
 _SCAN_SECONDS = 0.01
 # The pause after a survey, as a multiple of the time that it took: with news, and without.
@@ -123,16 +125,15 @@ class HostMeter:
             is_thorough: If not, the page tables are surveyed only as often as is cheap.
         """
         with self._lock:
-            shared_before = self._shared.held_bytes
+            others_before = self._others_bytes()
             if (reading := self._read_family(is_thorough)) is None:
                 return None
-            shared = self._shared.held_bytes
             if self._held_before_discount is not None:
-                self._baseline = reading.anonymous + shared - self._held_before_discount
-                self._last = reading
-            own = reading.anonymous - self._baseline
-            held = max(0, own + shared + sum(child.held for child in self._children.values()))
-            at_spike = own + min(shared, shared_before) + self._spike(reading)
+                taken = reading.anonymous + self._shared.held_bytes
+                self._baseline, self._last = taken - self._held_before_discount, reading
+            own, others = reading.anonymous - self._baseline, self._others_bytes()
+            held = max(0, own + others)
+            at_spike = own + min(others, others_before) + self._spike(reading)
             self.peak_bytes = max(self.peak_bytes, held, at_spike)
             self._last = reading
             return held
@@ -143,6 +144,9 @@ class HostMeter:
             self.sample()
             own = self._last.anonymous + self._shared.held_bytes - self._baseline
             self._held_before_discount = own if holds else None
+
+    def _others_bytes(self) -> int:
+        return self._shared.held_bytes + sum(child.held for child in self._children.values())
 
     def _spike(self, now: Reading) -> int:
         """Returns how far above `now` the process went since the last sample, if that is known.
@@ -177,7 +181,10 @@ class HostMeter:
                 readings = self._apply(survey)
             else:  # The counters must be watched meanwhile, since a budget may be near.
                 self._survey = survey
-                survey.start()
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # With no thread to spare, it finds nothing.
+                    survey.start()
         return readings.get(self.pid)
 
     def _read_counters(self, is_thorough: bool = False) -> dict[int, Reading]:
@@ -220,8 +227,10 @@ class HostMeter:
             parent = psutil.Process(pid).ppid()
             if parent == self.pid or parent in self._children:
                 return True
-            # An orphan has lost its parent, but not its process group.
-            return hasattr(os, "getpgid") and os.getpgid(pid) == self.pid
+            # An orphan has lost its parent, but still has its process group or its environment.
+            if hasattr(os, "getpgid") and os.getpgid(pid) == self.pid:
+                return True
+            return f"{MARK}={self.pid}\0".encode() in read_text(f"/proc/{pid}/environ")
         return False
 
 
@@ -275,8 +284,8 @@ class _Child:
 
     @property
     def held(self) -> int:
-        own = self._anonymous - self._of_others - self.baseline
-        return 0 if self.is_fork_server else max(0, own)
+        own = 0 if self.is_fork_server else max(0, self._anonymous - self._of_others)
+        return own - self.baseline
 
     def read(self) -> Reading | None:
         self.has_own_memory = self.has_own_memory or not _runs_in_parents_memory(self._pid)

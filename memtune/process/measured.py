@@ -1,6 +1,7 @@
 """What a measured process tells the caller that watches it: which of its memory counts."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ _depth = 0
 
 def begin() -> None:
     """Tells the caller that this process is idle: from here on, its memory counts."""
+    os.environ[host.MARK] = str(os.getpid())
     host.reset_high_water()
     Proxy(channel.RUN).call("start")
     host.open_meters.add(_watcher)

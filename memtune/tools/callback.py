@@ -55,9 +55,9 @@ class MemoryCallback(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._meter = self._meter or HostMeter(os.getpid())
-        usage = Usage()
+        usage, before = Usage(), self._meter.sample(is_thorough=False) or 0
         # If `fit` raises, nothing says that the epoch is over.
-        self._epoch = usage, self._meter.sample() or 0, weakref.finalize(self, usage.close)
+        self._epoch = usage, before, weakref.finalize(self, usage.close)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if self._meter is None or self._epoch is None or logs is None:

@@ -54,7 +54,7 @@ class _Meters:
 
     def read(self) -> "_Figures":
         self._allocator.backend = backends.loaded()
-        self.watchdog.sample(is_thorough=True)
+        self.watchdog.sample()
         on_gpu = max(self._gpu_peaks.exactly(), default=None)
         return _Figures(on_gpu, self.watchdog.peak_bytes, self.watchdog.timeline.points)
 
@@ -77,8 +77,8 @@ class Usage:
     def close(self) -> None:
         """Ends the block. What is left is plain data."""
         if isinstance(meters := self._source, _Meters):
-            self._source = meters.read()
             meters.watchdog.finish()
+            self._source = meters.read()
 
     @property
     def peak_gpu_mb(self) -> float | None:

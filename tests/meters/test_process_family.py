@@ -196,6 +196,16 @@ def test_a_childs_shared_memory_is_held_to_the_budget_and_the_inputs_are_not():
         memtune.run_isolated(share_in_a_child, 250, inputs, max_ram_mb=100)
 
 
+def start_a_daemon():
+    source = f"import time; held = b'x' * {100 * MIB}; time.sleep(0.5)"
+    command = ["sh", "-c", '"$0" -c "$1" &', sys.executable, source]
+    subprocess.run(command, stdout=subprocess.PIPE, start_new_session=True)
+
+
+def test_an_orphan_in_a_session_of_its_own_counts():
+    assert 100 < memtune.run_isolated(start_a_daemon).peak_ram_mb < 120
+
+
 def keep_batches(count):
     import torch
 
