@@ -34,7 +34,7 @@ from memtune.executors.base import Executor, Run
 from memtune.executors.diagnosis import Outcome
 from memtune.process.channel import Remote
 from memtune.process.folder import Folder
-from memtune.storage import epochs, files
+from memtune.storage import epochs, files, records
 from memtune.tuning import costs, early_end, full_disk, jobs, shared_checkpoints
 from memtune.tuning.clock import GRACE_SECONDS, SearchClock
 from memtune.tuning.monitor import EpochMonitor
@@ -252,8 +252,9 @@ class ActiveTrial:
         if is_left_behind := result.is_pruned and 0 < done < planned:
             result = dataclasses.replace(result, message=_left_behind(done, planned, result))
         self._save(result)
-        # If a stopped trial's record is lost, this still tells it from a completed one.
-        self.trial.message = result.message or self.trial.message
+        # If a stopped trial's record is lost, its message still tells it from a completed one.
+        message = result.problem if records.fault_of_score(score) else result.message
+        self.trial.message = message or self.trial.message
         self.trial.status = _keras_tuner_status(result, error)
         self.state, self._run = State.ENDED, None
         self._share_with_search(result, score)

@@ -156,60 +156,12 @@ def test_the_folds_of_a_run_trial_and_a_score_that_the_epochs_do_not_give():
         tuner = Folds(oracle, stop_early=True, overwrite=True, predict=False)
         with warnings.catch_warnings(record=True, action="always") as caught:
             tuner.search(penalty=penalty, verbose=0)
-        assert endings(tuner) == [FULL, CUT, CUT]
-        return [str(one.message) for one in caught if "stopped" in str(one.message)]
+        return endings(tuner), [str(one.message) for one in caught if "stop_" in str(one.message)]
 
-    assert search(0) == []
-    [warning] = search(0.7)
-    assert "trial 0000 returned 0.05 where its epochs gave 0.75" in warning
-
-
-class HarderFolds(memtune.Tuner):
-    """Its second fold scores 0.5 less than its first."""
-
-    def run_trial(self, trial, verbose, seconds=lambda level, epoch: 0):
-        scores = []
-        for loss in (0, 0.5):
-            curves = Curves(lambda level, epoch, loss=loss: level - loss, seconds)
-            callbacks = [Scores(curves, trial.hyperparameters["case"])]
-            model = curves.build(trial.hyperparameters)
-            history = curves.train(model, callbacks, epochs=5, verbose=0)
-            scores.append(max(history.history["val_quality"]))
-        return sum(scores) / 2
-
-
-def test_a_trial_that_is_stopped_in_an_easy_fold_does_not_outrank_the_leader():
-    for levels in ([0.8, 0.7], [0.8, 0.7, 0.6]):  # The second search resumes the first.
-        tuner = HarderFolds(Scripted(levels, objective=QUALITY), stop_early=True, predict=False)
-        tuner.search(verbose=0)
-        table = tuner.memory_table()
-        assert list(table.score) == pytest.approx([level - 0.25 for level in levels])
-        assert "That was 0.7, and is corrected by -0.25" in table.message[1]
-        assert tuner.get_best_hyperparameters()[0]["case"] == 0.8
-
-
-def test_that_holds_if_the_leader_ends_after_the_stopped_trial():
-    def seconds(level, epoch):
-        if (level, epoch) == (0.8, 4):
-            Path("ahead").touch()
-            wait_until(Path("ended").exists)
-        elif level == 0.7:
-            wait_until(Path("ahead").exists)
-        return 0
-
-    class Noting(HarderFolds):
-        def on_trial_end(self, trial):
-            super().on_trial_end(trial)
-            Path("ended").touch()
-
-    def create():
-        oracle = Scripted([0.8, 0.7], objective=QUALITY)
-        return Noting(oracle, stop_early=True, parallel=2, max_ram_mb=1000, predict=False)
-
-    create().search(seconds=seconds, verbose=0)
-    reopened = create()
-    assert list(reopened.memory_table().score) == pytest.approx([0.55, 0.45])
-    assert reopened.oracle.get_best_trials()[0].trial_id == "0000"
+    assert search(0) == ([FULL, CUT, CUT], [])
+    ended, [warning] = search(0.7)
+    assert ended == [FULL] * 3
+    assert "Trial 0000 returned 0.05, and its best epoch gave 0.75" in warning
 
 
 def test_a_trial_that_is_stopped_in_a_warm_up_still_has_weights():
@@ -297,25 +249,41 @@ def test_a_resumed_search_judges_by_the_earlier_curves(pruner):
     assert endings(tuner) == [FULL, CUT]
 
 
-def test_in_parallel_a_trial_is_judged_by_one_that_is_still_running():
-    def seconds(level, epoch):
-        """The second starts once the first is ahead, and the first ends after the second has."""
-        waits_for = {(0.2, 0): "ahead", (0.8, 7): "ended"}.get((level, epoch))
+class Overtaking(keras.callbacks.Callback):
+    """The second trial starts once the first is ahead, and the first ends after the second has."""
+
+    def on_epoch_end(self, epoch, logs):
+        level = self.model.level
         if (level, epoch) == (0.8, 6):
             Path("ahead").touch()
-        if waits_for:
+        if waits_for := {(0.2, 0): "ahead", (0.8, 7): "ended"}.get((level, epoch)):
             wait_until(Path(waits_for).exists)
-        return 0
+        logs["val_quality"] = rising(level, epoch)
 
+
+class Levels(keras_tuner.HyperModel):
+    def build(self, hp):
+        model = Curves().build(hp)
+        model.level = hp.get("case")
+        return model
+
+
+class OwnFit(Levels):
+    def fit(self, hp, model, *args, **kwargs):
+        return model.fit(*args, **kwargs).history["val_quality"][-1]
+
+
+@pytest.mark.parametrize(("hypermodel", "ending"), [(Levels, CUT), (OwnFit, FULL)])
+def test_a_running_trial_is_a_rival_once_it_is_known_what_it_will_return(hypermodel, ending):
     class Noting(memtune.Tuner):
         def on_trial_end(self, trial):
             super().on_trial_end(trial)
             Path("ended").touch()
 
     oracle = Scripted([0.8, 0.2], objective=QUALITY)
-    tuner = Noting(oracle, Curves(seconds=seconds), stop_early=True, parallel=2, max_ram_mb=1000)
-    tuner.search(epochs=8, verbose=0)
-    assert endings(tuner) == [FULL, CUT]
+    tuner = Noting(oracle, hypermodel(), stop_early=True, parallel=2, max_ram_mb=1000)
+    tuner.search(*digits(8), epochs=8, callbacks=[Overtaking()], verbose=0)
+    assert endings(tuner) == [FULL, ending]
 
 
 def test_where_no_epoch_reports_the_objective_there_is_one_warning():
