@@ -17,3 +17,9 @@ def sharing_cells(
     make, arguments, *rest = reduction
     closure = tuple(cells.setdefault(id(one), types.CellType()) for one in function.__closure__)
     return make, (*arguments[:-1], closure), *rest
+
+
+def without_globals(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Leaves a function's globals out, for one that is loaded into its own module's namespace."""
+    make, arguments, (attributes, slots), *rest = reduction
+    return make, arguments, (attributes, slots | {"__globals__": {}}), *rest

@@ -19,6 +19,8 @@ def all_features(backend: str) -> list[Feature]:
     skipped = set(_BACKENDS) - {backend}
     if not importlib.util.find_spec("tensorflow"):
         skipped.add("tf_objects")
+    if not importlib.util.find_spec("mlflow"):
+        skipped.add("mlflow_state")
     names = [one.name for one in pkgutil.walk_packages(compat.__path__, f"{compat.__name__}.")]
     modules = [importlib.import_module(name) for name in names if name.split(".")[2] not in skipped]
     values = (value for module in modules for value in vars(module).values())

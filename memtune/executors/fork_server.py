@@ -18,6 +18,7 @@ from memtune import backends
 from memtune.backends.base import Backend
 from memtune.executors import worker
 from memtune.process import channel, lifeline
+from memtune.serialize import patches
 
 _MOST_DESCRIPTORS = 16
 
@@ -48,6 +49,7 @@ def _load(backend: Backend, path: list[str], modules: list[str]) -> bool:
     sys.path[:] = path
     threads = threading.active_count()
     worker.import_all(modules)
+    patches.note_fresh()
     return not backend.has_touched_driver() and threading.active_count() <= threads
 
 

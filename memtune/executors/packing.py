@@ -7,6 +7,7 @@ import cloudpickle
 import numpy as np
 
 from memtune.backends.base import Backend
+from memtune.compat.mlflow_state import MlflowState
 from memtune.executors.child import PackedTask
 from memtune.executors.worker import Setup
 from memtune.process import channel
@@ -51,7 +52,10 @@ class TaskPacker:
             random.setstate(states[0])
             np.random.set_state(states[1])
         settings, imports = self._backend.settings(threads), list(payload.pickler.imports)
-        setup = Setup(self._backend, settings, *seeds, imports, arrays.size_bytes)
+        if mlflow := MlflowState.capture(with_autologging=not task.is_probe):
+            imports += mlflow.imports
+        survey = self.packer.survey
+        setup = Setup(self._backend, settings, *seeds, imports, survey, mlflow, arrays.size_bytes)
         packed = PackedTask(
             self._backend.name,
             f"[{task.name}] " if task.is_parallel else None,

@@ -7,11 +7,12 @@ import faulthandler
 import gc
 import importlib
 import io
+import logging
 import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ import numpy as np
 import threadpoolctl
 
 from memtune.backends.base import Backend
+from memtune.compat.mlflow_state import MlflowState
 from memtune.core.timeline import Reading
 from memtune.executors.diagnosis import Report
 from memtune.meters import heap
@@ -28,6 +30,7 @@ from memtune.process.environment import Environment
 from memtune.process.plain import Failure
 from memtune.process.task import Place
 from memtune.serialize import shared_arrays
+from memtune.serialize.patches import Survey
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Setup:
     seed: int
     numpy_seed: int
     imports: list[str]
+    libraries: Survey
+    mlflow: MlflowState | None
     shared_bytes: int
 
 
@@ -76,7 +81,7 @@ def _run(
 ) -> Report:
     environment.enter()
     setup: Setup = pickle.loads(packed_setup)
-    from memtune.serialize.copies import Copies  # Imports Keras, so only now.
+    from memtune.serialize.copies import Copies, take_over_patches  # Imports Keras, so only now.
 
     backend = setup.backend
     backend.warm_up()
@@ -87,6 +92,10 @@ def _run(
     random.seed(setup.seed)
     np.random.seed(setup.numpy_seed)
     import_all(setup.imports)
+    take_over_patches(setup.libraries, Proxy(channel.ORIGINALS))
+    if setup.mlflow:
+        with _without_notices():  # The caller has had them.
+            setup.mlflow.take_over()
     if place.budget.threads:
         threadpoolctl.threadpool_limits(place.budget.threads)
     shared_arrays.attach(arrays, setup.shared_bytes)
@@ -115,6 +124,15 @@ def _run(
     except BaseException as error:
         value, failure = None, Failure.of(error)
     return Report(value, failure, peaks.at_least() if peaks else ())
+
+
+@contextlib.contextmanager
+def _without_notices() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def import_all(modules: Iterable[str]) -> None:

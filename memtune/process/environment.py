@@ -12,8 +12,7 @@ from typing import Any, Self, TextIO
 
 import numpy as np
 
-from memtune.core import importing
-from memtune.process import channel, plain
+from memtune.process import channel, library_settings, plain
 from memtune.process.channel import Handle
 from memtune.process.plain import Lineage
 
@@ -31,7 +30,7 @@ class Environment:
     log_levels: dict[str, int]
     logging_disabled: int
     numpy_errors: Mapping[str, Any]
-    sklearn_settings: dict[str, Any]
+    of_libraries: dict[str, dict[str, bytes]]
 
     @classmethod
     def capture(cls) -> Self:
@@ -51,7 +50,7 @@ class Environment:
             },
             logging.root.manager.disable,
             {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")},
-            sys.modules["sklearn"].get_config() if "sklearn" in sys.modules else {},
+            library_settings.capture(),
         )
 
     def moved_here(self, backend_name: str) -> Self:
@@ -98,8 +97,7 @@ class Environment:
             logging.getLogger(name).setLevel(level)
         logging.disable(self.logging_disabled)
         np.seterr(**self.numpy_errors)
-        if settings := self.sklearn_settings:
-            importing.after_import("sklearn", lambda: sys.modules["sklearn"].set_config(**settings))
+        library_settings.take_over(self.of_libraries)
         logging.root.handlers[:] = [_Forwarder(caller)]
         for logger in logging.root.manager.loggerDict.values():
             # A library's own handler is in the caller too, and would print the record again.

@@ -40,6 +40,7 @@ _OWN_MODULES = (
     "memtune.estimation.result",
     "memtune.executors.",
     "memtune.process.",
+    "memtune.serialize.libraries",
     "memtune.training.plan",
 )
 

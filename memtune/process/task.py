@@ -55,7 +55,7 @@ class Task:
     @property
     def returns_changes(self) -> bool:
         """Whether what it does to the caller's plain data comes back."""
-        return (self.is_trial or bool(self.substitutes)) and not (self.is_parallel or self.is_probe)
+        return self.is_trial and not (self.is_parallel or self.is_probe)
 
     def call(self, place: Place) -> Any:
         """Makes the call."""

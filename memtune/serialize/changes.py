@@ -87,7 +87,7 @@ class Watch:
 
     def add_code(self, code: Iterable[Any]) -> None:
         """Starts to watch some functions and classes, and the globals that have arrived."""
-        for module in own_code.stand_ins():
+        for module in own_code.in_trial():
             self._add_globals(vars(module))
         for one in code:
             self.reached[id(one)] = one
@@ -207,9 +207,8 @@ def _changes_to(before: _Before) -> Iterator[Change]:
     elif part is Part.ITEMS and not _has_same_order(old, new):
         yield Change(name, owner, part, ABSENT, new, old)
         return
-    if part is Part.GLOBALS and own_code.has_been_run(owner):
-        return
-    for key in {**old, **new}:
+    has_been_run = part is Part.GLOBALS and own_code.has_been_run(owner)
+    for key in old if has_been_run else {**old, **new}:
         if (value := new.get(key, ABSENT)) is not old.get(key, ABSENT):
             yield Change(_name_in(before, key), owner, part, key, value, old.get(key, ABSENT))
 

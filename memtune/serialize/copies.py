@@ -21,7 +21,7 @@ from memtune.errors import TransferError
 from memtune.process import channel, measured
 from memtune.process.channel import Handle
 from memtune.process.task import Task
-from memtune.serialize import generators, own_code, pickling, returning, variables
+from memtune.serialize import generators, own_code, patches, pickling, returning, variables
 from memtune.serialize.changes import Name, Watch
 from memtune.serialize.guards import Guards
 from memtune.serialize.variables import Part
@@ -86,7 +86,7 @@ class Copies:
         if not self.task.returns_changes:
             return
         reached, addresses = self._watch.reached, self._addresses
-        addresses.update({id(vars(one)): one.__name__ for one in own_code.stand_ins()})
+        addresses.update({id(vars(one)): one.__name__ for one in own_code.in_trial()})
         for number, unpickler in self._loaded:
             for place, value in unpickler.memo.copy().items():
                 if id(value) in reached:
@@ -112,7 +112,7 @@ class Copies:
         reply = self._originals.call("send_globals", module, name, known)
         if isinstance(reply, bool):
             return reply
-        number, data = reply
+        number, data, is_whole = reply
         before, unpickler = self._watch.known_globals(), pickle.Unpickler(io.BytesIO(data))
         self._unfinished_fetches += 1
         try:
@@ -128,7 +128,7 @@ class Copies:
         finally:
             self._fetches += 1
             self._unfinished_fetches -= 1
-        return True
+        return bool(is_whole)
 
     def _send_interim(self) -> None:
         sent, pause = b"", _INTERIM_SECONDS
@@ -189,6 +189,15 @@ class Copies:
         # Libraries set variables too, as they are imported.
         if os.environ != self._environment and Guards(self._code).is_mentioned("environ"):
             yield Name("os.environ", "environ")
+
+
+def take_over_patches(survey: patches.Survey, originals: Handle) -> None:
+    """Gives this process's libraries the caller's patches, as it imports them."""
+
+    def load(data: bytes) -> None:
+        pickling.load(pickle.Unpickler(io.BytesIO(data)))
+
+    patches.Follower(survey, originals, load).start()
 
 
 def _keras_settings() -> object:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from memtune.process.task import Task
 from memtune.serialize import generators, object_paths, own_code, returning, variables
 from memtune.serialize.own_code import Member, Origin
-from memtune.serialize.payload import Packer, Payload
+from memtune.serialize.patches import Description
+from memtune.serialize.payload import Packer, Payload, data_in
 from memtune.serialize.pickling import Pickler
 
 
@@ -118,20 +119,22 @@ class Originals:
 
     def send_globals(
         self, module: str, name: str | None, known: Mapping[str, Sequence[str]]
-    ) -> tuple[int, bytes] | bool:
+    ) -> tuple[int, bytes, bool] | bool:
         """Pickles one global of a module, or all, that the task has asked for as it runs.
 
         Args:
             known: The globals that the task has already, by module.
 
         Returns:
-            The pickles and their number; True if there is no such global; False if the task must
-            run the module itself.
+            The number of the pickles, the pickles, and False if the task must also run the module
+            itself. With nothing to send, only the last.
         """
         owner = sys.modules.get(module)
-        if owner is None or module in self._packer.workarounds.modules:
+        if owner is None:
             return False
-        if name is None:
+        if must_run := module in self._packer.workarounds.modules:
+            names = data_in(owner)
+        elif name is None:
             names = [one for one in vars(owner) if one == "__all__" or not own_code.is_special(one)]
         elif hasattr(owner, name):
             names = [name]
@@ -154,10 +157,20 @@ class Originals:
             found = object_paths.find(roots, pickler.recent)
             if module == "__main__":
                 raise self._packer.refusal(found, "cannot be sent to", str(error)) from error
+            if must_run:
+                return False
             self._packer.import_afresh(module, found)
-            return False
+            return self.send_globals(module, name, known)
         self._picklers.append(pickler)
-        return self._note_sent(contents.generators), data
+        return self._note_sent(contents.generators), data, not must_run
+
+    def send_patches(self, fresh: Mapping[str, Description]) -> dict[str, list[tuple[str, bytes]]]:
+        """See `Packer.pack_patches`."""
+        return {name: self._packer.pack_patches(name, one) for name, one in fresh.items()}
+
+    def leave_out_patch(self, name: str, cause: str) -> None:
+        """See `Packer.leave_out`."""
+        self._packer.leave_out(name, cause)
 
     def explain(self, place: int, cause: str) -> str:
         """Says which object could not be loaded, given its place in the memo."""

@@ -249,6 +249,11 @@ def stand_ins() -> list[types.ModuleType]:
     return list(_stand_ins.values())
 
 
+def in_trial() -> list[types.ModuleType]:
+    """Returns those, and the user's modules that this process has run."""
+    return list((loaded_modules() | _stand_ins).values())
+
+
 def is_sent(code: type | types.FunctionType) -> bool:
     """Tells whether a class or a function is from one of those."""
     return code.__module__ in _stand_ins

@@ -1,27 +1,29 @@
-"""Finding the changes that the user's code has made to installed libraries.
+"""Giving a trial the changes that the caller's process has made to installed libraries.
 
-A trial imports each library afresh, and then gets the present value of these attributes:
-
-* any that the user's source assigns to, as in ``ImageFile.LOAD_TRUNCATED_IMAGES = True``;
-* any that holds one of the user's functions or classes, or a mock, however it got there.
+An attribute that holds the user's own code is sent with the task. All others are found by
+comparison: the trial checks each library that it imports against a checksum of the caller's, and
+if they differ, it asks for the attributes that differ.
 """
 
-import ast
-import collections
-import functools
-import linecache
+import importlib.abc
+import importlib.machinery
+import os
 import sys
+import threading
 import types
-import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from memtune.serialize import own_code
+from memtune.process import channel
+from memtune.process.channel import Handle
+from memtune.serialize import libraries, own_code
+from memtune.serialize.libraries import Code, Library, Setting
 
-# A trial has streams, hooks and warning filters of its own.
-_NOT_SENT = ("sys", "warnings", "memtune")
-_WRAPPERS = (staticmethod, classmethod, property, functools.partial, functools.partialmethod)
+Description = dict[str, dict[str, Code | Setting | None]]
+"""All attributes of a module and of its classes. `None` is for one that is not described."""
+
+_FILE_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
 
 
 @dataclass(frozen=True)
@@ -38,109 +40,183 @@ class Patch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickling it makes the change."""
-        return setattr, (self.owner, self.name, vars(self.owner)[self.name])
+        return _set, (self.owner, self.name, self.value)
 
     @property
     def exists(self) -> bool:
         """Whether the attribute is still there."""
         return self.name in vars(self.owner)
 
-
-class _Seen(NamedTuple):
-    """What the last scan found in a module or class. Scanning all of them takes 0.2 s."""
-
-    owner: object  # Held so that nothing else takes its `id`.
-    mark: int
-    names: tuple[str, ...]
-    classes: tuple[type, ...]
+    @property
+    def value(self) -> Any:
+        """What it holds."""
+        return vars(self.owner)[self.name]
 
 
-_seen: dict[int, _Seen] = {}
+def _set(owner: Any, name: str, value: Any) -> None:
+    old = vars(owner).get(name)
+    if type(old) is type(value) is dict:  # The library may have other names for it.
+        old.clear()
+        old.update(value)
+    else:
+        setattr(owner, name, value)
 
 
-def find() -> list[Patch]:
-    """Returns the attributes of libraries that the user's code may have changed."""
+@dataclass
+class Survey:
+    """The caller's libraries, as a search finds them.
+
+    Attributes:
+        digests: A checksum of each module.
+        packed: The patches of the modules that trials have asked about, each with its name.
+    """
+
+    digests: dict[str, int] = field(default_factory=dict)
+    packed: dict[str, list[tuple[str, bytes]]] = field(default_factory=dict)
+
+
+def find() -> tuple[list[Patch], Survey]:
+    """Returns the attributes that hold the user's own code, and what trials compare with."""
     own = own_code.loaded_modules()
-    libraries = {
-        name: module
-        for name, module in list(sys.modules.items())
-        if name not in own and _is_module(module) and name.partition(".")[0] not in _NOT_SENT
-    }
-    found = [*_assigned(own, libraries), *_holding_own_code(own, libraries)]
-    return [patch for patch in dict.fromkeys(found) if _is_in(patch.owner, libraries)]
+    found = {name: Library(module, own) for name, module in libraries.loaded().items()}
+    patches = [Patch(*one) for library in found.values() for one in library.own_attributes()]
+    return patches, Survey({name: library.digest() for name, library in found.items()})
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), types.ModuleType)  # `isinstance` would load a lazy module.
+def differences(name: str, fresh: Description, is_local: bool) -> Iterator[Patch]:
+    """Yields the attributes of one of the caller's modules that a fresh import has otherwise."""
+    if (module := sys.modules.get(name)) is None:
+        return
+    for title, (owner, described) in Library(module, own_code.loaded_modules()).owners().items():
+        if (theirs := fresh.get(title)) is None:
+            continue
+        for key, mine in described.items():
+            if mine == theirs.get(key):
+                continue
+            if isinstance(mine, Code):
+                is_patch = _is_other_code(owner, name, key, mine, theirs)
+            else:
+                is_patch = _is_other_setting(owner, key, mine, theirs.get(key), is_local)
+            if is_patch:
+                yield Patch(owner, key)
 
 
-def _is_in(owner: Any, libraries: Mapping[str, types.ModuleType]) -> bool:
-    if issubclass(type(owner), type):
-        home = libraries.get(owner.__module__)
-        return home is not None and vars(home).get(owner.__qualname__) is owner
-    return _is_module(owner) and libraries.get(owner.__name__) is owner
+def _is_other_code(owner: Any, home: str, name: str, mine: Code, theirs: Mapping[str, Any]) -> bool:
+    if any(
+        libraries.is_of_the_process(one.module)
+        for one in (mine, theirs.get(name))
+        if type(one) is Code
+    ):
+        return False
+    if isinstance(vars(owner)[name], type) and getattr(theirs.get(name), "name", "") == mine.name:
+        return False  # A class that is made on demand belongs to the module that asked first.
+    # A library adds names to itself as it is used, and wraps its functions as its parts load.
+    is_same_library = mine.package == home.partition(".")[0]
+    if name not in theirs:
+        is_lazy = not isinstance(owner, type) and ("<" not in mine.name or "__getattr__" in theirs)
+        return not (is_same_library or is_lazy or name.startswith("_gorilla"))
+    return not (is_same_library and "<locals>" in mine.name) and not _sets_itself(owner, name)
 
 
-def _assigned(
-    own: Mapping[str, types.ModuleType], libraries: Mapping[str, types.ModuleType]
-) -> Iterator[Patch]:
-    sources = [(one, linecache.getlines(vars(one).get("__file__") or "")) for one in own.values()]
-    if (main := own.get("__main__")) and "In" in vars(main):  # A notebook's cells.
-        sources += [(main, [cell]) for cell in main.In if isinstance(cell, str)]
-    for module, lines in sources:
-        for first, *path, name in _targets("".join(lines)):
-            for owner in (vars(module).get(first), libraries.get(first)):
-                for step in path:
-                    owner = getattr(owner, step, None) if _is_module(owner) else None
-                if _is_in(owner, libraries):
-                    yield Patch(owner, name)
+def _is_other_setting(owner: Any, name: str, mine: Setting, theirs: Any, is_local: bool) -> bool:
+    value = vars(owner)[name]
+    if isinstance(value, list | set | dict):  # One that has only grown is a registry or a cache.
+        return isinstance(theirs, Setting) and not set(theirs.contents) <= set(mine.contents)
+    if isinstance(value, bool):  # It may say that the library has set itself up.
+        return not _sets_itself(owner, name)
+    is_path = isinstance(value, str | os.PathLike) and os.path.isabs(value)
+    return value != os.getpid() and (is_local or not is_path)
 
 
-@functools.lru_cache(maxsize=4096)
-def _targets(source: str) -> list[list[str]]:
-    """Returns the parts of each dotted name that some code assigns to."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # They were shown when it was compiled.
-            nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:  # A cell that never ran.
-        return []
-    stored = (one for one in nodes if isinstance(one, ast.Attribute) and type(one.ctx) is ast.Store)
-    targets = [ast.unparse(node).split(".") for node in stored]
-    imported = collections.defaultdict(list)  # A name that a function imports is not a global.
-    for node in (one for one in nodes if isinstance(one, ast.Import | ast.ImportFrom)):
-        package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-        for alias in node.names:
-            imported[alias.asname or alias.name].append((package + alias.name).split("."))
-    return targets + [[*path, *rest] for first, *rest in targets for path in imported[first]]
+def _sets_itself(owner: Any, name: str) -> bool:
+    members = list(vars(owner).values())
+    if isinstance(owner, type):
+        return name in own_code.names_stored(members, "STORE_ATTR")
+    classes = (one for one in members if issubclass(type(one), type))
+    members += [member for one in classes for member in vars(one).values()]
+    here = (one for one in members if type(one) is types.FunctionType)
+    users = [one for one in here if name in own_code.names_in(one.__code__)]
+    return name in own_code.names_stored(users, "STORE_GLOBAL")
 
 
-def _holding_own_code(
-    own: Mapping[str, types.ModuleType], libraries: Mapping[str, types.ModuleType]
-) -> list[Patch]:
-    namespaces = {id(vars(module)) for module in own.values()}
+# The trial's side.
 
-    def is_own(value: Any) -> bool:
-        kind = type(value)
-        if kind is types.FunctionType:
-            return id(value.__globals__) in namespaces
-        if kind in _WRAPPERS:
-            parts = (getattr(value, name, None) for name in ("__func__", "fget", "func"))
-            return any(map(is_own, parts))
-        if issubclass(kind, type):
-            return value.__module__ in own
-        return kind.__module__ == "unittest.mock" and kind.__name__.endswith("Mock")
+_digests: dict[str, int] = {}
 
-    found: list[Patch] = []
-    owners: list[Any] = list(libraries.values())
-    for owner in owners:
-        mark = sum(map(id, vars(owner).values()))
-        if id(owner) not in _seen or _seen[id(owner)].mark != mark:
-            values = dict(vars(owner))
-            names = [name for name, value in values.items() if is_own(value)]
-            classes = (one for one in values.values() if issubclass(type(one), type))
-            defined = [one for one in classes if libraries.get(one.__module__) is owner]
-            _seen[id(owner)] = _Seen(owner, mark, tuple(names), tuple(defined))
-        seen = _seen[id(owner)]
-        found += [Patch(owner, name) for name in seen.names]
-        owners += seen.classes
-    return found
+
+def note_fresh() -> None:
+    """In a fork server: takes the checksums of what it has imported, for all trials at once."""
+    own_code.loaded_modules()  # It remembers which are libraries.
+    for name, module in libraries.loaded(sys.modules.keys() - _digests.keys()).items():
+        _digests[name] = Library(module, {}).digest()
+
+
+class Follower(importlib.abc.MetaPathFinder):
+    """Compares each library with the caller's, now and whenever the trial imports another."""
+
+    def __init__(self, survey: Survey, originals: Handle, load: Callable[[bytes], object]) -> None:
+        self._callers, self._packed, self._originals = survey.digests, survey.packed, originals
+        self._load = load
+        self._importing = threading.local()
+
+    def start(self) -> None:
+        """Compares what is there, and waits for more."""
+        sys.meta_path.insert(0, self)
+        self._compare(self._callers.keys() & sys.modules.keys())
+
+    def _compare(self, names: Iterable[str]) -> None:
+        suspects = {one for one in names if _digests.get(one) != self._callers[one]}
+        different = {}
+        for name, module in libraries.loaded(suspects - self._packed.keys()).items():
+            if (library := Library(module, {})).digest() != self._callers[name]:
+                owners = library.owners().items()
+                different[name] = {
+                    title: dict.fromkeys(vars(owner)) | described
+                    for title, (owner, described) in owners
+                }
+        if different and channel.is_connected():
+            self._packed |= self._originals.call("send_patches", different)
+        for name in sorted(suspects & self._packed.keys()):
+            for title, data in self._packed[name]:
+                try:
+                    self._load(data)
+                except Exception as error:
+                    if channel.is_connected():
+                        self._originals.call("leave_out_patch", title, repr(error))
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        state = vars(self._importing)
+        if fullname not in self._callers or state.get("is_finding"):
+            return None
+        state["is_finding"] = True
+        try:
+            finders = [one for one in sys.meta_path if hasattr(one, "find_spec")]
+            spec = next(
+                filter(None, (one.find_spec(fullname, path, target) for one in finders)), None
+            )
+        finally:
+            state["is_finding"] = False
+        if spec and type(spec.loader) in _FILE_LOADERS:
+            self._follow(spec.loader, fullname)
+        return spec
+
+    def _follow(self, loader: Any, name: str) -> None:
+        execute = loader.exec_module
+
+        def execute_and_compare(module: types.ModuleType) -> None:
+            del loader.exec_module
+            # A package may go on changing a module until its own import is over.
+            names = vars(self._importing).setdefault("names", [])
+            is_outermost = not names
+            names.append(name)
+            try:
+                execute(module)
+            finally:
+                if is_outermost:
+                    self._importing.names = []
+            if is_outermost:
+                self._compare(names)
+
+        loader.exec_module = execute_and_compare

@@ -1,14 +1,17 @@
 """Packing a task for another process."""
 
 import re
+import sys
+import types
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from memtune.compat.keras_state import KerasState
 from memtune.errors import MemtuneError, TransferError
+from memtune.process import plain
 from memtune.process.task import Task
-from memtune.serialize import object_paths, own_code, patches
+from memtune.serialize import generators, object_paths, own_code, patches, variables
 from memtune.serialize.own_code import Origin
 from memtune.serialize.patches import Patch
 from memtune.serialize.pickling import Cached, Pickler, Workarounds
@@ -41,6 +44,7 @@ class Packer:
 
     Attributes:
         arrays: The large arrays of the last task, which are not part of its payload.
+        survey: What trials compare their libraries with.
     """
 
     def __init__(self, is_local: bool) -> None:
@@ -48,7 +52,8 @@ class Packer:
         self.workarounds = Workarounds()
         self._cached: dict[int, Cached] = {}
         self._patches: list[Patch] | None = None
-        self._unsent_patches: set[Patch] = set()
+        self.survey = patches.Survey()
+        self._unsent_patches: set[str] = set()
 
     def close(self) -> None:
         """Frees the shared arrays. Packing again starts from nothing."""
@@ -76,7 +81,7 @@ class Packer:
         keras_state = KerasState.capture()
         roots = {**task.arguments, "registered objects": keras_state.registered}
         if self._patches is None:
-            self._patches = patches.find()
+            self._patches, self.survey = patches.find()
         while True:
             self.arrays.begin_round()
             pickler = Pickler(self.workarounds, self.arrays, [], task.substitutes, self._cached)
@@ -90,11 +95,10 @@ class Packer:
                 pickler.dump(origins)
                 pickler.dump(keras_state)  # It must be in force while the rest is unpickled.
                 flags = {name: getattr(task, name) for name in _FLAGS}
-                flags["is_trial"] |= bool(task.substitutes)
                 pickler.add(Task(task.function, dict(task.arguments), **flags))
-                for patch in self._patches:
-                    if patch.exists and patch not in self._unsent_patches:
-                        pickler.add(patch)
+                for patch in (*self._patches, *self._data_of_fresh_imports()):
+                    if patch.exists and str(patch) not in self._unsent_patches:
+                        pickler.add_patch(patch)
                 data, contents = pickler.finish()
             except Exception as error:
                 if isinstance(error, MemtuneError) and not isinstance(error, TransferError):
@@ -102,16 +106,35 @@ class Packer:
                 if patch is None:
                     self._work_around(error, object_paths.find(roots, pickler.recent))
                 else:
-                    self._leave_out(patch, error)
+                    self.leave_out(str(patch), str(error))
             else:
                 self._cached = pickler.cached
                 return Payload(data, pickler, contents.generators, roots)
 
-    def _leave_out(self, patch: Patch, error: Exception) -> None:
+    def _data_of_fresh_imports(self) -> list[Patch]:
+        modules = [sys.modules[name] for name in sorted(self.workarounds.modules)]
+        return [Patch(module, name) for module in modules for name in data_in(module)]
+
+    def pack_patches(self, module: str, fresh: patches.Description) -> list[tuple[str, bytes]]:
+        """Names and pickles each attribute in which a trial's copy of a module differs."""
+        packed = self.survey.packed[module] = []
+        for patch in patches.differences(module, fresh, self.arrays.is_local):
+            try:
+                pickler = Pickler(self.workarounds)
+                pickler.add_patch(patch)
+                packed.append((str(patch), pickler.finish()[0]))
+            except Exception as error:
+                self.leave_out(str(patch), str(error))
+        return packed
+
+    def leave_out(self, patch: str, cause: str) -> None:
+        """Gives up on a patch that does not reach a trial, and says so."""
+        if patch in self._unsent_patches:
+            return
         self._unsent_patches.add(patch)
         warnings.warn(
             f"Your code has replaced {patch}, and its new value cannot be sent to a trial's "
-            f"process: {str(error).rstrip('.')}. Trials use the library's own. Replace it inside "
+            f"process: {cause.rstrip('.')}. Trials use the library's own. Replace it inside "
             "the function that needs it.",
             stacklevel=2,
         )
@@ -129,8 +152,8 @@ class Packer:
         self.workarounds.modules.add(module)
         warnings.warn(
             f"{_name(found)} cannot be sent to a trial's process, so each trial imports {module} "
-            "afresh, and does not see changes made to that module since it was imported here. "
-            "A seeded random generator in it gives every trial the same numbers.",
+            "afresh. Its plain data and random generators are then as they are here, but its other "
+            "objects are made anew.",
             stacklevel=2,
         )
 
@@ -152,6 +175,16 @@ class Packer:
         return TransferError(
             f"{_name(found)} {fault} a trial's process: {cause.rstrip('.')}. {remedy}"
         )
+
+
+def data_in(module: types.ModuleType) -> list[str]:
+    """Returns the globals that a module is given even if a trial has to run it again."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if not (own_code.is_special(name) or callable(value))
+        and (variables.is_data(value) or generators.is_generator(value) or plain.is_plain(value))
+    ]
 
 
 def _name(found: object_paths.ObjectPath | None) -> str:

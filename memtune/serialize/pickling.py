@@ -34,6 +34,7 @@ from memtune.serialize import (
 )
 from memtune.serialize.object_paths import ObjectPath
 from memtune.serialize.own_code import Origin
+from memtune.serialize.patches import Patch
 from memtune.serialize.shared_arrays import SharedArrays
 
 T = TypeVar("T")
@@ -62,6 +63,14 @@ class Workarounds:
             return False
         self.layers[id(found.layer)] = found.layer
         return True
+
+
+@dataclass(frozen=True)
+class _GlobalsOf:
+    module: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return own_code.globals_of, (self.module,)
 
 
 class _Needed(NamedTuple):
@@ -111,6 +120,7 @@ class Pickler(cloudpickle.Pickler):
         self._substitutes, self._earlier = substitutes or {}, earlier or {}
         self._needed = _Needed([], [])
         self._contents = Contents([], [], {})
+        self._replacement: object = None
         self._cells: dict[int, types.CellType] = {}
         self._left_alone: set[int] = set()
         self.is_probe = False
@@ -125,6 +135,17 @@ class Pickler(cloudpickle.Pickler):
         while any(self._needed):
             needed, self._needed = self._needed, _Needed([], [])
             self.dump(needed)
+
+    def add_patch(self, patch: Patch) -> None:
+        """Pickles a patch. The name of its function may be that of the one which it replaces."""
+        value = getattr(patch.value, "__func__", patch.value)
+        is_function = isinstance(value, types.FunctionType)
+        is_renamed = is_function and value.__qualname__ != value.__code__.co_qualname
+        self._replacement = value if is_renamed and value.__name__ == patch.name else patch
+        try:
+            self.add(patch)
+        finally:
+            self._replacement = None
 
     def finish(self) -> tuple[bytes, Contents]:
         """Ends the series, and returns it."""
@@ -169,6 +190,8 @@ class Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type | types.FunctionType):
             return self._reduce_code(value)
+        if self._replacement and _is_replaced_builtin(value):
+            return getattr, (value.__self__, value.__name__)  # It is loaded before the patch.
         # A generator goes on from trial to trial, as in keras-tuner.
         if isinstance(value, types.GeneratorType):
             return feeds.items_of, (self.leave_behind(feeds.Feed(lambda: value)),)
@@ -203,30 +226,38 @@ class Pickler(cloudpickle.Pickler):
         return module.__name__ not in self._workarounds.modules
 
     def _reduce_code(self, value: type | types.FunctionType) -> Any:
-        members, is_own = self._needed.members, False
-        if isinstance(value, types.FunctionType):
-            self._note_source(value.__code__.co_filename)
-            home = sys.modules.get(value.__globals__.get("__name__", ""))
-            is_at_home = home is not None and vars(home) is value.__globals__
-            is_own = value.__module__ is None  # It was made by `exec`.
-            if home and is_at_home and self._by_value(home):
-                is_own = True  # Even if `functools.wraps` has given it a library's name.
-                self.globals_ref.setdefault(id(value.__globals__), own_code.Globals(home))
-                for owner, name in own_code.looked_up_by(value):
-                    if self._by_value(owner):
-                        members.append((Origin.of(owner), name, vars(owner)[name]))
+        home = self._home_of(value) if isinstance(value, types.FunctionType) else None
         module = sys.modules.get(value.__module__)
+        # `functools.wraps` may have given it a library's name, and `exec` none at all.
+        is_own = self._by_value(home) or value.__module__ is None
         if module and self._by_value(module):
             is_own = True
             if vars(module).get(value.__qualname__) is value:
-                members.append((Origin.of(module), value.__qualname__, value))
+                self._needed.members.append((Origin.of(module), value.__qualname__, value))
         if is_own:
             self._contents.code.append(value)
-        with _pickled_by_value(module if is_own else None):
+        with _pickled_by_value(module if is_own or value is self._replacement else None):
             reduction = super().reducer_override(value)
         if isinstance(value, type) or reduction is NotImplemented:
             return reduction
+        if home and self._replacement and not own_code.is_own(home):
+            # A patch works on its library's own globals, and not on copies of them.
+            make, (code, _, *others), *rest = pickled_functions.without_globals(reduction)
+            reduction = make, (code, _GlobalsOf(home.__name__), *others), *rest
         return pickled_functions.sharing_cells(reduction, value, self._cells)
+
+    def _home_of(self, function: types.FunctionType) -> types.ModuleType | None:
+        """Returns the module whose globals a function has, and notes what it needs of that."""
+        self._note_source(function.__code__.co_filename)
+        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        if home is None or vars(home) is not function.__globals__:
+            return None
+        if self._by_value(home):
+            self.globals_ref.setdefault(id(function.__globals__), own_code.Globals(home))
+            for owner, name in own_code.looked_up_by(function):
+                if self._by_value(owner):
+                    self._needed.members.append((Origin.of(owner), name, vars(owner)[name]))
+        return home
 
     def _note_source(self, filename: str) -> None:
         """Keeps a notebook cell's text, which tracebacks and AutoGraph cannot read from a file."""
@@ -245,6 +276,13 @@ def _pickled_by_value(module: types.ModuleType | None) -> Iterator[None]:
         yield
     finally:
         cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_replaced_builtin(value: Any) -> bool:
+    is_builtin = (
+        type(value) is types.BuiltinFunctionType and type(value.__self__) is types.ModuleType
+    )
+    return is_builtin and getattr(value.__self__, value.__name__, value) is not value
 
 
 def _cached(function: Callable[..., T], parameters: dict[str, Any]) -> Callable[..., T]:

@@ -294,10 +294,19 @@ def test_a_module_that_was_sent_in_part_gets_the_rest_from_the_caller(write_modu
     assert Path("imports.txt").read_text() == "x"
 
 
-def test_a_module_that_cannot_be_sent_is_imported_afresh_with_a_warning(write_module):
-    write_module("cfg", "import threading\nLR = 1\nLOCK = threading.Lock()").LR = 2
+def test_a_module_that_cannot_be_sent_is_imported_afresh_and_given_its_data(write_module):
+    source = "import random, threading\nLR = 1\nLOCK = threading.Lock()\nROW = random.random()"
+    cfg = write_module("cfg", source)
+    cfg.LR = 2
+
+    def trial(_):
+        found = importlib.import_module("cfg")
+        found.LR += 1
+        return found.ROW
+
     with pytest.warns(UserWarning, match=r"cfg.LOCK, a lock, .* imports cfg afresh"):
-        assert observe(lambda: importlib.import_module("cfg").LR) == 1
+        assert list(run_cases(trial, [0, 1]).score) == [cfg.ROW] * 2
+    assert cfg.LR == 4
 
 
 def test_a_library_that_is_installed_in_any_folder_is_imported(write_module):
