@@ -23,7 +23,7 @@ from memtune.process.channel import Handle
 from memtune.process.task import Task
 from memtune.serialize import generators, own_code, patches, pickling, returning, variables
 from memtune.serialize.changes import Name, Watch
-from memtune.serialize.guards import Guards
+from memtune.serialize.guards import CHANGE_SETTINGS, CHANGE_WEIGHTS, Guards, Work
 from memtune.serialize.variables import Part
 
 # In case a trial is killed, its small changes are sent as it runs, in at most 1% of its time.
@@ -78,6 +78,7 @@ class Copies:
                 generators.derive(generator, stream)
         self._generators[number] = [(one, generators.state_of(one)) for one in contents.generators]
         self._code += contents.code
+        self._guards = Guards(self._code)
         self._loaded.append((number, unpickler))
 
     def _watch_loaded(self, code: list[Any]) -> None:
@@ -132,22 +133,23 @@ class Copies:
 
     def _send_interim(self) -> None:
         sent, pause = b"", _INTERIM_SECONDS
-        guards: dict[int, Guards] = {}
         while not self._is_over.wait(pause):
             began, fetches = time.thread_time(), self._fetches
             with contextlib.suppress(Exception):  # The task changes things as they are read.
-                selection = returning.Selection(self._addresses, _INTERIM_BYTES)
-                for change in self._watch.quick_changes():
-                    selection.add(change)
-                if fetches not in guards:
-                    guards[fetches] = Guards(self._code)
-                # Whether a layer has learned anything cannot be read while it trains.
-                unknown = [name for name, _ in self._watch.learners]
-                selection.keep_consistent(guards[fetches], lambda: [*unknown, *self._set_up()])  # noqa: B023
-                data = selection.dumps()
+                data = self._interim_changes()
                 if data != sent and fetches == self._fetches and not self._unfinished_fetches:
                     self._originals.call("keep_changes", sent := data)
             pause = max(_INTERIM_SECONDS, (time.thread_time() - began) / _INTERIM_SHARE)
+
+    def _interim_changes(self) -> bytes:
+        selection = returning.Selection(self._addresses, _INTERIM_BYTES)
+        for change in self._watch.quick_changes():
+            selection.add(change)
+        # Weights and arrays cannot be read while they are in use, so any may have changed.
+        unknown = [_training_of(name) for name, _ in self._watch.learners]
+        unknown += [Work("an array", None)] if self._watch.inputs else []
+        selection.keep_consistent(self._guards, lambda: [*unknown, *self._set_up()])
+        return selection.dumps()
 
     def report(self) -> None:
         """Tells the caller which generators and variables the task has changed."""
@@ -168,10 +170,10 @@ class Copies:
         selection = returning.Selection(self._addresses)
         for change in changes:
             selection.add(change, change.part is Part.STATE and self._watch.is_input(change.owner))
-        selection.keep_consistent(Guards(self._code), lambda: [*self._trained(), *self._set_up()])
+        selection.keep_consistent(self._guards, lambda: [*self._trained(), *self._set_up()])
         self._originals.call("take_changes", selection.dumps(), selection.messages)
 
-    def _trained(self) -> Iterator[Name]:
+    def _trained(self) -> Iterator[Work]:
         """Names the layers and variables that are no longer like the caller's."""
         for name, value in self._watch.learners:
             try:
@@ -180,15 +182,15 @@ class Copies:
             except Exception:  # After a failed step, say.
                 is_same = False
             if not is_same:
-                yield name
+                yield _training_of(name)
 
-    def _set_up(self) -> Iterator[Name]:
+    def _set_up(self) -> Iterator[Work]:
         """Names the settings of this process that the user's code has changed."""
         if _keras_settings() != self._settings:
-            yield Name("Keras's settings", "keras")
+            yield Work("Keras's settings", CHANGE_SETTINGS)
         # Libraries set variables too, as they are imported.
-        if os.environ != self._environment and Guards(self._code).is_mentioned("environ"):
-            yield Name("os.environ", "environ")
+        if os.environ != self._environment and self._guards.is_mentioned("environ"):
+            yield Work("os.environ", {"environ"})
 
 
 def take_over_patches(survey: patches.Survey, originals: Handle) -> None:
@@ -198,6 +200,10 @@ def take_over_patches(survey: patches.Survey, originals: Handle) -> None:
         pickling.load(pickle.Unpickler(io.BytesIO(data)))
 
     patches.Follower(survey, originals, load).start()
+
+
+def _training_of(name: Name) -> Work:
+    return Work(name.text, {name.word, *CHANGE_WEIGHTS})
 
 
 def _keras_settings() -> object:

@@ -1,18 +1,48 @@
 """Finding the variables that say "this is done already".
 
 Such a variable must not come back without the work that it stands for, or the next trial would skip
-that work and lack its result. Any `bool` may be one. Another variable is one if an `if` tests it,
-with no ``<``, ``>`` or arithmetic, and the code under that `if` mentions the work.
+that work and lack its result. A variable is one if an `if` tests it, with no ``<``, ``>`` or
+arithmetic, and the code under that `if` mentions the work.
 """
 
 import collections
 import dis
+import functools
 import itertools
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Set
+from typing import Any, NamedTuple
 
 from memtune.serialize import own_code
+
+_Condition = tuple[set[str], set[str]]
+"""The names in a condition, and those in its block, or after that block if it only returns."""
+
+CHANGE_WEIGHTS = frozenset(
+    {
+        *("adapt", "fit", "fit_on_texts", "set_vocabulary", "train_on_batch", "build"),
+        *("assign", "assign_add", "set_weights", "load_weights", "load_state_dict"),
+        *("apply", "apply_gradients", "step"),
+    }
+)
+CHANGE_SETTINGS = frozenset(
+    {"keras", "set_global_policy", "set_dtype_policy", "set_floatx", "get_custom_objects"}
+)
+
+
+class Work(NamedTuple):
+    """Something that a trial has done, and that stays in its process.
+
+    Attributes:
+        words: Code that does it mentions one of these. `None` if any code might do it.
+    """
+
+    name: str
+    words: Set[str] | None
+
+    def is_among(self, mentioned: Set[str]) -> bool:
+        """Tells whether code that mentions some names may be what did it."""
+        return self.words is None or bool(self.words & mentioned)
 
 
 class Guards:
@@ -20,11 +50,20 @@ class Guards:
 
     def __init__(self, code: Iterable[Any]) -> None:
         self._functions = [one for one in code if isinstance(one, types.FunctionType)]
-        self._conditions: list[tuple[set[str], set[str], set[str]]] | None = None
-        self._mentioned_by: dict[str, set[str]] = collections.defaultdict(set)
+
+    @functools.cached_property
+    def _mentioned_by(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = collections.defaultdict(set)
         for function in self._functions:
-            own = own_code.names_in(function.__code__), function.__code__.co_freevars
-            self._mentioned_by[function.__name__].update(*own)
+            code = function.__code__
+            found[function.__name__].update(own_code.names_in(code), code.co_freevars)
+        return found
+
+    def _conditions_on(self, words: set[str]) -> Iterator[_Condition]:
+        for part in (part for one in self._functions for part in own_code.parts_of(one.__code__)):
+            names = (*part.co_names, *part.co_freevars, *part.co_varnames, *part.co_consts)
+            if words.intersection(one for one in names if isinstance(one, str)):
+                yield from (found for found in _conditions_in(part) if found[0] & words)
 
     def is_mentioned(self, word: str) -> bool:
         """Tells whether any of the functions uses a name."""
@@ -32,13 +71,7 @@ class Guards:
 
     def decided_by(self, words: set[str]) -> set[str]:
         """Returns the names in the code that runs or not, depending on a variable so named."""
-        if self._conditions is None:
-            parts = (part for one in self._functions for part in own_code.parts_of(one.__code__))
-            self._conditions = [found for part in parts for found in _conditions_in(part)]
-        found: set[str] = set()
-        for tested, body, rest in self._conditions:
-            if tested & words:
-                found |= body | rest
+        found = {word for _, block in self._conditions_on(words) for word in block}
         called = list(found)
         for name in called:
             called += self._mentioned_by.get(name, set()) - found
@@ -46,8 +79,9 @@ class Guards:
         return found
 
 
-def _conditions_in(code: types.CodeType) -> Iterator[tuple[set[str], set[str], set[str]]]:
-    """Yields the names in each condition, in its block, and after a block that only returns."""
+@functools.cache
+def _conditions_in(code: types.CodeType) -> list[_Condition]:
+    found = []
     steps = list(dis.get_instructions(code))
     for _, group in itertools.groupby(steps, lambda one: one.positions and one.positions.lineno):
         line = list(group)
@@ -68,7 +102,8 @@ def _conditions_in(code: types.CodeType) -> Iterator[tuple[set[str], set[str], s
         body = [one for one in later if one.offset < end]
         only_returns = bool(body) and body[-1].opname.startswith("RETURN")
         only_returns = only_returns and not any(one.opname.startswith("STORE") for one in body)
-        yield _words(test), _words(body), _words(later) if only_returns else set()
+        found.append((_words(test), _words(later if only_returns else body)))
+    return found
 
 
 def _computes(step: dis.Instruction) -> bool:

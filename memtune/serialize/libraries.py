@@ -71,6 +71,11 @@ def is_of_the_process(module: str) -> bool:
     return module.partition(".")[0] in _OF_THE_PROCESS or module.startswith("google.colab")
 
 
+def is_mock(kind: type) -> bool:
+    """Tells the class of a mock."""
+    return kind.__module__ == "unittest.mock" and kind.__name__.endswith("Mock")
+
+
 def loaded(names: Iterable[str] | None = None) -> dict[str, types.ModuleType]:
     """Returns the modules of libraries that this process has imported, or those of some names."""
     found = (
@@ -127,7 +132,7 @@ def _mark(values: Iterable[Any], containers: Iterable[Any]) -> int:
 def _category(kind: type) -> str:
     if kind in _SINGLE or kind in _CONTAINERS or issubclass(kind, enum.Enum | pathlib.PurePath):
         return "setting"
-    if kind.__module__ == "unittest.mock" and kind.__name__.endswith("Mock"):
+    if is_mock(kind):
         return "mock"
     is_code = kind in _FUNCTIONS or issubclass(kind, type)
     return "code" if is_code or kind.__name__.endswith("FunctionWrapper") else "object"

@@ -96,6 +96,7 @@ class Packer:
                 pickler.dump(keras_state)  # It must be in force while the rest is unpickled.
                 flags = {name: getattr(task, name) for name in _FLAGS}
                 pickler.add(Task(task.function, dict(task.arguments), **flags))
+                used = list(pickler.imports)
                 for patch in (*self._patches, *self._data_of_fresh_imports()):
                     if patch.exists and str(patch) not in self._unsent_patches:
                         pickler.add_patch(patch)
@@ -105,6 +106,9 @@ class Packer:
                     raise
                 if patch is None:
                     self._work_around(error, object_paths.find(roots, pickler.recent))
+                elif patch.matters_to(used):
+                    found = object_paths.ObjectPath(patch.value, f"The patch of {patch}")
+                    raise self.refusal(found, "cannot be sent to", str(error)) from error
                 else:
                     self.leave_out(str(patch), str(error))
             else:
@@ -133,7 +137,7 @@ class Packer:
             return
         self._unsent_patches.add(patch)
         warnings.warn(
-            f"Your code has replaced {patch}, and its new value cannot be sent to a trial's "
+            f"{patch} has been replaced, and its new value cannot be sent to a trial's "
             f"process: {cause.rstrip('.')}. Trials use the library's own. Replace it inside "
             "the function that needs it.",
             stacklevel=2,

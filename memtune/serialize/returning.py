@@ -5,6 +5,7 @@ both ends of a pickle share, so the caller's own object is changed, and aliases 
 """
 
 import contextlib
+import functools
 import io
 import math
 import pickle
@@ -19,8 +20,8 @@ import numpy as np
 from memtune.core.units import MIB, format_size
 from memtune.process import plain
 from memtune.serialize import own_code, variables
-from memtune.serialize.changes import Change, Name
-from memtune.serialize.guards import Guards
+from memtune.serialize.changes import Change
+from memtune.serialize.guards import Guards, Work
 from memtune.serialize.variables import ABSENT, Part
 
 MOST_BYTES = 256 * MIB
@@ -132,11 +133,11 @@ class Selection:
         if message:
             self.messages.setdefault(change.name.text, message)
 
-    def keep_consistent(self, guards: Guards, other_work: Callable[[], Iterable[Name]]) -> None:
+    def keep_consistent(self, guards: Guards, other_work: Callable[[], Iterable[Work]]) -> None:
         """Leaves what is over the limit, and then whatever would be wrong without what is left.
 
         Args:
-            other_work: Names what else the trial has done that stays. It may be slow.
+            other_work: Returns what else the trial has done that stays. It may be slow.
         """
         total = sum(self._sizes.values())
         for change in sorted(self._sizes, key=self._sizes.__getitem__, reverse=True):
@@ -146,25 +147,28 @@ class Selection:
         # If rows were shuffled or scaled, their labels and the validation rows were too.
         if rewritten := [one for one in self._staying if _rewrites_data(one)]:
             for change in filter(_rewrites_data, list(self._sizes)):
-                self._leave_with(change, [one.name for one in rewritten])
-        work = [(one.name, _words(one)) for one in self._staying]
-        # Code that makes a tensor once would get an array in the next trial.
-        converted = [(one.name, _words(one)) for one in self._converted]
-        has_looked = False
+                self._leave_with(change, [one.name.text for one in rewritten])
+        # An array that is changed in place may go by any name.
+        lost = [
+            Work(one.name.text, None if one.part is Part.STATE else _words(one))
+            for one in self._staying
+        ]
+        # Code that makes a tensor only once would get an array in the next trial.
+        converted = [Work(one.name.text, _words(one)) for one in self._converted]
+        all_lost = functools.cache(lambda: [*lost, *other_work()])
         for change in list(self._sizes):
-            is_flag = isinstance(change.value, bool) and change.part is not Part.ITEMS
-            decided = guards.decided_by(_words(change))
-            is_flag = is_flag or (isinstance(change.value, bool) and bool(decided))
-            if (is_flag or decided) and not has_looked:
-                work, has_looked = work + [(one, {one.word}) for one in other_work()], True
-            lost = [name for name, words in work if is_flag or words & decided]
-            if lost := lost + [name for name, words in converted if words & decided]:
-                self._leave_with(change, lost)
+            if decided := guards.decided_by(_words(change)):
+                skipped = [one for one in (*all_lost(), *converted) if one.is_among(decided)]
+            else:  # The test of a flag may be out of sight.
+                is_flag = isinstance(change.value, bool) and change.part is not Part.ITEMS
+                skipped = all_lost() if is_flag else []
+            if skipped:
+                self._leave_with(change, [one.name for one in skipped])
 
-    def _leave_with(self, change: Change, causes: Iterable[Name]) -> None:
+    def _leave_with(self, change: Change, causes: Iterable[str]) -> None:
         is_short = isinstance(change.old, bool | types.NoneType)
         old = repr(change.old) if is_short else "as it was"
-        names = " and ".join(list(dict.fromkeys(one.text for one in causes))[:3])
+        names = " and ".join(list(dict.fromkeys(causes))[:3])
         self._leave(change, _DEPENDS.format(change.name.text, old, names))
 
     def dumps(self) -> bytes:

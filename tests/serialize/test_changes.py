@@ -156,6 +156,8 @@ def test_a_variable_that_guards_work_comes_back_only_with_that_work():
     scale, words = keras.layers.Normalization(), keras.layers.TextVectorization()
     ready, mean, done, best, best_model, model, log = False, None, set(), None, None, None, None
 
+    has_header = False
+
     def adapt_words():
         if "words" in done:
             return
@@ -163,7 +165,10 @@ def test_a_variable_that_guards_work_comes_back_only_with_that_work():
         done.add("words")
 
     def trial(score):
-        nonlocal ready, mean, best, best_model, model, log
+        nonlocal ready, mean, best, best_model, model, log, has_header
+        if not has_header:
+            Path("log.csv").write_text("score\n")
+            has_header = True
         if not ready:
             keras.config.set_dtype_policy("mixed_bfloat16")
             ready = True
@@ -183,7 +188,7 @@ def test_a_variable_that_guards_work_comes_back_only_with_that_work():
     with pytest.warns(UserWarning, match="stays") as caught:
         run_cases(trial, [0.9, 0.1])
     assert log == [("mixed_bfloat16", 0, 4)] * 2
-    assert (ready, mean, done, best) == (False, None, set(), 0.9)
+    assert (ready, mean, done, best, has_header) == (False, None, set(), 0.9, True)
     assert len([one for one in caught if "stays" in str(one.message)]) == 5
 
 

@@ -341,13 +341,13 @@ def test_a_library_that_was_given_the_users_functions_has_them_in_a_trial(monkey
     assert observe(look) == (1, 1)
 
 
-def test_a_patch_that_cannot_be_sent_is_named():
+def test_a_patch_that_cannot_be_sent_is_refused_if_the_trial_uses_its_library():
     lock = threading.Lock()
-    with (
-        mock.patch.object(json, "load", functools.partial(lambda file: lock)),
-        pytest.warns(UserWarning, match=r"replaced json\.load, and .*lock"),
-    ):
-        assert observe(lambda: json.load.__name__) == "load"
+    with mock.patch.object(json, "load", functools.partial(lambda file: lock)):
+        with pytest.raises(memtune.MemtuneError, match=r"patch of json\.load, .*lock"):
+            memtune.run_isolated(lambda: json.load.__name__)
+        with pytest.warns(UserWarning, match=r"json\.load has been replaced, and .*lock"):
+            assert memtune.run_isolated(int).value == 0
 
 
 def test_a_script_that_assigns_to_a_library_and_appends_to_a_global():
