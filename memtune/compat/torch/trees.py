@@ -1,0 +1,41 @@
+"""Keeps `keras.tree` from holding tensors until the next garbage collection.
+
+PyTorch's `tree_flatten` leaves its `is_leaf` in a cycle of references, and Keras 3.13 passes one
+that refers to the tensor. Each layer's output then outlives its micro-batch, which no plan expects.
+"""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from memtune.compat.features import Feature
+from memtune.core.patching import patched
+
+FREEING = Feature(
+    "free a planned step's tensors at once on PyTorch",
+    ("torch.utils._pytree:tree_flatten",),
+    "With Keras 3.13, such a step may take more memory than was planned.",
+)
+
+
+def without_cycles() -> AbstractContextManager[None]:
+    """Covers the planning of steps, and running them."""
+    if not FREEING.is_available():
+        return contextlib.nullcontext()
+    from torch.utils import _pytree
+
+    flatten = _pytree.tree_flatten
+
+    def flatten_and_forget(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+        if is_leaf is None or torch.compiler.is_compiling():
+            return flatten(tree, is_leaf)
+        held = [is_leaf]
+        try:
+            return flatten(tree, lambda node: held[0](node))
+        finally:
+            held.clear()
+
+    return patched(_pytree, "tree_flatten", flatten_and_forget)
