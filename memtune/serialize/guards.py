@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from memtune.serialize import own_code
 
 _Condition = tuple[set[str], set[str]]
-"""The names in a condition, and those in its block, or after that block if it only returns."""
+"""The names in a condition, and those in the code that runs or not because of it."""
 
 CHANGE_WEIGHTS = frozenset(
     {
@@ -100,9 +100,13 @@ def _conditions_in(code: types.CodeType) -> list[_Condition]:
         else:
             end = jumps[-1].argval
         body = [one for one in later if one.offset < end]
-        only_returns = bool(body) and body[-1].opname.startswith("RETURN")
-        only_returns = only_returns and not any(one.opname.startswith("STORE") for one in body)
-        found.append((_words(test), _words(later if only_returns else body)))
+        last, tested = body[-1].opname if body else "", _words(test)
+        stored = _words(one for one in body if one.opname.startswith("STORE"))
+        if last == "JUMP_FORWARD":  # It jumps over an `else`.
+            body = [one for one in later if one.offset < body[-1].argval]
+        elif last.startswith("RETURN") and not stored & tested:
+            body = later
+        found.append((tested, _words(body)))
     return found
 
 
