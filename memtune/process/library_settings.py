@@ -20,22 +20,25 @@ class _Options(NamedTuple):
     write: Callable[[Any, str, Any], object]
 
 
-def _pandas_names(group: Any, prefix: str = "") -> Iterator[str]:
-    for name in dir(group):
-        if type(value := getattr(group, name)) is type(group):
-            yield from _pandas_names(value, f"{prefix}{name}.")
+def _flattened(group: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in group.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
         else:
-            yield prefix + name
+            yield prefix + name, value
 
 
 def _read_pandas(pandas: Any) -> dict[str, Any]:
-    return {name: pandas.get_option(name) for name in _pandas_names(pandas.options)}
+    """Asking for each option by name would add 10 ms to every trial."""
+    return dict(_flattened(vars(pandas.options).get("d", {})))
 
 
 def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
-    now, at_import = dict(dict.items(matplotlib.rcParams)), matplotlib.rcParamsOrig
+    now, at_import = (
+        dict(dict.items(one)) for one in (matplotlib.rcParams, matplotlib.rcParamsOrig)
+    )
     backend = now.pop("backend", None)  # Reading it in the usual way would choose one.
-    changed = {name: value for name, value in now.items() if value != at_import.get(name)}
+    changed = {name: value for name, value in now.items() if value is not at_import.get(name)}
     changed.pop("interactive", None)  # A trial has no window, and no notebook.
     return changed | ({"backend": backend} if str(backend).lower() in _WRITES_FILES else {})
 
@@ -59,10 +62,9 @@ def capture() -> dict[str, dict[str, bytes]]:
 def _pickled(library: str) -> dict[str, bytes]:
     """They stay pickled until the trial imports the library, which loading them might do."""
     options = {}
-    with warnings.catch_warnings(action="ignore"):  # Some are deprecated.
-        for name, value in _LIBRARIES[library].read(sys.modules[library]).items():
-            with contextlib.suppress(Exception):  # A formatter may hold anything.
-                options[name] = cloudpickle.dumps(value)
+    for name, value in _LIBRARIES[library].read(sys.modules[library]).items():
+        with contextlib.suppress(Exception):  # A formatter may hold anything.
+            options[name] = (cloudpickle if callable(value) else pickle).dumps(value)
     return options
 
 
@@ -74,7 +76,7 @@ def take_over(options: Mapping[str, Mapping[str, bytes]]) -> None:
 
 def _apply(library: str, pickled: Mapping[str, bytes]) -> None:
     here = _pickled(library)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # Some are deprecated.
         for name, value in pickled.items():
             if here.get(name) != value:
                 _LIBRARIES[library].write(sys.modules[library], name, pickle.loads(value))

@@ -51,7 +51,8 @@ class Copies:
         self._is_watching = False
         unpickler = pickle.Unpickler(io.BytesIO(data))
         try:
-            own_code.import_from_caller(unpickler.load(), self._fetch)
+            origins, run_again = unpickler.load()
+            own_code.import_from_caller(origins, run_again, self._fetch)
             unpickler.load().take_over()
             task, contents = pickling.load(unpickler)
         except Exception as error:

@@ -166,7 +166,8 @@ class Originals:
 
     def send_patches(self, fresh: Mapping[str, Description]) -> dict[str, list[tuple[str, bytes]]]:
         """See `Packer.pack_patches`."""
-        return {name: self._packer.pack_patches(name, one) for name, one in fresh.items()}
+        packed = {name: self._packer.pack_patches(name, one) for name, one in fresh.items()}
+        return {name: patches for name, patches in packed.items() if patches}
 
     def leave_out_patch(self, name: str, cause: str) -> None:
         """See `Packer.leave_out`."""

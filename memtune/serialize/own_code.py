@@ -192,13 +192,15 @@ Fetch = Callable[[str, str | None], bool]
 """Has the caller send one name of a module, or all. False if the module must be run instead."""
 
 _stand_ins: dict[str, types.ModuleType] = {}
+_run_again: set[str] = set()
 _fetch: Fetch | None = None
 
 
-def import_from_caller(origins: Mapping[str, Origin], fetch: Fetch) -> None:
+def import_from_caller(origins: Mapping[str, Origin], run_again: set[str], fetch: Fetch) -> None:
     """Makes importing one of the caller's modules give it as it is there, and not as its file."""
     global _fetch
     _fetch = fetch
+    _run_again.update(run_again)
     sys.meta_path.insert(0, _Finder(origins))
 
 
@@ -250,8 +252,8 @@ def stand_ins() -> list[types.ModuleType]:
 
 
 def in_trial() -> list[types.ModuleType]:
-    """Returns those, and the user's modules that this process has run."""
-    return list((loaded_modules() | _stand_ins).values())
+    """Returns those, and the caller's modules that this process has had to run again."""
+    return [*stand_ins(), *(sys.modules[name] for name in _run_again if name in sys.modules)]
 
 
 def is_sent(code: type | types.FunctionType) -> bool:

@@ -21,7 +21,9 @@ from memtune.serialize import libraries, own_code
 from memtune.serialize.libraries import Code, Library, Setting
 
 Description = dict[str, dict[str, Code | Setting | None]]
-"""All attributes of a module and of its classes. `None` is for one that is not described."""
+"""All attributes of a module and of its classes. `None` is for one that is not described.
+
+It is empty for a module that has the caller's checksum."""
 
 _FILE_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
 
@@ -75,7 +77,7 @@ class Survey:
     """The caller's libraries, as a search finds them.
 
     Attributes:
-        digests: A checksum of each module.
+        digests: A checksum of each module, until a trial has shown that it has no patches.
         packed: The patches of the modules that trials have asked about, each with its name.
     """
 
@@ -93,7 +95,7 @@ def find() -> tuple[list[Patch], Survey]:
 
 def differences(name: str, fresh: Description, is_local: bool) -> Iterator[Patch]:
     """Yields the attributes of one of the caller's modules that a fresh import has otherwise."""
-    if (module := sys.modules.get(name)) is None:
+    if not fresh or (module := sys.modules.get(name)) is None:
         return
     for title, (owner, described) in Library(module, own_code.loaded_modules()).owners().items():
         if (theirs := fresh.get(title)) is None:
@@ -154,7 +156,6 @@ _digests: dict[str, int] = {}
 
 def note_fresh() -> None:
     """In a fork server: takes the checksums of what it has imported, for all trials at once."""
-    own_code.loaded_modules()  # It remembers which are libraries.
     for name, module in libraries.loaded(sys.modules.keys() - _digests.keys()).items():
         _digests[name] = Library(module, {}).digest()
 
@@ -170,21 +171,20 @@ class Follower(importlib.abc.MetaPathFinder):
     def start(self) -> None:
         """Compares what is there, and waits for more."""
         sys.meta_path.insert(0, self)
-        self._compare(self._callers.keys() & sys.modules.keys())
+        self._compare(name for name in self._callers if name in sys.modules)
 
     def _compare(self, names: Iterable[str]) -> None:
-        suspects = {one for one in names if _digests.get(one) != self._callers[one]}
-        different = {}
-        for name, module in libraries.loaded(suspects - self._packed.keys()).items():
+        names = set(names)
+        new = names - self._packed.keys()
+        suspects = [one for one in new if _digests.get(one) != self._callers[one]]
+        fresh: dict[str, Description] = {name: {} for name in new}
+        for name, module in libraries.loaded(suspects).items():
             if (library := Library(module, {})).digest() != self._callers[name]:
-                owners = library.owners().items()
-                different[name] = {
-                    title: dict.fromkeys(vars(owner)) | described
-                    for title, (owner, described) in owners
-                }
-        if different and channel.is_connected():
-            self._packed |= self._originals.call("send_patches", different)
-        for name in sorted(suspects & self._packed.keys()):
+                for title, (owner, described) in library.owners().items():
+                    fresh[name][title] = dict.fromkeys(vars(owner)) | described
+        if fresh and channel.is_connected():
+            self._packed |= self._originals.call("send_patches", fresh)
+        for name in sorted(names & self._packed.keys()):
             for title, data in self._packed[name]:
                 try:
                     self._load(data)

@@ -92,7 +92,7 @@ class Packer:
             }
             patch = None
             try:
-                pickler.dump(origins)
+                pickler.dump((origins, self.workarounds.modules))
                 pickler.dump(keras_state)  # It must be in force while the rest is unpickled.
                 flags = {name: getattr(task, name) for name in _FLAGS}
                 pickler.add(Task(task.function, dict(task.arguments), **flags))
@@ -121,7 +121,7 @@ class Packer:
 
     def pack_patches(self, module: str, fresh: patches.Description) -> list[tuple[str, bytes]]:
         """Names and pickles each attribute in which a trial's copy of a module differs."""
-        packed = self.survey.packed[module] = []
+        packed = []
         for patch in patches.differences(module, fresh, self.arrays.is_local):
             try:
                 pickler = Pickler(self.workarounds)
@@ -129,6 +129,10 @@ class Packer:
                 packed.append((str(patch), pickler.finish()[0]))
             except Exception as error:
                 self.leave_out(str(patch), str(error))
+        if packed:
+            self.survey.packed[module] = packed
+        elif module not in self.survey.packed:
+            self.survey.digests.pop(module, None)
         return packed
 
     def leave_out(self, patch: str, cause: str) -> None:
