@@ -215,3 +215,10 @@ def convert_seed(oracle: keras_tuner.Oracle) -> None:
 def change_class(oracle: keras_tuner.Oracle, subclass: type) -> None:
     """Makes an oracle that the user created an instance of a subclass of its class."""
     oracle.__class__ = subclass
+
+
+def values_in_sampler(sampler: object) -> list[dict[str, Any]]:
+    """Returns the values that one of Optuna's samplers was given by name, if it shows them."""
+    grid = getattr(sampler, "_search_space", None) if "Grid" in type(sampler).__name__ else None
+    on_grid = [{name: one} for name, values in (grid or {}).items() for one in values]
+    return [dict(getattr(sampler, "_fixed_params", {})), *on_grid]

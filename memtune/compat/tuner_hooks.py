@@ -43,6 +43,14 @@ DECLARATIONS = Feature(
     ("keras_tuner:HyperParameters._register",),
     "Those that only a killed trial declared stay out of the search space.",
 )
+READINGS = Feature(
+    "learn which hyperparameters a trial reads",
+    (
+        "keras_tuner:HyperParameters._retrieve",
+        "keras_tuner:HyperParameters._get_name",
+        "_hps in keras_tuner:HyperParameters",
+    ),
+)
 ANY_RESULT = Feature(
     "accept any result from a trial whose only objective is memory",
     (f"{_TUNER_UTILS}:validate_trial_results",),
@@ -62,7 +70,8 @@ def check() -> None:
         MemtuneError: If keras-tuner lacks one that a tuner cannot do without.
     """
     for_files = (tuner_files.CHECKPOINTS, tuner_files.BUILD_CONFIGS, keras_files.LOADING)
-    for feature in (TRIALS, SETTINGS, DECLARATIONS, ANY_RESULT, SPARSE_HISTORY, *for_files):
+    for_space = (DECLARATIONS, READINGS)
+    for feature in (TRIALS, SETTINGS, *for_space, ANY_RESULT, SPARSE_HISTORY, *for_files):
         feature.is_available()
 
 
@@ -185,3 +194,44 @@ def on_declaration(
         return value
 
     return patched(keras_tuner.HyperParameters, "_register", register_and_notify)
+
+
+def before_declaring(
+    hp: keras_tuner.HyperParameters, notify: Callable[[Any], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Within the block, calls `notify` with each declaration on `hp`, even a repeated one."""
+    retrieve = keras_tuner.HyperParameters._retrieve
+
+    def notify_and_retrieve(self: Any, declared: Any) -> Any:
+        if self is hp:
+            notify(declared)
+        return retrieve(self, declared)
+
+    return patched(keras_tuner.HyperParameters, "_retrieve", notify_and_retrieve)
+
+
+@contextlib.contextmanager
+def on_reading(hp: keras_tuner.HyperParameters, notify: Callable[[str], None]) -> Iterator[None]:
+    """Within the block, calls `notify` with the name of each value that `hp` hands out."""
+
+    def notifying(method: str, name_of: Callable[[Any], str]) -> Any:
+        read = getattr(keras_tuner.HyperParameters, method)
+
+        def read_and_notify(self: Any, name: Any) -> Any:
+            value = read(self, name)
+            if self is hp and value is not None:
+                notify(name_of(name))
+            return value
+
+        return patched(keras_tuner.HyperParameters, method, read_and_notify)
+
+    with notifying("_retrieve", lambda declared: declared.name), notifying("get", hp._get_name):
+        yield
+
+
+def replace_space(hp: keras_tuner.HyperParameters, declarations: list[Any]) -> None:
+    """Gives `hp` other declarations, and leaves its values and its open scopes as they are."""
+    hp.space[:] = [type(one).from_config(one.get_config()) for one in declarations]
+    hp._hps.clear()
+    for one in hp.space:
+        hp._hps[one.name].append(one)

@@ -14,14 +14,12 @@ from pathlib import Path
 from memtune.errors import ProjectError
 from memtune.storage import files, records
 from memtune.storage.files import StrPath
-
-PROJECT_RECORD = "memtune-project.json"
-MODEL_RECORD = "memtune-model.json"
+from memtune.storage.project_record import MODEL_FILE, PROJECT_FILE
 
 _SEARCH_FILE = "search.json"
 _OF_TUNERS = re.compile(r"(tuner\d+|chief)\.json")
 _OF_TRIALS = (
-    *(records.TRIAL_FILE, "memtune.json", MODEL_RECORD, "epochs.jsonl"),
+    *(records.TRIAL_FILE, "memtune.json", MODEL_FILE, "epochs.jsonl"),
     *(records.CHECKPOINT_FILE, "build_config.json"),
 )
 _NUMBERED = re.compile(r"trial_\d+")
@@ -70,7 +68,7 @@ def delete_project(project_dir: StrPath, tuner_id: str) -> Path | None:
     if not _is_project(folder):
         return None
     trials = sorted({*_numbered(folder), *_with_trial(folder)})
-    names = (PROJECT_RECORD, records.ORACLE_FILE, _SEARCH_FILE, f"{tuner_id}.json")
+    names = (PROJECT_FILE, records.ORACLE_FILE, _SEARCH_FILE, f"{tuner_id}.json")
     of_tuners = (one for one in folder.iterdir() if _OF_TUNERS.fullmatch(one.name))
     state = [*(folder / name for name in names), *of_tuners]
     written = [folder / records.ORACLE_FILE, *(one / records.TRIAL_FILE for one in trials)]
@@ -113,7 +111,7 @@ def _unlink(paths: list[Path]) -> None:
 
 def _is_project(folder: Path) -> bool:
     has_oracle = {"hyperparameters", "ongoing_trials"} <= {*_contents(folder / records.ORACLE_FILE)}
-    has_record = (folder / PROJECT_RECORD).exists() or any(folder.glob("trial_*/memtune.json"))
+    has_record = (folder / PROJECT_FILE).exists() or any(folder.glob("trial_*/memtune.json"))
     return has_oracle or has_record or bool(_with_trial(folder))
 
 

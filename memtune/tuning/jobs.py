@@ -28,6 +28,7 @@ from memtune.serialize import returning
 from memtune.tuning import callback_files, epoch_logs, full_disk, trial_server
 from memtune.tuning.oracles.objectives import MemoryObjective
 from memtune.tuning.rescue import Rescue, planning
+from memtune.tuning.resuming.recording import Recording, in_trial
 
 _WAITING_SECONDS = 0.02
 
@@ -40,6 +41,7 @@ def run_trial(
     predict: bool,
     rescue: Rescue | None,
     epoch_settings: epoch_logs.EpochSettings,
+    recording: Recording,
     is_parallel: bool,
     checked_mb: float | None,
     monitor: Handle,
@@ -65,6 +67,7 @@ def run_trial(
         full_disk.watching(tuner, trial.trial_id, monitor),
         callback_files.kept_apart(tuner, trial.trial_id, is_parallel, monitor),
         epoch_logs.reporting(tuner, monitor, place.read, epoch_settings),
+        in_trial(tuner, trial, recording),
     ):
         tuner_hooks.run_and_report(tuner, trial, args, dict(kwargs), check_results)
 

@@ -1,25 +1,20 @@
 """The predicted peaks of a sample of a search space, from trials that stop before they train."""
 
-import contextlib
 import dataclasses
-import tempfile
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
 from memtune import backends
-from memtune.compat import tuner_hooks
 from memtune.core.budget import Budget
 from memtune.core.result import TrialResult
 from memtune.errors import MemtuneError
 from memtune.estimation.calibration import Calibration
 from memtune.reporting.preview import Candidate
-from memtune.tuning import costs, jobs, life_cycle, setup
+from memtune.tuning import costs, jobs, life_cycle, search_space, setup
 from memtune.tuning.options import Options
-from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.trial_server import TrialServer
 
 # A trial that trains no Keras model cannot be stopped early, so the preview does its whole work.
@@ -51,7 +46,8 @@ def sample(
     if kwargs.get("callbacks"):  # keras-tuner would write TensorBoard's logs even before `fit`.
         kwargs = {**kwargs, "callbacks": []}
     candidates, errors = [], []
-    with setup.serial_executor(options, whole) as executor, _in_scratch_project(tuner, count):
+    scratch = search_space.in_scratch_project(tuner, tuner.oracle.get_space(), count)
+    with setup.serial_executor(options, whole) as executor, scratch:
         while (trial := tuner.oracle.create_trial(tuner.tuner_id)).status == TrialStatus.RUNNING:
             server = TrialServer(tuner, trial, calibration)
             task = server.task(jobs.preview_trial, trial=trial, args=args, kwargs=kwargs)
@@ -82,27 +78,6 @@ def sample(
     if errors and len(errors) == len(candidates):
         raise errors[0]
     return candidates, budget
-
-
-@contextlib.contextmanager
-def _in_scratch_project(tuner: keras_tuner.Tuner, count: int) -> Iterator[None]:
-    """Gives a tuner an oracle that draws at random, and a directory that is deleted afterwards."""
-    names = ("seed", "allow_new_entries", "tune_new_entries")
-    settings = {name: getattr(tuner.oracle, name) for name in names if hasattr(tuner.oracle, name)}
-    space = tuner.oracle.get_space()
-    oracle = RandomSearchOracle(
-        tuner.oracle.objective,
-        count,
-        hyperparameters=space,
-        max_consecutive_failed_trials=0,
-        **settings,
-    )
-    oracle.verbose = 0
-    with (
-        tempfile.TemporaryDirectory(prefix="memtune-") as directory,
-        tuner_hooks.using_project(tuner, oracle, directory),
-    ):
-        yield
 
 
 def _fits(record: TrialResult, budget: Budget, options: Options) -> bool | None:

@@ -1,9 +1,11 @@
 """The tuner."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,15 +14,12 @@ import pandas as pd
 from keras_tuner.engine.trial import Trial
 
 from memtune.compat import chief_hooks, keras_state, tuner_files, tuner_hooks
-from memtune.core.arguments import parse_count
+from memtune.core.arguments import parse_count, parse_flag
 from memtune.core.deployment import Deployment
 from memtune.errors import ArgumentError, MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
-from memtune.reporting import epochs, summary, table
 from memtune.reporting import live as live_view
 from memtune.reporting import preview as preview_table
-from memtune.reporting.project import Objective
-from memtune.reporting.view import View
 from memtune.serialize import independent
 from memtune.storage import files, lock, overwriting, records, search_file
 from memtune.storage.search_file import SearchSettings
@@ -29,15 +28,20 @@ from memtune.tuning.clock import SearchClock
 from memtune.tuning.options import Default, Options, project_path
 from memtune.tuning.oracles.adoption import adopt
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
+from memtune.tuning.oracles.base import Oracle
+from memtune.tuning.resuming import arguments, loading
+from memtune.tuning.resuming.project import Project, version_of
+from memtune.tuning.resuming.rebuilding import Rebuilder
+from memtune.tuning.resuming.recording import Recording
 from memtune.tuning.search import Search
 from memtune.tuning.signatures import bind, refuse_unknown, split_arguments
+from memtune.tuning.tables import Tables
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from optuna.pruners import BasePruner
 
 
-class Tuner(tuner_hooks.TunerHooks):
+class Tuner(Tables):
     """A keras-tuner tuner whose trials each get a fresh process, a budget and a measured peak.
 
     It takes every argument of `keras_tuner.RandomSearch`, in the same positions. Given an oracle,
@@ -74,6 +78,8 @@ class Tuner(tuner_hooks.TunerHooks):
         max_inference_mb: The same for the weights and the peak of one forward pass.
         max_latency_ms: The same for the median time of a warm forward pass, on the trial's device.
         inference_batch_size: The batch of that pass.
+        allow_changes: Whether to go on in a project that was searched with another objective,
+            other data, other arguments or other models. By default that is refused.
 
     Raises:
         ValueError: If an argument is wrong. Nothing on disk has been touched.
@@ -102,6 +108,7 @@ class Tuner(tuner_hooks.TunerHooks):
         max_inference_mb: float | str | None = None,
         max_latency_ms: float | str | None = None,
         inference_batch_size: int = 1,
+        allow_changes: bool = False,
         **kwargs: Any,
     ) -> None:
         tuner_hooks.check()
@@ -133,13 +140,17 @@ class Tuner(tuner_hooks.TunerHooks):
         path = project_path(given.get("directory"), given.get("project_name"))
         # These names are mangled, so that a subclass's own attributes cannot clash with them.
         self.__options, self.__budget = options, options.resolve()
-        if isinstance(given["oracle"], keras_tuner.Oracle):
-            tuner_arguments.check_oracle(given["oracle"])
-            adopt(given["oracle"])
-            self._share_budget(given["oracle"])
+        oracle = given["oracle"]
+        if not isinstance(oracle, keras_tuner.Oracle):
+            raise ArgumentError(f"oracle takes a keras_tuner.Oracle; got {oracle!r}.")
+        tuner_arguments.check_oracle(oracle)
         # A worker's directory is its chief's.
-        self._starts_afresh = bool(given.get("overwrite")) and not tuner_hooks.is_worker()
-        if self._starts_afresh:
+        starts_afresh = bool(given.get("overwrite")) and not tuner_hooks.is_worker()
+        allow_changes = parse_flag("allow_changes", allow_changes)
+        self.__project = Project(oracle.get_space(), starts_afresh, allow_changes)
+        adopt(oracle)
+        self._share_budget(oracle)
+        if starts_afresh:
             lock.refuse_if_searching(path)
             overwriting.refuse_foreign_files(path)
         overwriting.create(path)
@@ -148,13 +159,13 @@ class Tuner(tuner_hooks.TunerHooks):
             # The old project stays until the new tuner has found its search space.
             with tuner_files.deleting_nothing(bool(given.get("overwrite"))):
                 super().__init__(**given)
-            if self._starts_afresh:
-                with lock.searching(path):
-                    notices.of_set_aside(overwriting.delete_project(path, self.tuner_id))
+            if starts_afresh:
+                self.__project.overwrite(self)
+            if not tuner_hooks.is_worker():
+                self.__project.open(self.oracle)
         except BaseException:
             self.__fork_server.close()
             raise
-        self._known_version = self._oracle_version()
 
     def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Returns the keywords for `keras_tuner.Tuner`, from either form of the constructor."""
@@ -174,32 +185,26 @@ class Tuner(tuner_hooks.TunerHooks):
 
     def _open_project(self) -> None:
         # keras-tuner looks only for the default tuner's file, and would write over the trials.
-        exists = self._oracle_version() or records.has_lost_oracle(self.project_dir)
-        if exists and not self._starts_afresh and not tuner_hooks.is_worker():
+        exists = version_of(self.project_dir) or records.has_lost_oracle(self.project_dir)
+        if exists and not self.__project.starts_afresh and not tuner_hooks.is_worker():
             self.oracle.reload()
         elif self.hypermodel is not None:
             with setup.serial_executor(self.__options, self.__budget) as executor:
                 search_space.explore(self, executor, weightless=self.__options.predict)
-
-    def _oracle_version(self) -> tuple[int, int] | None:
-        """Returns something that changes whenever anyone saves the oracle."""
-        with contextlib.suppress(FileNotFoundError):
-            status = Path(self.project_dir, records.ORACLE_FILE).stat()
-            return status.st_mtime_ns, status.st_size
-        return None
 
     def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
         """Runs the search; the arguments are those of `keras_tuner.Tuner.search`.
 
         Raises:
             BudgetError: If the budget cannot be met, or no candidate fits it.
-            MemtuneError: If another search holds the project, or something cannot reach a trial.
+            MemtuneError: If another search holds the project, if this one differs from the one
+                that the project's trials are from, or if something cannot reach a trial.
         """
         options, clock = self.__options, SearchClock(self.__options.search_seconds)
         is_live = options.live and not tuner_hooks.is_worker()
         with (
             contextlib.closing(self.__fork_server),
-            self._holding_project(options, clock),
+            self._holding_project(clock, fit_args, fit_kwargs) as recording,
             live_view.showing(self.project_dir) if is_live else contextlib.nullcontext(),
         ):
             if tuner_hooks.is_chief():
@@ -207,32 +212,58 @@ class Tuner(tuner_hooks.TunerHooks):
                 with chief_hooks.ending_on_time(self.oracle, lambda: not clock.allows_trial()):
                     super().search(*fit_args, **fit_kwargs)
             else:
-                self._run_trials(clock, fit_args, fit_kwargs)
+                self._run_trials(clock, recording, fit_args, fit_kwargs)
         if not tuner_hooks.is_worker():
             notices.after_search(self.oracle)
 
     @contextlib.contextmanager
-    def _holding_project(self, options: Options, clock: SearchClock) -> Iterator[None]:
+    def _holding_project(
+        self, clock: SearchClock, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iterator[Recording]:
+        options, project, oracle = self.__options, self.__project, self.oracle
         self.__budget = options.resolve()
+        described = arguments.of_search(self, args, kwargs)
+        recording = Recording.of(self, arguments.has_data(described))
         if tuner_hooks.is_worker():
-            yield
+            yield recording
             return
         overwriting.refuse_foreign_files(self.project_dir)
         with lock.searching(self.project_dir):
-            # Another tuner has searched here since, or this one was interrupted.
-            if self._oracle_version() not in (self._known_version, None):
-                self.oracle.reload()
-            self._share_budget(self.oracle)
+            project.catch_up(oracle)
+            self._share_budget(oracle)
             here = costs.on_this_machine(self.__deployment, self.__budget, options.on_cluster)
-            self.oracle.deployment = self.__deployment = here
-            self.oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
+            oracle.deployment = self.__deployment = here
+            with self._rebuilding(recording, args, kwargs, clock.deadline) as rebuilder:
+                record = project.begin_search(rebuilder, described)
+            oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
+            project.save(oracle, record)
             self._share_clock(clock)
             self.save()
-            self._known_version = self._oracle_version()
-            yield
-            self.oracle.drop_checkpoints()
+            project.note_saved(oracle)
+            yield dataclasses.replace(recording, unconfirmed=dict(oracle.unconfirmed))
+            oracle.drop_checkpoints()
             self.save()
-            self._known_version = self._oracle_version()
+            project.note_saved(oracle)
+
+    @contextlib.contextmanager
+    def _rebuilding(
+        self, recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any], deadline: float
+    ) -> Iterator[Rebuilder]:
+        given, predict = self.__project.given, self.__options.predict
+        with setup.serial_executor(self.__options, self.__budget) as executor:
+            yield Rebuilder(self, executor, given, recording, args, kwargs, predict, deadline)
+
+    def _update_space(self) -> None:
+        """Gives the oracle the space that `build` declares now. Nothing on disk changes."""
+        if not tuner_hooks.is_worker():
+            recording = Recording.of(self, has_data=True)
+            with self._rebuilding(recording, (), {}, math.inf) as rebuilder:
+                self.__project.update_space(rebuilder)
+
+    def search_space_summary(self, extended: bool = False) -> None:
+        """Prints the search space, as the present code declares it."""
+        self._update_space()
+        super().search_space_summary(extended)
 
     def _share_clock(self, clock: SearchClock) -> None:
         oracle = self.oracle
@@ -244,7 +275,11 @@ class Tuner(tuner_hooks.TunerHooks):
         search_file.write(self.project_dir, SearchSettings(name, direction, most, ends_at))
 
     def _run_trials(
-        self, clock: SearchClock, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        clock: SearchClock,
+        recording: Recording,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> None:
         options, is_worker = self.__options, tuner_hooks.is_worker()
         if has_work := is_worker or self.oracle.has_work_left or self.oracle.lacking_costs():
@@ -260,9 +295,9 @@ class Tuner(tuner_hooks.TunerHooks):
                 verbose = kwargs.get("verbose", self.oracle.verbose)
                 self.oracle.verbose = 0 if options.live else verbose
                 self.oracle.is_brief = executor.slots > 1
-            arguments = {"args": args, "kwargs": kwargs, "epoch_settings": options.epoch_settings}
-            arguments |= {"predict": options.predict, "rescue": options.rescue}
-            Search(self, executor, clock, options.stop_early, self.__deployment, arguments).run()
+            shared = {"args": args, "kwargs": kwargs, "epoch_settings": options.epoch_settings}
+            shared |= {"predict": options.predict, "rescue": options.rescue, "recording": recording}
+            Search(self, executor, clock, options.stop_early, self.__deployment, shared).run()
 
     def preview(self, *fit_args: Any, num_samples: int = 20, **fit_kwargs: Any) -> pd.DataFrame:
         """Prints the predicted peaks of a random sample of the space, and the share that fits.
@@ -284,50 +319,16 @@ class Tuner(tuner_hooks.TunerHooks):
         """
         count = parse_count("num_samples", num_samples)
         with contextlib.closing(self.__fork_server):
+            self._update_space()
             candidates, budget = preview.sample(self, self.__options, count, fit_args, fit_kwargs)
         preview_table.show(candidates, budget)
         return preview_table.as_table(candidates)
 
-    def memory_table(self) -> pd.DataFrame:
-        """Returns one row per trial: how it ended, its score, its peaks in MiB and its values."""
-        return table.memory_table(records.read_trials(self.project_dir))
-
-    def epoch_table(self) -> pd.DataFrame:
-        """Returns one row per epoch: its trial, execution and number, and the metrics in its logs.
-
-        Trials that were pruned, failed or are still running have the epochs that they finished.
-        """
-        return epochs.epoch_table(self.project_dir)
-
-    def memory_summary(self) -> None:
-        """Prints each trial's peak against the budget."""
-        best_id = None if tuner_hooks.is_worker() else self.oracle.best_trial_id
-        trials = records.read_trials(self.project_dir)
-        summary.print_summary(trials, self.oracle.objective.name, best_id)
-
-    def pareto_front(self, by: str | None = None) -> pd.DataFrame:
-        """Returns the table's rows that no other beats in both score and cost, cheapest first.
-
-        Args:
-            by: The cost: "model_mb", "inference_mb", "latency_ms" or a peak. By default it is those
-                that `objective` names, or else the peak of the model's device.
-        """
-        rows = self.memory_table().set_index("trial_id", drop=False)
-        return rows.loc[trade_off.front(self.oracle, by)].reset_index(drop=True)
-
-    def plot_memory(self, by: str | None = None) -> "Figure":
-        """Returns a Matplotlib figure of score against cost, with the front and the budget.
-
-        Args:
-            by: As for `pareto_front`.
-        """
-        from memtune.reporting import charts  # Matplotlib takes a while to import.
-
-        front = trade_off.front(self.oracle, by)
-        device = self.oracle.memory_records[front[0]].device if front else None
-        objective = Objective(self.oracle.objective.name, self.oracle.objective.direction)
-        view = View.of(records.read_trials(self.project_dir), objective, device)
-        return charts.score_against_cost(view.by(trade_off.axis(self.oracle, by)), front)
+    def _own_project(self) -> str:
+        """Returns the project's directory, unless its files are no longer this tuner's."""
+        if isinstance(self.oracle, Oracle):  # That of a worker or a trial is in another process.
+            self.__project.refuse_if_replaced(self.oracle)
+        return str(self.project_dir)
 
     def get_best_hyperparameters(
         self,
@@ -345,6 +346,7 @@ class Tuner(tuner_hooks.TunerHooks):
             BudgetError: If no trial is within it.
         """
         limits = max_model_mb, max_inference_mb, max_latency_ms
+        self.__project.refuse_other_scores(self.oracle)
         best = trade_off.best_within(self.oracle, num_trials, max_gpu_mb, max_ram_mb, limits)
         return [trial.hyperparameters for trial in best]
 
@@ -361,16 +363,22 @@ class Tuner(tuner_hooks.TunerHooks):
         """Returns the best trials' models, chosen as by `get_best_hyperparameters`."""
         limits = max_model_mb, max_inference_mb, max_latency_ms
         best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb, limits)
-        loaders = (functools.partial(self.load_model, trial) for trial in best)
         # A subclass's own `load_model` need not come through the one below.
-        return [independent.load(one, is_only_one=len(best) == 1) for one in loaders]
+        return [self._load(self.load_model, trial, len(best) == 1) for trial in best]
+
+    def _load(self, load: Callable[[Trial], Any], trial: Trial, is_only_one: bool = True) -> Any:
+        self._own_project()
+        with loading.into_its_model(self, trial, self.__project.allow_changes):
+            model = independent.load(functools.partial(load, trial), is_only_one)
+        self._own_project()  # Another process may have overwritten it meanwhile.
+        return model
 
     def load_model(self, trial: Trial) -> Any:
         """Builds a trial's model in this process, with the weights of its best epoch."""
         kept = self.__options.keep_checkpoints
         try:
             with keras_state.preserved(), tuner_files.naming_damaged_files():
-                return independent.load(functools.partial(super().load_model, trial))
+                return self._load(super().load_model, trial)
         except MissingFileError as error:
             if (
                 not kept
@@ -396,6 +404,8 @@ class Tuner(tuner_hooks.TunerHooks):
         """Reloads the tuner and its oracle from the project's directory."""
         if not tuner_hooks.is_worker():
             self.oracle.reload()
+            if self.__project.is_open:
+                self.__project.open(self.oracle)
         remedy = "Delete it: the trials and the oracle's state are in other files."
         with files.reading_json(self.__state_path(), remedy) as state:
             self.set_state(state)

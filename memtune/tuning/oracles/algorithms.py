@@ -20,6 +20,7 @@ from memtune.tuning.oracles.memory_model import MemoryModel
 Proposal = dict[str, Any]
 
 _CANDIDATES = 512
+_SCHEDULE = ("max_epochs", "factor", "brackets", "current_bracket", "current_iteration")
 
 
 class RandomSearchOracle(Oracle, keras_tuner.oracles.RandomSearchOracle, Bookkeeping):
@@ -38,19 +39,30 @@ class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
         for bracket in self.open_brackets:
             self._take_out_pruned(bracket["rounds"])
 
+    def set_state(self, state: dict[str, Any]) -> None:
+        """keras-tuner would put the saved arguments in place of the given ones."""
+        own = self.get_state()
+        if any(own[name] != state[name] for name in ("max_epochs", "factor")):
+            state = {**state, **{name: own[name] for name in _SCHEDULE}}
+        iterations = max(own["hyperband_iterations"], state["current_iteration"] + 1)
+        super().set_state({**state, "hyperband_iterations": iterations})
+
     def populate_space(self, trial_id: str) -> Proposal:
         for bracket in self.open_brackets:
             self._take_out_pruned(bracket["rounds"])
         proposal: Proposal = super().populate_space(trial_id)
-        if proposal["status"] == TrialStatus.STOPPED and self.uncounted_trials():
+        if proposal["status"] == TrialStatus.STOPPED and self._without_place():
             # The space has run out of replacements, so the brackets go on with fewer trials.
             with self.shrinking_brackets():
                 proposal = super().populate_space(trial_id)
         return proposal
 
+    def _without_place(self) -> set[str]:
+        return self.uncounted_trials() | set(filter(self.trial_is_over, self.outdated_trials))
+
     def _take_out_pruned(self, rounds: list[list[dict[str, Any]]]) -> None:
-        """Takes out each pruned or lost trial, with those that it was promoted from."""
-        unwanted = self.uncounted_trials()
+        """Takes out each pruned, lost or outdated trial, with those that it was promoted from."""
+        unwanted = self._without_place()
         for entries in reversed(rounds):  # A parent that stayed would be promoted again.
             unwanted |= {entry["past_id"] for entry in entries if entry["id"] in unwanted}
             entries[:] = [entry for entry in entries if entry["id"] not in unwanted]
@@ -114,7 +126,7 @@ class BayesianOptimizationOracle(
             self.gpr: Any = type(self.gpr)(**self.gpr.get_params(deep=False))
         # keras-tuner gives a stopped trial the score of the one before it.
         stopped = {key for key, one in self.trials.items() if one.status == TrialStatus.STOPPED}
-        with oracle_hooks.hiding_trials(self, stopped):
+        with oracle_hooks.hiding_trials(self, stopped | self.outdated_trials):
             proposal: Proposal = super().populate_space(trial_id)
         if proposal["values"] is None or (model := MemoryModel.learn(self)) is None:
             return proposal

@@ -7,16 +7,16 @@ from typing import Any
 
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.compat.oracle_hooks import OracleHooks
 from memtune.core.result import TrialResult
 from memtune.storage import files, records
 from memtune.tuning.oracles import recovery
 from memtune.tuning.oracles.objectives import MemoryObjective
+from memtune.tuning.oracles.space import PresentSpace
 
 _NO_RESULT = TrialResult()
 
 
-class Bookkeeping(OracleHooks):
+class Bookkeeping(PresentSpace):
     """Takes the place of the methods with which `keras_tuner.Oracle` creates and saves trials.
 
     It comes directly before `keras_tuner.Oracle` among an oracle's classes, so that an algorithm's
@@ -72,6 +72,8 @@ class Bookkeeping(OracleHooks):
 
     def create_trial(self, tuner_id: str) -> Trial:
         """See `keras_tuner.Oracle.create_trial`."""
+        if tuner_id not in self.ongoing_trials and self.queued_trial_ids:
+            self.bring_up_to_date(self.trials[self.queued_trial_ids[-1]])
         # keras-tuner would stop at `max_trials` trials, counted or not, but it starts a queued one
         # whatever their number. So each new trial is proposed here, and queued.
         if tuner_id not in self.ongoing_trials and not self.queued_trial_ids:

@@ -59,6 +59,7 @@ class GridOrder(keras_tuner.oracles.GridSearchOracle, ExactValues):
     """Takes the place of keras-tuner's `populate_space`, also for a subclass's `super()`."""
 
     lost_trials: set[str]
+    other_models: frozenset[str]
 
     @functools.cached_property
     def _proposed(self) -> dict[str, Values]:
@@ -68,8 +69,19 @@ class GridOrder(keras_tuner.oracles.GridSearchOracle, ExactValues):
     def _values_of(self, trial: Trial) -> Values:
         return {**trial.hyperparameters.values, **self._proposed.get(trial.trial_id, {})}
 
+    def take_added(self, added: Mapping[str, Values]) -> None:
+        """See `PresentSpace`."""
+        super().take_added(added)
+        for trial_id, values in added.items():
+            self._proposed[trial_id] = {**values, **self._proposed.get(trial_id, {})}
+
+    def on_new_values(self, trial_id: str) -> None:
+        """See `PresentSpace`."""
+        self._proposed.pop(trial_id, None)
+
     def populate_space(self, trial_id: str) -> dict[str, Any]:
-        kept = (trial for key, trial in self.trials.items() if key not in self.lost_trials)
+        void = self.lost_trials | self.other_models
+        kept = (trial for key, trial in self.trials.items() if key not in void)
         values = first_untried(self.hyperparameters.space, list(map(self._values_of, kept)))
         if values is not None:
             self._proposed[trial_id] = dict(values)

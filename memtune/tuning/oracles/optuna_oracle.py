@@ -11,7 +11,7 @@ import logging
 import math
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras_tuner
@@ -22,10 +22,18 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from memtune.compat.oracle_hooks import ExactValues
+from memtune.compat.oracle_hooks import ExactValues, values_in_sampler
 from memtune.core.patching import patched
 from memtune.core.result import Reason
-from memtune.tuning.oracles import memory_model, objectives, optuna_space, optuna_storage, ranking
+from memtune.errors import ArgumentError
+from memtune.tuning.oracles import (
+    memory_model,
+    objectives,
+    optuna_space,
+    optuna_storage,
+    ranking,
+    space,
+)
 from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.oracles.memory_model import MemoryModel, Values
 from memtune.tuning.oracles.optuna_space import Dimension
@@ -51,6 +59,8 @@ class OptunaOracle(Oracle, ExactValues):
         self._project_id = uuid.uuid4().hex
         self._asked: dict[str, optuna.Trial] = {}
         self._is_exhausted = False
+        self._names_read: set[str] = set()
+        self._declarations_seen: list[Any] = []
 
     @property
     def study(self) -> optuna.Study:
@@ -82,6 +92,8 @@ class OptunaOracle(Oracle, ExactValues):
         budget = self.memory_budget
         budgets = budget and [budget.device, budget.gpu_bytes, budget.ram_bytes]
         settings: list[Any] = [self._project_id, names, is_maximum, budgets]
+        if len(parts := objectives.parts_of(self.objective)) > 1:
+            settings += [sorted([one.name, one.direction] for one in parts)]
         if self.deployment.wanted:
             settings += [self.deployment.limits, self.deployment.inference_batch_size]
             settings += [self.deployment.machine] * ("latency_ms" in self.deployment.wanted)
@@ -122,9 +134,13 @@ class OptunaOracle(Oracle, ExactValues):
         return next(name for name in names if name not in taken)
 
     def _is_outdated(self, name: str) -> bool:
-        """Tells whether a stored study has a result that the project has lost or has failed."""
+        """Tells whether a stored study has another space, or a result that the project has not."""
         assert self._storage is not None
         study = optuna.load_study(study_name=name, storage=self._storage)
+        present = {one.name: one.distribution for one in self._dimensions}
+        for one in study.get_trials(deepcopy=False):
+            if any(present.get(name, own) != own for name, own in one.distributions.items()):
+                return True
         kept = self.trials.keys() - self.lost_trials - ranking.false_leaders(self)
         return any(
             one.user_attrs[_TRIAL_ID] not in kept or any(map(math.isinf, one.values))
@@ -139,7 +155,60 @@ class OptunaOracle(Oracle, ExactValues):
             if _TRIAL_ID in left.user_attrs:  # Its search is over. It runs again as a new one.
                 self._end(left.number, None, TrialState.FAIL)
 
+    @property
+    def _dimensions(self) -> list[Dimension]:
+        return optuna_space.dimensions_of(self.hyperparameters.space)
+
+    def on_new_space(self) -> None:
+        """A study's choices cannot change, so another takes over the trials that the user added."""
+        if (old := self._study) is None:
+            return
+        self._close_study()
+        if self._storage is None or self.study.study_name != old.study_name:
+            present = {one.name: one.distribution for one in self._dimensions}
+            for one in old.get_trials(states=(TrialState.WAITING, TrialState.COMPLETE)):
+                fits = all(present.get(key, own) == own for key, own in one.distributions.items())
+                if fits and _TRIAL_ID not in one.user_attrs:
+                    self.study.add_trial(one)
+
+    def _close_study(self) -> None:
+        for asked in self._asked.values():
+            self._end(asked, None, TrialState.FAIL)
+        self._study, self._asked, self._is_exhausted = None, {}, False
+
+    def check_named_values(self, look_up: Callable[..., Any] | None = None) -> None:
+        """Refuses queued values, and the sampler's, that the search space does not have.
+
+        Args:
+            look_up: Takes some values and their undeclared names, and runs the user's code. It
+                returns the declarations made, and which of those names were read.
+        """
+        queued = self.study.get_trials(states=(TrialState.WAITING,))
+        given = [(one.system_attrs.get("fixed_params", {}), one) for one in queued]
+        given += [(one, None) for one in values_in_sampler(self._sampler) if look_up]
+        for values, trial in given:
+            declarations = list(self.hyperparameters.space)
+            known = {name for one in self._dimensions for name in (one.name, one.hp.name)}
+            if look_up and (unknown := values.keys() - known):
+                self._declarations_seen, read = look_up(values, unknown)
+                self._names_read |= read
+            declarations += [hp for hp in self._declarations_seen if hp.name not in known]
+            if fault := space.fault_of(values, declarations, known | self._names_read):
+                if trial is None:
+                    raise ArgumentError(f"The sampler was given {fault}.")
+                self._drop_from_queue(trial, queued)
+                raise ArgumentError(f"enqueue_trial was given {fault}. That trial is dropped.")
+
+    def _drop_from_queue(self, wrong: FrozenTrial, queued: list[FrozenTrial]) -> None:
+        """A trial can leave the queue only by starting, so the others are queued again."""
+        for _ in queued:
+            self._end(self.study.ask(), None, TrialState.FAIL)
+        for one in queued:
+            if one is not wrong:
+                self.study.add_trial(one)
+
     def populate_space(self, trial_id: str) -> dict[str, Any]:
+        self.check_named_values()  # A hook may have queued a trial since the search began.
         # A grid that resumes proposes what it has had already, at most once each.
         for _ in range(len(self.trials) + 1):
             spare = self.draw_untried_values()
@@ -167,7 +236,7 @@ class OptunaOracle(Oracle, ExactValues):
     def _draws(self, asked: FrozenTrial) -> Iterator[Values]:
         """Yields the sampler's proposals for one trial, without telling the study of them."""
         study, sampler = self.study, self.study.sampler
-        dimensions = optuna_space.dimensions_of(self.hyperparameters.space)
+        dimensions = self._dimensions
         while True:
             trial = copy.deepcopy(asked)
             joint = sampler.infer_relative_search_space(study, trial)
@@ -178,7 +247,8 @@ class OptunaOracle(Oracle, ExactValues):
                 if not hp.is_active(one.hp):
                     continue
                 if one.hp.name in fixed:
-                    hp.values[one.hp.name] = fixed[one.hp.name]
+                    value = space.as_declared(one.hp, fixed[one.hp.name])
+                    hp.values[one.hp.name] = one.hp.default if value is None else value
                     continue
                 if one.name in fixed:
                     param = fixed[one.name]
@@ -191,13 +261,15 @@ class OptunaOracle(Oracle, ExactValues):
                 trial.params[one.name], trial.distributions[one.name] = param, one.distribution
                 hp.values[one.hp.name] = one.value_of(param)
             names = {name for one in dimensions for name in (one.name, one.hp.name)}
-            undeclared = {name: value for name, value in fixed.items() if name not in names}
+            undeclared = {
+                name: value.item() if hasattr(value, "item") else value
+                for name, value in fixed.items()
+                if name not in names
+            }
             yield hp.values | undeclared
 
-    def _params(self, values: Values) -> list[tuple[Dimension, Any]]:
-        return optuna_space.params_of(
-            optuna_space.dimensions_of(self.hyperparameters.space), values
-        )
+    def _params(self, values: Values, only_within: bool = False) -> list[tuple[Dimension, Any]]:
+        return optuna_space.params_of(self._dimensions, values, only_within)
 
     def _record_params(self, asked: optuna.Trial, values: Values) -> None:
         params = [
@@ -219,9 +291,7 @@ class OptunaOracle(Oracle, ExactValues):
 
     def take_as_costs(self, names: list[str]) -> None:
         super().take_as_costs(names)
-        for asked in self._asked.values():
-            self._end(asked, None, TrialState.FAIL)
-        self._study, self._asked = None, {}
+        self._close_study()
 
     def _result(self, trial: Trial) -> tuple[TrialState, list[float] | None]:
         record = self.result_of(trial.trial_id)
@@ -250,7 +320,8 @@ class OptunaOracle(Oracle, ExactValues):
                 asked.set_constraint(name, value)
             self._end(asked, figures, state)
             return
-        params = self._params(trial.hyperparameters.values)
+        is_outdated = trial.trial_id in self.outdated_trials
+        params = self._params(trial.hyperparameters.values, only_within=is_outdated)
         finished = optuna.trial.create_trial(
             state=state,
             values=figures,

@@ -16,6 +16,8 @@ from optuna.distributions import (
     IntDistribution,
 )
 
+from memtune.tuning.oracles.space import as_declared
+
 
 @dataclass(frozen=True)
 class Dimension:
@@ -75,12 +77,18 @@ def dimensions_of(space: Sequence[Any]) -> list[Dimension]:
 
 
 def params_of(
-    dimensions: Sequence[Dimension], values: dict[str, Any]
+    dimensions: Sequence[Dimension], values: dict[str, Any], only_within: bool
 ) -> list[tuple[Dimension, Any]]:
-    """Returns the dimensions that are active with some values, each with its parameter."""
+    """Returns the dimensions that are active with some values, each with its parameter.
+
+    Args:
+        only_within: Whether a value outside its range has none, instead of the nearest.
+    """
     given = keras_tuner.HyperParameters()
     given.values = values
     active = (one for one in dimensions if one.hp.name in values and given.is_active(one.hp))
+    if only_within:
+        active = (one for one in active if as_declared(one.hp, values[one.hp.name]) is not None)
     pairs = ((one, one.param_of(values[one.hp.name])) for one in active)
     return [(one, param) for one, param in pairs if param is not None]
 

@@ -1,0 +1,218 @@
+"""A tuner's hold on its project: is it still the same project, and is this the same search?"""
+
+import contextlib
+import dataclasses
+import json
+import uuid
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras_tuner
+
+from memtune.errors import ProjectError
+from memtune.storage import files, lock, overwriting, project_record, records
+from memtune.storage.project_record import ProjectRecord
+from memtune.tuning import notices
+from memtune.tuning.oracles.base import Oracle
+from memtune.tuning.resuming import arguments, code, models, named_values, rescoring
+from memtune.tuning.resuming.differences import differences
+from memtune.tuning.resuming.rebuilding import Rebuilder
+from memtune.tuning.resuming.survey import Survey
+
+_AFRESH = "To start afresh, give the tuner overwrite=True or another project_name."
+
+
+class Project:
+    """What one tuner knows of its project directory. A chief's workers leave it to their chief.
+
+    Args:
+        given: The space that the tuner was given, before it found the rest.
+    """
+
+    def __init__(
+        self, given: keras_tuner.HyperParameters, starts_afresh: bool, allow_changes: bool
+    ) -> None:
+        self.given, self.starts_afresh, self.allow_changes = given, starts_afresh, allow_changes
+        self.is_open = self._has_other_scores = False
+        self._id: str | None = None
+        self._version: tuple[int, int] | None = None
+
+    def overwrite(self, tuner: keras_tuner.Tuner) -> None:
+        """Deletes the old project."""
+        path = tuner.project_dir
+        with lock.searching(path):
+            notices.of_set_aside(overwriting.delete_project(path, tuner.tuner_id))
+
+    def open(self, oracle: Oracle) -> None:
+        """Takes the project as the oracle has just read it.
+
+        Raises:
+            ProjectError: If its scores are those of another objective.
+        """
+        record, self._has_other_scores = project_record.read(oracle.project_path), True
+        if earlier := rescoring.earlier_objective(oracle, record.objective):
+            self._change_objective(oracle, record, earlier)
+        self.is_open, self._id, self._has_other_scores = True, record.id, False
+        self.note_saved(oracle)
+
+    def refuse_other_scores(self, oracle: Oracle) -> None:
+        """Raises again if the oracle has read scores that `open` then refused."""
+        if self._has_other_scores:
+            self.open(oracle)
+
+    def note_saved(self, oracle: Oracle) -> None:
+        """Notes that the saved oracle is this one."""
+        self._version = version_of(oracle.project_path)
+
+    def _change_objective(self, oracle: Oracle, record: ProjectRecord, earlier: str) -> None:
+        path, trials = oracle.project_path, rescoring.scored_trials(oracle)
+        present = rescoring.objective_of(oracle)
+        problem = (
+            f"The trials in {path} were scored by {earlier}, and this tuner's objective is "
+            f"{rescoring.describe(present)}."
+        )
+        if lacking := [one.trial_id for one in trials if rescoring.new_score(oracle, one) is None]:
+            raise ProjectError(
+                f"{problem} Trial {lacking[0]} has no value for that, so not even "
+                f"allow_changes=True could rank it. {_AFRESH}"
+            )
+        if not self.allow_changes:
+            raise ProjectError(
+                f"{problem} {_AFRESH} To go on, and rank the old trials by what they measured for "
+                "the new objective, give it allow_changes=True."
+            )
+        with contextlib.nullcontext() if self.is_open else lock.searching(path):
+            # If this is cut short, no objective matches the record.
+            project_record.write(path, dataclasses.replace(record, objective={}))
+            rescoring.rescore(oracle, trials)
+            project_record.write(path, dataclasses.replace(record, objective=present))
+
+    def refuse_if_replaced(self, oracle: Oracle) -> None:
+        """Raises if the files are no longer those of the trials that the oracle knows."""
+        self.refuse_other_scores(oracle)
+        path, trials = oracle.project_path, rescoring.scored_trials(oracle)
+        if not trials:
+            return
+        if self._id and (present := project_record.read(path).id):
+            is_same = present == self._id
+        else:  # One of the two is keras-tuner's project, or older than format 3, or gone.
+            is_same = any(_is_saved(path, trial) for trial in trials)
+        if not is_same:
+            raise ProjectError(
+                f"{path} has been overwritten or deleted since this tuner used it, so this "
+                "tuner's trials and their weights are gone. get_best_hyperparameters() still has "
+                "their values. Create the tuner again to use what is there now, and give each "
+                "search a project_name of its own to keep them all."
+            )
+
+    def catch_up(self, oracle: Oracle) -> None:
+        """Reads what has been saved since the oracle last was. The caller holds the lock."""
+        self.refuse_if_replaced(oracle)
+        path = oracle.project_path
+        # Another tuner has searched here since, or this one was interrupted.
+        if version_of(path) not in (self._version, None):
+            if self.starts_afresh and self._version is None:
+                raise ProjectError(
+                    f"Another tuner has searched in {path} since this one was created with "
+                    "overwrite=True. Give each a project_name of its own, or create this one "
+                    "again to delete the other's trials."
+                )
+            oracle.reload()
+            self.open(oracle)
+
+    def begin_search(self, rebuilder: Rebuilder, described: dict[str, Any]) -> ProjectRecord:
+        """Compares a search with the project's, and gives the oracle the present space.
+
+        Args:
+            described: Its arguments.
+
+        Returns:
+            The record to save once the search is certain to begin.
+
+        Raises:
+            ProjectError: Naming what differs.
+        """
+        oracle = rebuilder.tuner.oracle
+        path, has_scores = oracle.project_path, bool(rescoring.scored_trials(oracle))
+        record = project_record.read(path)
+        if has_scores:
+            earlier = record.arguments or described | _hyperbands_arguments(path, described)
+            self._refuse_or_warn(path, list(map(str, arguments.changes(earlier, described))))
+        own_code = _own_code(rebuilder.tuner)
+        has_new_code = record.code is not None and any(differences(record.code, own_code))
+        survey = Survey(rebuilder, has_new_code) if self._is_resumed(oracle) else None
+        if survey:
+            survey.build()
+            survey.rehearse()
+        if survey and survey.changes:
+            (trial_id, change), *others = survey.changes.items()
+            count = f", and {len(others)} more of the trials differ" if others else ""
+            self._refuse_or_warn(path, [f"with the values of trial {trial_id}, {change}{count}"])
+        if survey:
+            survey.apply()
+        named_values.check(rebuilder)
+        objective = rescoring.objective_of(oracle)
+        return ProjectRecord(record.id or uuid.uuid4().hex, objective, described, own_code)
+
+    def update_space(self, rebuilder: Rebuilder) -> None:
+        """Gives the oracle the present space, as far as builds tell it."""
+        if self._is_resumed(rebuilder.tuner.oracle):
+            survey = Survey(rebuilder, has_new_code=False)
+            survey.build()
+            survey.apply()
+
+    def _is_resumed(self, oracle: Oracle) -> bool:
+        """Otherwise the tuner has found its space itself."""
+        return self._version is not None or bool(oracle.trials)
+
+    def save(self, oracle: Oracle, record: ProjectRecord) -> None:
+        """Saves what `begin_search` has returned."""
+        project_record.write(oracle.project_path, record)
+        self._id = record.id
+
+    def _refuse_or_warn(self, path: Path, changes: list[str]) -> None:
+        if not changes:
+            return
+        problem = (
+            f"This search differs from the one that scored the trials in {path}, so their scores "
+            f"cannot be compared: {'; '.join(changes)}."
+        )
+        if not self.allow_changes:
+            raise ProjectError(
+                f"{problem} {_AFRESH} To go on, and rank the old scores with the new ones, give it "
+                "allow_changes=True."
+            )
+        warnings.warn(f"{problem} It goes on, because of allow_changes=True.", stacklevel=2)
+
+
+def version_of(project_dir: files.StrPath) -> tuple[int, int] | None:
+    """Returns something that changes whenever anyone saves the oracle."""
+    with contextlib.suppress(FileNotFoundError):
+        status = Path(project_dir, records.ORACLE_FILE).stat()
+        return status.st_mtime_ns, status.st_size
+    return None
+
+
+def _is_saved(project_dir: Path, trial: Any) -> bool:
+    path = project_dir / f"trial_{trial.trial_id}" / records.TRIAL_FILE
+    with contextlib.suppress(ProjectError), records.reading_trial(path) as state:
+        own, keys = trial.get_state(), ("score", "best_step", "metrics")
+        return json.dumps([own[key] for key in keys]) == json.dumps([state[key] for key in keys])
+    return False
+
+
+def _hyperbands_arguments(project_dir: Path, described: dict[str, Any]) -> dict[str, Any]:
+    """Returns the only arguments that a project without a record has saved."""
+    path = project_dir / records.ORACLE_FILE
+    with contextlib.suppress(ProjectError), files.reading_json(path, "") as state:
+        return {name: state[name] for name in ("max_epochs", "factor") if name in described}
+    return {}
+
+
+def _own_code(tuner: keras_tuner.Tuner) -> dict[str, Any]:
+    methods = {
+        "run_trial": code.own_methods(type(tuner)).get("run_trial"),
+        "fit": code.own_methods(type(tuner.hypermodel)).get("fit"),
+    }
+    return {name: models.describe(own) for name, own in methods.items()}
