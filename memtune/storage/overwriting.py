@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 from memtune.errors import ProjectError
@@ -22,6 +23,7 @@ _OF_TRIALS = (
     *(records.TRIAL_FILE, "memtune.json", MODEL_FILE, "epochs.jsonl"),
     *(records.CHECKPOINT_FILE, "build_config.json"),
 )
+_COPIES = "model_checkpoints"
 _NUMBERED = re.compile(r"trial_\d+")
 _SET_ASIDE = "overwritten"
 
@@ -93,6 +95,8 @@ def _delete_trial(trial: Path, aside: Path, ended_at: int) -> None:
         trial.unlink()
         return
     files.remove_partial_files(trial)
+    if (trial / _COPIES).is_dir() and not (trial / _COPIES).is_symlink():
+        shutil.rmtree(trial / _COPIES)
     for path in sorted(trial.iterdir()):
         is_own = path.name in _OF_TRIALS and (path.is_symlink() or not path.is_dir())
         if not is_own and (path.name in _OF_TRIALS or path.lstat().st_mtime_ns < ended_at):
