@@ -25,6 +25,8 @@ Description = dict[str, dict[str, Code | Setting | None]]
 
 It is empty for a module that has the caller's checksum."""
 
+_ADDRESSES = range(2**44, 2**48)
+_LONGEST_WORD = 16
 _FILE_LOADERS = (importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader)
 
 
@@ -130,12 +132,26 @@ def _is_other_code(owner: Any, home: str, name: str, mine: Code, theirs: Mapping
 
 def _is_other_setting(owner: Any, name: str, mine: Setting, theirs: Any, is_local: bool) -> bool:
     value = vars(owner)[name]
+    if isinstance(theirs, Setting) and _differ_by_process(value, mine, theirs):
+        return False
     if isinstance(value, list | set | dict):  # One that has only grown is a registry or a cache.
         return isinstance(theirs, Setting) and not set(theirs.contents) <= set(mine.contents)
     if isinstance(value, bool):  # It may say that the library has set itself up.
         return not _sets_itself(owner, name)
     is_path = isinstance(value, str | os.PathLike) and os.path.isabs(value)
-    return value != os.getpid() and (is_local or not is_path)
+    return is_local or not is_path
+
+
+def _differ_by_process(value: Any, mine: Setting, theirs: Setting) -> bool:
+    """Tells what each import makes anew: ids, random keys, and anything in the order of a set."""
+    parts = value if isinstance(value, tuple | frozenset | list | set | dict) else [value]
+    if any(type(one) is int and (one == os.getpid() or one in _ADDRESSES) for one in parts):
+        return True
+    lengths = {sum(map(len, one.contents)) for one in (mine, theirs)}
+    if isinstance(value, str):
+        return len(lengths) == 1 and len(value) > _LONGEST_WORD
+    is_long = len(mine.contents) > _LONGEST_WORD
+    return is_long and sorted(mine.contents) == sorted(theirs.contents)
 
 
 def _sets_itself(owner: Any, name: str) -> bool:
