@@ -9,9 +9,9 @@
 """
 
 import contextlib
-import itertools
 import os
 import re
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -80,13 +80,11 @@ class _Run:
     def __init__(self, folder: Path, trial_id: str, stack: contextlib.ExitStack) -> None:
         self.folder, self.trial_id, self.stack = folder, trial_id, stack
         self.execution = 0
-        self._numbers = itertools.count()
 
     def new_folder(self) -> Path:
         """Returns an empty folder, which the caller deletes however the run ends."""
-        path = files.scratch(self.folder) / f"{os.getpid()}-{next(self._numbers)}"
-        path.mkdir(parents=True)
-        return path
+        files.scratch(self.folder).mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=files.scratch(self.folder)))
 
     def set(self, callback: Any, name: str, value: object) -> None:
         self.stack.enter_context(keras_files.setting(callback, name, value))

@@ -157,7 +157,6 @@ class ActiveTrial:
         self._monitor.start_over(budget)
         epochs.forget(self._folder)
         shared_checkpoints.forget(self._folder)
-        files.remove_partial_files(self._folder)
         if not self._lacks_costs:  # Or that run's end would hide how often the search has died.
             self._save(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
 

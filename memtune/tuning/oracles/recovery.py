@@ -135,7 +135,8 @@ def recover(oracle: "Bookkeeping") -> None:
         if any(f"trial_{one}" not in saved for one in oracle.start_order):
             oracle.reload()  # A file has gone since the project was opened.
     for trial_id, record in list(oracle.memory_records.items()):
-        # Opening may have put a score back as it was measured, which both files must then say.
+        # Opening may have put a score back as it was measured, which both files must then say. A
+        # record without its seconds is a damaged one, which the user may yet restore.
         if record.status is Status.STOPPED and record.scored_executions and record.seconds:
             oracle.write_trial_file(oracle.trials[trial_id])
             oracle.write_record_file(trial_id, record)
