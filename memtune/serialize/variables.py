@@ -37,11 +37,6 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _NOT_LOOKED_INTO = plain.BACKEND_PACKAGES | {"keras_tuner", "memtune"}
 _SET_FOR_EACH_RUN = ("oracle", "directory", "project_name")
 _SET_BY_KERAS = ("params", "validation_data")
-# All else that Keras's own callbacks keep starts anew with each `fit`.
-_KEPT_BY_KERAS = {
-    keras.callbacks.History: ("history", "epoch"),
-    keras.callbacks.ModelCheckpoint: ("best",),
-}
 
 
 class Part(enum.Enum):
@@ -82,7 +77,7 @@ def parts_of(kind: type) -> tuple[Part, ...]:
     """Returns the parts that the objects of a class have, unless they are code."""
     is_own, packages = own_code.is_sent(kind), plain.packages_of(kind)
     is_callback = issubclass(kind, keras.callbacks.Callback)
-    if is_searcher(kind) or kind in _KEPT_BY_KERAS or (is_callback and is_own):
+    if is_searcher(kind) or kind is keras.callbacks.History or (is_callback and is_own):
         return (Part.ATTRIBUTES,)
     if packages & {*_NOT_LOOKED_INTO, "numpy", "pandas", "random"} or issubclass(kind, _CODE):
         return ()
@@ -129,24 +124,22 @@ def _attributes(owner: Any) -> dict[str, Any]:
     for name, slot in _slots(kind).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(owner)
-    if kind in _KEPT_BY_KERAS:
-        return {name: found[name] for name in _KEPT_BY_KERAS[kind] if name in found}
     if issubclass(kind, keras.callbacks.Callback):
-        own = _assigned_by(kind)
-        return {
-            name: value
-            for name, value in found.items()
-            if name in own or (name[0] != "_" and name not in _SET_BY_KERAS)
-        }
+        return {name: value for name, value in found.items() if _is_users_in_callback(kind, name)}
     if "oracle" in found and is_searcher(kind):
         return {name: value for name, value in found.items() if name not in _SET_FOR_EACH_RUN}
     return found
 
 
 @functools.cache
-def _assigned_by(kind: type) -> set[str]:
-    own = (vars(base).values() for base in kind.__mro__ if own_code.is_sent(base))
-    return own_code.names_stored(itertools.chain.from_iterable(own), "STORE_ATTR")
+def _is_users_in_callback(kind: type, name: str) -> bool:
+    """What Keras's own callbacks keep, other than a `History`, belongs to one `fit`."""
+    own = [base for base in kind.__mro__ if own_code.is_sent(base)]
+    others = set(kind.__mro__) - {*own, *keras.callbacks.History.__mro__}
+    if not others and name[0] != "_" and name not in _SET_BY_KERAS:
+        return True
+    members = (member for base in own for member in vars(base).values())
+    return name in own_code.names_stored(members, "STORE_ATTR")
 
 
 @functools.cache

@@ -129,7 +129,6 @@ def test_a_search_with_keras_counts_as_keras_tuners_does_and_a_preview_changes_n
                 self._count = getattr(self, "_count", 0) + 1
 
         epochs = Epochs()
-        saver = keras.callbacks.ModelCheckpoint("best.weights.h5", "loss", 0, True, True)
 
         class Model(keras_tuner.HyperModel):
             def build(self, hp):
@@ -138,13 +137,12 @@ def test_a_search_with_keras_counts_as_keras_tuners_does_and_a_preview_changes_n
 
             def fit(self, hp, model, x, y, callbacks, **kwargs):
                 chosen.append(hp)
-                return model.fit(x, y, callbacks=[*callbacks, epochs, saver], **kwargs)
+                return model.fit(x, y, callbacks=[*callbacks, epochs], **kwargs)
 
         tuner = kind(Model(), "loss", max_trials=2, seed=1, overwrite=True)
         if kind is memtune.Tuner:
             tuner.preview(*digits(), num_samples=1, verbose=0)
         tuner.search(*digits(), verbose=0)
-        assert saver.best == pytest.approx(tuner.oracle.get_best_trials()[0].score)
         return builds, [hp.values for hp in chosen], vars(epochs)["_count"]
 
     with warnings.catch_warnings(action="error", category=UserWarning):
