@@ -6,9 +6,9 @@ from typing import Any
 from memtune.compat.features import Feature
 
 GRAPHS = Feature(
-    "compare how the layers of two models are connected",
-    ("_nodes_by_depth in keras:Function",),
-    "A search that resumes compares only the layers themselves.",
+    "compare how two models are connected and compiled",
+    ("_nodes_by_depth in keras:Function", "_compile_config in keras:Model"),
+    "A search that resumes compares only their layers, optimizers and losses.",
 )
 
 

@@ -23,6 +23,7 @@ if keras.config.backend() == "tensorflow":
 
 _TUNER_UTILS = "keras_tuner.src.engine.tuner_utils"
 
+SPACE = keras_tuner.HyperParameters()  # Only an instance has what its constructor sets.
 
 TRIALS = Feature(
     "build and train a tuner's models under the budget",
@@ -48,7 +49,7 @@ READINGS = Feature(
     (
         "keras_tuner:HyperParameters._retrieve",
         "keras_tuner:HyperParameters._get_name",
-        "_hps in keras_tuner:HyperParameters",
+        f"{__name__}:SPACE._hps",
     ),
 )
 ANY_RESULT = Feature(

@@ -30,6 +30,8 @@ _DATA_FILES = (".csv", ".tsv", ".txt", ".npy", ".npz", ".parquet", ".tfrecord", 
 _OF_DATA = re.compile(r"x|y|\w*(data|train|val|test|input|label)\w*|path|file|filename")
 _LARGEST_FILE = 1024 * MIB
 _UNCHANGING_STAGES = ("PrefetchDataset", "CacheDataset", "OptionsDataset")
+# What a trial has in place of a dataset of the caller's says nothing of that dataset.
+_STAND_IN = re.compile(r"memtune[./](serialize|process)|VariantDataset")
 _SCALARS = (int, float, str, bytes, np.generic, os.PathLike)
 
 
@@ -141,6 +143,7 @@ class _DataDescriber(Describer):
     def __init__(self) -> None:
         super().__init__()
         self._held: list[Any] | None = None
+        self._is_stand_in = False
 
     def array(self, value: Any) -> Any:
         if self._held is None:
@@ -165,6 +168,11 @@ class _DataDescriber(Describer):
         return self.array(np.fromiter(value, object, len(value)))
 
     def compound(self, value: Any) -> Any:
+        origin = value.gi_code.co_filename if inspect.isgenerator(value) else ""
+        module = value.__module__ if inspect.isfunction(value) else type(value).__module__
+        if _STAND_IN.search(f"{module} {type(value).__name__} {origin}"):
+            self._is_stand_in = True
+            return UNKNOWN
         if isinstance(value, keras.Layer | keras.Optimizer | keras.Loss | keras.Metric):
             return models.describe(value)
         if hasattr(type(value), "tocsr"):  # One of SciPy's sparse matrices.
@@ -178,7 +186,7 @@ class _DataDescriber(Describer):
             described = super().compound(value)
             if isinstance(described, dict):
                 described = {**described, "#rows": arrays.checksum_of_rows(self._held)}
-            return described
+            return UNKNOWN if self._is_stand_in else described
         finally:
             self._held = None
             self._done = {

@@ -24,13 +24,15 @@ from memtune.tuning.resuming import arrays, code
 from memtune.tuning.resuming.differences import UNKNOWN
 
 LONGEST_LIST = 32
-_LONGEST_TEXT = 32  # A longer one may be data or a secret.
+_LONGEST_TEXT = 32  # A longer one, or a URL, may hold data or a secret.
 _MOST_DEPTH = 80
 _MOST_OBJECTS = 100_000
 
 _WITHOUT_EFFECT = re.compile(
     r"_*(\w*verbose|\w*workers?|worker_init_fn|\w*multiprocessing\w*|max_queue_size|pin_memory\w*"
-    r"|prefetch\w*|timeout|device|n_jobs|num_parallel_\w+|buffer_size|deterministic|(debug_)?name)"
+    r"|prefetch\w*|timeout|device|n_jobs|num_parallel_\w+|buffer_size|deterministic|(debug_)?name"
+    r"|\w*(password|secret|api_key|(api|auth|access|hf)_token)\w*|token)",
+    re.IGNORECASE,
 )
 # Libraries draw these at random unless they are given, or keep what a model has learned in them.
 _DRAWN = re.compile(r"seed2?|weights")
@@ -64,7 +66,8 @@ class Describer(abc.ABC):
         if isinstance(value, str | bytes | os.PathLike):
             text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
             text = arrays.without_folder(text)
-            return text if len(text) <= _LONGEST_TEXT else arrays.digest([text])
+            is_harmless = len(text) <= _LONGEST_TEXT and "://" not in text
+            return text if is_harmless else arrays.digest([text])
         if id(value) not in self._done:
             if self._depth > _MOST_DEPTH or len(self._done) > _MOST_OBJECTS:
                 return UNKNOWN

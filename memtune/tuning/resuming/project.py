@@ -119,7 +119,7 @@ class Project:
                     "again to delete the other's trials."
                 )
             oracle.reload()
-            self.open(oracle)
+        self.open(oracle)
 
     def begin_search(self, rebuilder: Rebuilder, described: dict[str, Any]) -> ProjectRecord:
         """Compares a search with the project's, and gives the oracle the present space.

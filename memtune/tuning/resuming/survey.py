@@ -103,8 +103,8 @@ class Survey:
         declared = {hp.name for hp in self.rebuilder.declarations}
         pending = self._saved_names - declared - self._removed
         # Otherwise the next trials declare those, before the values matter.
-        is_due = self.has_new_code or tuner_hooks.is_chief() or self._is_used_up()
-        if pending and is_due and self._oracle.has_work_left:
+        is_due = self.has_new_code or tuner_hooks.is_chief()
+        if pending and self._oracle.has_work_left and (is_due or self._is_used_up()):
             names = {one: pending & self._read_by(one) for one in self._ended}
             for trial in _covering(names):
                 seconds = self._oracle.result_of(trial.trial_id).seconds or 0
