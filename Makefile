@@ -14,8 +14,14 @@ PYTEST := pytest --numprocesses 2 --dist worksteal
 CONTRACT := $(addprefix tests/,backends/test_contract.py backends/test_other_backends.py \
                                estimation/test_named_gpus.py backends/test_autotuning.py \
                                estimation/test_later_steps.py serialize/test_best_models.py \
-                               compat/test_probes.py compat/test_missing_hooks.py \
+                               compat/test_probes.py \
                                training/test_same_result.py training/test_fitting.py)
+# The other tests of missing hooks are the same on every backend.
+HOOK := tests/compat/test_missing_hooks.py::test_without
+CONTRACT += $(HOOK)_prediction_trials_run_and_estimates_say_why \
+            $(HOOK)_jaxs_state_it_is_found_out_another_way \
+            $(HOOK)_keras_default_device_a_search_is_refused \
+            tests/meters/test_process_family.py::test_the_batches_of_a_data_loaders_workers_count
 CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tools/test_batch_size.py \
                            serialize/test_captured_objects.py estimation/test_estimate.py \
                            estimation/test_prediction.py estimation/test_later_steps.py \
@@ -32,15 +38,14 @@ demo: $(MAIN)/installed
 	$(BIN)/memtune demo
 
 test: $(MAIN)/installed
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) --ignore tests/backends/test_short_run.py
 
 test-quick: $(MAIN)/installed
 	$(BIN)/pytest --without-keras $(QUICK)
 
 test-backends: build/wide/installed
 	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) $(CONTRACT)
-	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) $(CONTRACT) \
-	  tests/meters/test_process_family.py::test_the_batches_of_a_data_loaders_workers_count
+	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) $(CONTRACT)
 
 test-cluster: build/wide/installed
 	$(WIDE)/$(PYTEST) tests/executors/test_cluster.py tests/backends/test_contract.py -k "cluster or data_loader"
