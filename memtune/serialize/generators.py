@@ -1,6 +1,5 @@
 """The random generator objects of Python, NumPy, Keras and the backends, behind one interface."""
 
-import functools
 import importlib
 import operator
 import pickle
@@ -12,6 +11,7 @@ import keras
 import numpy as np
 import xxhash
 
+from memtune.serialize.per_class import per_class
 from memtune.serialize.sender import Reduction
 
 # Each library's own generator, which functions such as `random.shuffle` are methods of.
@@ -74,15 +74,14 @@ _KINDS = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _kind_of(kind: type) -> _Kind | None:
     names = ((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)
     return next((_KINDS[name] for name in names if name in _KINDS), None)
 
 
 def _kind(generator: object) -> _Kind:
-    kind: type = type(generator)
-    found = _kind_of(kind)
+    found = _kind_of(type(generator))
     assert found is not None
     return found
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from memtune.serialize import own_code
+from memtune.serialize.per_class import per_class
 
 # Each process has its own of these, and of what they do to other libraries.
 _OF_THE_PROCESS = frozenset(
@@ -128,7 +129,7 @@ def _mark(values: Iterable[Any], containers: Iterable[Any]) -> int:
     return mark
 
 
-@functools.lru_cache(maxsize=8192)
+@per_class
 def _category(kind: type) -> str:
     if kind in _SINGLE or kind in _CONTAINERS or issubclass(kind, enum.Enum | pathlib.PurePath):
         return "setting"

@@ -120,6 +120,8 @@ def _is_other_code(owner: Any, home: str, name: str, mine: Code, theirs: Mapping
         if type(one) is Code
     ):
         return False
+    if mine.module not in sys.modules:  # As Cython's modules make for `inspect`, when imported.
+        return False
     if isinstance(vars(owner)[name], type) and getattr(theirs.get(name), "name", "") == mine.name:
         return False  # A class that is made on demand belongs to the module that asked first.
     # A library adds names to itself as it is used, and wraps its functions as its parts load.

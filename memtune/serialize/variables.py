@@ -26,6 +26,7 @@ import xxhash
 
 from memtune.process import plain
 from memtune.serialize import generators, keras_objects, own_code, shared_arrays
+from memtune.serialize.per_class import per_class
 
 _CONSTANTS = (
     *(types.NoneType, numbers.Number, str, bytes, range, np.number, np.bool_, np.dtype, enum.Enum),
@@ -59,20 +60,20 @@ class Absent(enum.Enum):
 ABSENT = Absent.ABSENT
 
 
-@functools.cache
+@per_class
 def is_constant(kind: type) -> bool:
     """Tells whether the objects of a class cannot change."""
     return issubclass(kind, _CONSTANTS)
 
 
-@functools.cache
+@per_class
 def is_searcher(kind: type) -> bool:
     """Tells the class of a tuner or a hypermodel."""
     names = {one.__name__ for one in kind.__mro__ if str(one.__module__).startswith("keras_tuner.")}
     return bool(names & {"BaseTuner", "HyperModel"})
 
 
-@functools.cache
+@per_class
 def parts_of(kind: type) -> tuple[Part, ...]:
     """Returns the parts that the objects of a class have, unless they are code."""
     is_own, packages = own_code.is_sent(kind), plain.packages_of(kind)
@@ -119,7 +120,7 @@ def read(owner: Any, part: Part) -> Any:
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    kind = type(owner)
+    kind: type = type(owner)
     found = dict(vars(owner)) if kind.__dictoffset__ else {}
     for name, slot in _slots(kind).items():
         with contextlib.suppress(AttributeError):
@@ -142,7 +143,7 @@ def _is_users_in_callback(kind: type, name: str) -> bool:
     return name in own_code.names_stored(members, "STORE_ATTR")
 
 
-@functools.cache
+@per_class
 def _slots(kind: type) -> dict[str, Any]:
     members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
     found = itertools.chain.from_iterable(members)
@@ -249,7 +250,7 @@ class _Digester(pickle.Pickler):
         return int, (id(value),)
 
 
-@functools.cache
+@per_class
 def has_digest(kind: type) -> bool:
     """Tells whether a change to an object of this class shows in its `digest`."""
     is_opaque = issubclass(kind, _CODE) or generators.are_generators(kind)

@@ -63,9 +63,12 @@ class Pipeline:
     def _input(self, name: str) -> Any:
         return self._nodes[name.lstrip("^").partition(":")[0]]
 
+    def _is_outermost(self, stage: Any) -> bool:
+        return self._nodes.get(stage.name) is stage
+
     def _is_seeded(self, stage: Any) -> bool | None:
         """For a stage that makes the same draws in every pass, tells whether a copy makes them."""
-        if stage.op not in _SEEDS or self._nodes.get(stage.name) is not stage:
+        if stage.op not in _SEEDS or not self._is_outermost(stage):
             return None
         anew, places = _SEEDS[stage.op]
         if anew in stage.attr and stage.attr[anew].b:
@@ -104,7 +107,7 @@ class Pipeline:
 
     def _with_calls(self, first: Any) -> Iterator[Any]:
         """Yields an operation, and those in the functions that it calls at any depth."""
-        nodes, seen = [first], set()
+        nodes, seen = [first], set[str]()
         for node in nodes:
             yield node
             named = (one for value in node.attr.values() for one in (value.func, *value.list.func))
