@@ -142,7 +142,7 @@ class Oracle(Bookkeeping):
             if is_outdated and self.trials[trial_id].status == TrialStatus.COMPLETED:
                 self.write_record_file(trial_id, self.deployment.with_limits(record))
         for trial_id, record in self.pruned_records().items():
-            if self._might_fit_now(record):
+            if self._might_fit_now(record) and trial_id not in self.outdated_trials:
                 self.retry_pruned(self.trials[trial_id])
 
     def retry_pruned(self, trial: Trial) -> None:
