@@ -22,6 +22,8 @@ LOADING = Feature(
     "Give each trial's ModelCheckpoint a path of its own.",
 )
 
+_given: dict[tuple[int, str], object] = {}
+
 
 @contextlib.contextmanager
 def around_hook(kind: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
@@ -69,6 +71,18 @@ def loading_from(choose: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
-def setting(callback: Any, name: str, value: object) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def setting(callback: Any, name: str, value: object) -> Iterator[None]:
     """Gives one of a callback's attributes another value within a block."""
-    return patched(callback, name, value)
+    key = id(callback), name
+    with contextlib.ExitStack() as stack:
+        if key not in _given:
+            _given[key] = getattr(callback, name)
+            stack.callback(_given.pop, key)
+        stack.enter_context(patched(callback, name, value))
+        yield
+
+
+def as_given(callback: Any, name: str, value: object) -> object:
+    """Returns an attribute's value, or the user's own if `setting` has replaced that for now."""
+    return _given.get((id(callback), name), value)
