@@ -15,7 +15,8 @@ CONTRACT := $(addprefix tests/,backends/test_contract.py backends/test_other_bac
                                estimation/test_named_gpus.py backends/test_autotuning.py \
                                estimation/test_later_steps.py serialize/test_best_models.py \
                                compat/test_probes.py \
-                               training/test_same_result.py training/test_fitting.py)
+                               training/test_same_result.py training/test_fitting.py \
+                               training/test_independence.py)
 # The other tests of missing hooks are the same on every backend.
 HOOK := tests/compat/test_missing_hooks.py::test_without
 CONTRACT += $(HOOK)_prediction_trials_run_and_estimates_say_why \

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from memtune.backends.dataflow import Step
+from memtune.backends.programs import Program
 from memtune.compat import keras_steps
 from memtune.compat.features import Feature
 
@@ -70,6 +71,10 @@ class Steps(abc.ABC):
         """Keeps `predict` from copying outputs that are on the host back to a GPU."""
         return contextlib.nullcontext()
 
+    def freeing_at_once(self) -> AbstractContextManager[None]:
+        """Keeps Keras from holding a step's tensors until the next garbage collection."""
+        return contextlib.nullcontext()
+
     # Planning.
 
     def why_not(self, model: Any) -> str | None:
@@ -85,6 +90,41 @@ class Steps(abc.ABC):
         Raises:
             Untraceable: If the step cannot be followed.
         """
+
+    @abc.abstractmethod
+    def trace(
+        self,
+        model: Any,
+        function: Callable[[Tensors, Tensors], Tensors],
+        batch: Tensors,
+        variables: Tensors,
+    ) -> Program:
+        """Returns how `function(inputs, the variables' values)` computes its results.
+
+        Nothing is computed, and no memory is taken.
+
+        Args:
+            batch: The inputs, as `KerasTensor`s.
+        """
+
+    def tracing(self, model: Any) -> AbstractContextManager[None]:
+        """Covers `trace`. Afterwards the layers hold none of its tensors that would do harm."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def listing_calls(self) -> Iterator[set[object]]:
+        """Gives a set that has something new if a block's layers may have done anything new.
+
+        A compiled step can do so only if it is traced again.
+        """
+        found: set[object] = set()
+
+        def note(call: Callable[..., T], layer: Any, /, *args: Any, **kwargs: Any) -> T:
+            found.add(object())
+            return call(layer, *args, **kwargs)
+
+        with keras_steps.around_layers(note):
+            yield found
 
     def run_once(self, model: Any, mode: Mode, step: Callable[..., Any], batch: Any) -> Any:
         """Returns the logs or outputs of a `train_step` or its like, which is not kept."""
@@ -108,12 +148,8 @@ class Steps(abc.ABC):
 
     # Building a step.
 
-    def compile(self, model: Any, function: Callable[..., T], is_kept: bool) -> Callable[..., T]:
-        """Returns a function that reads the model's variables, made to run as its steps do.
-
-        Args:
-            is_kept: False if it will run only a few times.
-        """
+    def compile(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
+        """Returns a function that reads the model's variables, made to run as its steps do."""
         return function
 
     @abc.abstractmethod
@@ -142,7 +178,7 @@ class Steps(abc.ABC):
         return first + second
 
     @abc.abstractmethod
-    def updater(self, model: Any, weights: Tensors, is_kept: bool) -> Callable[[Tensors], None]:
+    def updater(self, model: Any, weights: Tensors) -> Callable[[Tensors], None]:
         """Returns a function that has the model's optimizer apply those weights' gradients."""
 
     @abc.abstractmethod

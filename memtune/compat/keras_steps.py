@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,7 +12,6 @@ from memtune.compat.features import Feature
 from memtune.core.patching import patched
 
 _COMMON = "keras.src.backend.common"
-_SIZED_DRAWS = ("normal", "uniform", "truncated_normal", "randint", "gamma", "binomial", "beta")
 # What Keras keeps for each thread while one layer calls another.
 _CALL, _OF_A_CALL = "current_call_ctx", ("autocast_scope", "torch_device")
 
@@ -29,7 +27,6 @@ PLANS = Feature(
         f"{_COMMON}.masking:get_keras_mask",
         f"{_COMMON}.masking:set_keras_mask",
         f"{_COMMON}.stateless_scope:get_stateless_scope",
-        *(f"keras.src.backend:random.{name}" for name in ("dropout", "shuffle", *_SIZED_DRAWS)),
         "keras.src.ops.symbolic_arguments:SymbolicArguments.fill_in",
         "_call_has_training_arg in keras:Layer",
         "_fn_kwargs in keras.src.losses.losses:LossFunctionWrapper",
@@ -77,6 +74,14 @@ def stored_value(variable: Any) -> Any:
 def is_seed(variable: Any) -> bool:
     """Tells whether a variable is the state of a `SeedGenerator`."""
     return str(variable.name) == "seed_generator_state"
+
+
+def global_seeds() -> list[Any]:
+    """Returns the state of the generator behind `seed=None`, if anything has drawn from it."""
+    from keras.src.backend.common import global_state
+
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return [generator.state] if generator else []
 
 
 def open_scope() -> Any:
@@ -179,45 +184,6 @@ def before_losses(act: Callable[[Any, Any, Any], None]) -> AbstractContextManage
         return call_as_usual(loss, y_true, y_pred, *args, **kwargs)
 
     return patched(keras.losses.Loss, "__call__", act_and_call)
-
-
-def before_added_losses(act: Callable[[], None]) -> AbstractContextManager[None]:
-    """Calls `act` whenever a layer adds a loss."""
-    add_as_usual = keras.Layer.add_loss
-
-    def act_and_add(layer: Any, loss: Any) -> None:
-        act()
-        add_as_usual(layer, loss)
-
-    return patched(keras.Layer, "add_loss", act_and_add)
-
-
-@contextlib.contextmanager
-def replacing_noise(
-    draw: Callable[[tuple[int, ...], Callable[[tuple[int, ...]], Any]], Any],
-    shuffle: Callable[..., Any],
-) -> Iterator[None]:
-    """Replaces what `keras.random` does, and has dropout drop nothing.
-
-    Args:
-        draw: Gets the shape that is asked for, and a function that draws any shape repeatably.
-    """
-    from keras.src.backend import random
-
-    def replaced(as_usual: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(as_usual).bind(*args, **kwargs).arguments
-            shape = tuple(map(int, given["shape"]))
-            return draw(shape, lambda other: as_usual(**given | {"shape": other, "seed": 0}))
-
-        return call
-
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(patched(random, "dropout", lambda inputs, *_, **__: inputs))
-        patches.enter_context(patched(random, "shuffle", shuffle))
-        for name in _SIZED_DRAWS:
-            patches.enter_context(patched(random, name, replaced(getattr(random, name))))
-        yield
 
 
 @contextlib.contextmanager

@@ -42,8 +42,8 @@ def fit(
 ) -> keras.callbacks.History:
     """Does what `model.fit` does, in less memory if the budget needs that.
 
-    It splits each batch inside one optimizer step, or recomputes activations, after checking that
-    this gives the same gradients. The budget is planned for, and not enforced.
+    It splits each batch inside one optimizer step, if its rows are shown to be independent, or
+    recomputes activations. The budget is planned for, and not enforced.
 
     Example:
         ```python
@@ -111,7 +111,7 @@ def _call(
     budget = _budget(BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb))
     request = functions.Request(budget, approximate, on_plan=announce)
     method = getattr(type(model), name)
-    return functions.call(backends.current(), request, method, model, args, kwargs)
+    return functions.call(backends.current(), request, name, method, model, args, kwargs)
 
 
 def _budget(request: BudgetRequest) -> Budget:
@@ -175,9 +175,10 @@ def plan(
 
 
 def _plan(target: Target, **arguments: Any) -> Plan:
-    planner = planner_for(target, **arguments)
-    with target.naming_failures():
-        return planner.choose_by_compiling() if target.compiles else planner.choose()[1]
+    with backends.current().steps().freeing_at_once():
+        planner = planner_for(target, **arguments)
+        with target.naming_failures():
+            return planner.choose_by_compiling() if target.compiles else planner.choose()[1]
 
 
 def planner_for(
@@ -198,7 +199,7 @@ def planner_for(
     noise = np.random.default_rng(0)
 
     def fill(array: Any) -> Any:
-        """The check needs rows that differ, and there is at most one real one."""
+        """Checking a recomputation needs rows that differ, and there is at most one real one."""
         array = np.repeat(array, min(rows, 4), axis=0)
         if array.dtype.kind in "OSU":
             return keras.ops.convert_to_tensor(array.tolist(), "string")

@@ -33,14 +33,18 @@ _LOSSES_OF_ONE_ROW = frozenset(
 )
 
 
-def is_average_over_rows(loss: Any, outputs: Any) -> bool:
+def is_average_over_rows(loss: Any, targets: Any, outputs: Any) -> bool:
     """A mask makes a loss an average over tokens, of which rows have more or fewer."""
-    tensors = keras.tree.flatten(outputs)
+    tensors, options = keras.tree.flatten(outputs), keras_steps.options_of(loss)
+    ranks = {len(one.shape) for one in (*tensors, *keras.tree.flatten(targets)) if one is not None}
     return (
         _works_row_by_row(loss)
         and loss.reduction in ("sum_over_batch_size", "mean")
-        and keras_steps.options_of(loss).get("ignore_class") is None
+        and options.get("ignore_class") is None
         and all(keras_steps.mask_of(one) is None and len(one.shape) > 1 for one in tensors)
+        # Broadcasting would pair each row of the targets with every row of the outputs.
+        and max(ranks) - min(ranks) <= 1
+        and -max(ranks) not in keras.tree.flatten(options.get("axis"))
     )
 
 

@@ -52,12 +52,13 @@ def _split_bytes(steps: Steps, model: Any, mode: Mode, batch: Any, way: Way, gpu
     kind = WholeLoss if way.has_whole_loss else OnePass
     recomputer = Recomputer(steps, model, way.segments)
     assert way.rows is not None
+    assert way.independence is not None
     # One pass needs no more rows than show each size of micro-batch.
     rows = rows_of(batch) if way.has_whole_loss else way.rows + rows_of(batch) % way.rows
     zeros = map_tensors(lambda one: keras.ops.zeros((rows, *one.shape[1:]), one.dtype), batch)
     restore = saving_state(steps, model)
     try:
-        kind(compiling, model, mode, way.rows, recomputer, is_kept=True)(zeros)
+        kind(compiling, model, mode, way.rows, recomputer, way.independence)(zeros)
     finally:
         restore()
     gradients, update = programs.pop() if model.trainable_weights and mode is Mode.TRAIN else (0, 0)

@@ -21,12 +21,13 @@ import numpy as np
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, map_tensors
-from memtune.compat import keras_steps
+from memtune.compat import keras_copying, keras_steps
 from memtune.core.budget import Budget
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError, BudgetError, MemtuneError, NoPlanError
 from memtune.estimation.inputs import Inputs
 from memtune.process import oom
+from memtune.training.independence import NotIndependent
 from memtune.training.plan import AIM, LEANER, Plan
 from memtune.training.planner import Planner
 from memtune.training.streaming import Arrays
@@ -80,12 +81,13 @@ def why_not(steps: Steps, model: Any) -> str | None:
 def call(
     backend: Backend,
     request: Request,
+    name: str,
     method: Callable[..., Any],
     model: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Returns `method(model, *args, **kwargs)`, where that is `fit`, `evaluate` or `predict`.
+    """Returns `method(model, *args, **kwargs)`, whose `name` is fit, evaluate or predict.
 
     Raises:
         ArgumentError: If the model cannot follow a plan.
@@ -97,21 +99,22 @@ def call(
     if reason := why_not(steps, model):
         raise ArgumentError(
             f"memtune cannot run this model in less memory, because {reason}. Change that, or "
-            f"call model.{method.__name__} itself."
+            f"call model.{name} itself."
         )
     arrays, inputs = Arrays(), Inputs()
-    if method.__name__ == "fit":
+    if name == "fit":
         inputs = Inputs.of_fit(args, kwargs, request.savers)
-    if streamed := _streamed(backend, request.budget, arrays, method, args, kwargs):
+    if streamed := _streamed(backend, request.budget, arrays, name, method, args, kwargs):
         args, kwargs = (), streamed
         inputs = dataclasses.replace(inputs, training_bytes=0, validation_bytes=0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(backend.arrays_on_host())
         stack.enter_context(steps.outputs_on_host())
+        stack.enter_context(steps.freeing_at_once())
         for mode in Mode:
             own = inputs if mode is Mode.TRAIN else Inputs()
             function = _Function(steps, model, mode, request, own, arrays)
-            function.may_refuse = method.__name__ == _METHODS[mode]
+            function.may_refuse = name == _METHODS[mode]
             stack.enter_context(keras_steps.replacing_function(model, mode, function))
         return method(model, *args, **kwargs)
 
@@ -120,6 +123,7 @@ def _streamed(
     backend: Backend,
     budget: Budget,
     arrays: Arrays,
+    name: str,
     method: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -127,8 +131,10 @@ def _streamed(
     """Returns the arguments with their arrays streamed, if Keras's copies of those would matter."""
     if not (backend.array_copies and budget.ram_bytes):
         return None
-    names = list(inspect.signature(getattr(keras.Model, method.__name__)).parameters)[1:]
-    if getattr(method, "__module__", "").partition(".")[0] != "keras" or len(args) > len(names):
+    names = list(inspect.signature(getattr(keras.Model, name)).parameters)[1:]
+    if str(getattr(method, "__module__", "")).partition(".")[0] != "keras" or len(args) > len(
+        names
+    ):
         return None  # A subclass's own method may read the data.
     given = dict(zip(names, args, strict=False))
     leaves = keras.tree.flatten([given, kwargs])
@@ -171,6 +177,7 @@ class _Function:
         self._steps, self._model, self._mode = steps, model, mode
         self._request, self._inputs, self._arrays = request, inputs, arrays
         self._planned: list[_Step] = []
+        self._trainable: list[bool] = []
 
     def reset(self) -> None:
         """Forgets the plans, which were for the model as it was compiled before."""
@@ -179,6 +186,9 @@ class _Function:
     def __call__(self, *args: Any) -> Any:
         steps = self._steps
         batch = self._arrays.look_up(steps.next_batch(args))
+        # A compiled step stays as it was traced. An eager one follows a callback's changes at once.
+        if steps.is_eager and (trainable := _trainable_in(self._model)) != self._trainable:
+            self._planned, self._trainable = [], trainable
         sizes = _sizes_of(batch)  # Sequences may get longer from one batch to the next.
         step = next((one for one in self._planned if one.covers(sizes)), None)
         if step and not step.is_split and self._mode is not Mode.PREDICT:
@@ -188,7 +198,16 @@ class _Function:
 
     def _run(self, step: _Step, batch: Any) -> Any:
         if step.is_split:
-            return step.function(batch)
+            try:
+                return step.function(batch)
+            except NotIndependent:  # The model has changed, or differs for a batch of this size.
+                if step not in self._planned:
+                    raise
+            earlier, self._planned = self._planned, []
+            try:
+                return self._start(batch)
+            finally:
+                self._planned += earlier
         result = self._steps.call(self._model, self._mode, step.function, batch)
         return map_tensors(self._steps.to_host, result) if self._mode is Mode.PREDICT else result
 
@@ -269,6 +288,10 @@ class _Function:
             step = planner.recomputer(way).wrap(model.train_step)
             return keras_steps.make_function(model, mode, step)
         return self._plain()
+
+
+def _trainable_in(model: Any) -> list[bool]:
+    return [one.trainable for one in (*keras_copying.all_layers(model), *model.weights)]
 
 
 def _sizes_of(batch: Any) -> tuple[float, float]:

@@ -25,7 +25,7 @@ class Plan:
         has_whole_loss: Whether the loss sees the whole batch, which costs a second forward pass.
         segments: The first and the last layer of each segment that is recomputed.
         approximate: Whether batch statistics are those of a micro-batch, which changes the result.
-        checked: Whether it has passed the check against the plain step. The plain step needs none.
+        checked: Whether it is shown to give the plain step's result. That step itself is not.
         slowdown: A rough prediction of its time, as a multiple of the plain step's.
         notes: Why other ways were ruled out.
     """
@@ -89,10 +89,10 @@ class Plan:
         if self.approximate:
             lines.append(
                 "Batch statistics are those of each micro-batch, so the result will differ. In "
-                "inference mode, the plan has passed the check against the plain step."
+                "inference mode, the rows are independent."
             )
         elif self.checked:
-            lines.append("The plan has passed the check against the plain step.")
+            lines.append("The plan has passed the check that it gives the plain step's result.")
         lines += [*self.notes, *source]
         if self.segments:
             lines += ["", "Recomputed:"]

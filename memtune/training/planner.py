@@ -6,13 +6,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
-
-import keras
+from typing import Any
 
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, as_symbolic, map_tensors, rows_of
-from memtune.compat import keras_copying
 from memtune.core.budget import Budget
 from memtune.core.known_gpus import KNOWN_GPUS
 from memtune.core.text import as_text, describe_error
@@ -22,7 +19,8 @@ from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
 from memtune.meters import heap
 from memtune.training import averages, compiling
-from memtune.training.equivalence import Check, SplitCheck, varied_rows
+from memtune.training.equivalence import Check, varied_rows
+from memtune.training.independence import Independence, NotIndependent
 from memtune.training.peaks import Peaks
 from memtune.training.plan import AIM, Plan
 from memtune.training.recomputing import Recomputer
@@ -30,7 +28,6 @@ from memtune.training.splitting import OnePass, WholeLoss, micro_batches, take
 from memtune.training.undoing import undone
 from memtune.training.way import Way
 
-C = TypeVar("C", bound=Check)
 _FORWARD_SHARE = 1 / 3  # Of a training step's time.
 _SLOWDOWN_A_HALVING = 0.02
 _MOST_SEGMENTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 32, 64)
@@ -69,7 +66,7 @@ class Planner:
         self._estimates: dict[Way, Estimate] = {}
         self._plain = self._estimate(Way())
         self._notes: list[str] = []
-        self._has_batch_statistics = False
+        self._independence = Independence(steps, model, mode, batch, mode is Mode.TRAIN)
 
     def choose(self, aim: float = AIM, most: float = 1.0) -> tuple[Way, Plan]:
         """Returns the fastest way that takes at most `aim` of the budget, or else the leanest.
@@ -88,7 +85,7 @@ class Planner:
             return max(aim, self._share(way)), self._slowdown(way)
 
         ways.sort(key=rank)
-        way = next(way for way in ways if not way.segments or self._recomputes_alike(way))
+        way = next(filter(self._gives_same_result, ways))
         vars(self).pop("_recomputing_check", None)  # It holds a copy of the gradients.
         heap.trim()
         plan = self._describe(way)
@@ -131,18 +128,21 @@ class Planner:
         Args:
             plain: Runs a batch as Keras does.
         """
-        steps, rows = self._steps, way.rows
+        steps, rows, independence = self._steps, way.rows, way.independence
         assert rows is not None
+        assert independence is not None
 
         def predict(batch: Any) -> Any:
-            parts = (plain(take(batch, one)) for one, _ in micro_batches(batch, rows))
-            on_host = [map_tensors(steps.to_host, part) for part in parts]
-            return map_tensors(lambda *outputs: steps.join_on_host(outputs), *on_host)
+            first, *others = (one for one, _ in micro_batches(batch, rows))
+            with independence.still_holding(batch, rows, has_whole_loss=False):
+                parts = [map_tensors(steps.to_host, plain(take(batch, first)))]
+            parts += [map_tensors(steps.to_host, plain(take(batch, one))) for one in others]
+            return map_tensors(lambda *outputs: steps.join_on_host(outputs), *parts)
 
         if self._mode is Mode.PREDICT:
             return predict
         kind = WholeLoss if way.has_whole_loss else OnePass
-        return kind(steps, self._model, self._mode, rows, self.recomputer(way), is_kept=True)
+        return kind(steps, self._model, self._mode, rows, self.recomputer(way), independence)
 
     def recomputer(self, way: Way) -> Recomputer:
         """Returns what applies a way's segments."""
@@ -218,83 +218,55 @@ class Planner:
 
     # Checking them.
 
-    def _check_rows(self, least: int) -> int:
-        """Returns how many rows the check has room for. It runs eagerly, which takes more."""
-        fitting = (
-            rows
-            for rows in range(_CHECK_ROWS, least, -1)
-            if 2 * rows < self._rows and self._share(Way(2 * rows)) <= AIM
-        )
-        return next(fitting, least)
-
-    def _check(self, kind: type[C], mode: Mode, rows: int) -> C:
-        batch = varied_rows(self._batch, rows)
-        return kind(self._steps, self._model, mode, batch, bool(self._budget.gpus))
+    def _gives_same_result(self, way: Way) -> bool:
+        try:
+            if way.independence:
+                way.independence.require(self._rows, way.rows)
+        except NotIndependent as reason:
+            self._note(f"The batch is not split, because {reason}.")
+            return False
+        return not way.segments or self._recomputes_alike(way)
 
     @functools.cached_property
     def _splitting(self) -> Way | None:
-        """The way to split a batch that has passed the check, if any has."""
-        name = f"{self._mode}_step"
+        """The way to split a batch, if its rows are shown to be independent."""
+        steps, model, mode, name = self._steps, self._model, self._mode, f"{self._mode}_step"
         if self._rows == 1:
             return None
-        if self._mode is not Mode.PREDICT and averages.is_overridden(self._model, name):
+        if mode is not Mode.PREDICT and averages.is_overridden(model, name):
             self._note(f"The batch is not split, because the model has its own {name}.")
             return None
-        difference: str | None
-        if self._updates_batch_normalization():
-            self._has_batch_statistics = True
-            way, difference = None, "BatchNormalization would compute other statistics"
-        else:
-            way, difference = self._try_splitting(self._mode)
-        may_differ = way is None and self._mode is Mode.TRAIN and self._approximate
-        # Beside batch statistics, whatever differs only in training is allowed too.
-        if may_differ and self._has_batch_statistics and (way := self._try_splitting(Mode.TEST)[0]):
-            return dataclasses.replace(way, is_approximate=True)
-        if way is None:
-            self._note(f"The batch is not split, because then {difference}.")
-        return way
 
-    def _updates_batch_normalization(self) -> bool:
-        """This is the usual reason not to split, and knowing it spares one of the two checks."""
-        means = [
-            one.moving_mean
-            for one in keras_copying.all_layers(self._model)
-            if isinstance(one, keras.layers.BatchNormalization) and one.built and one.trainable
-        ]
-        check = self._recomputing_check if means and self._mode is Mode.TRAIN else None
-        return check is not None and any(map(check.updates, means))
-
-    def _try_splitting(self, mode: Mode) -> tuple[Way | None, str | None]:
-        rows = self._check_rows(least=2)
-        steps, model, difference = self._steps, self._model, None
-
-        def make_step(kind: type[OnePass | WholeLoss]) -> Any:
-            if mode is Mode.PREDICT:
-                plain = functools.partial(steps.run_once, model, mode, model.predict_step)
-                return self.split_step(Way(rows - 1), plain)
-            return kind(steps, model, mode, rows - 1, self.recomputer(Way()), is_kept=False)
+        def split(independence: Independence, is_approximate: bool) -> Way:
+            independence.require(self._rows)
+            return Way(1, independence.needs_whole_loss(), (), is_approximate, independence)
 
         try:
-            check = self._check(SplitCheck, mode, rows)
-            for kind in [OnePass] * check.averages_rows + [WholeLoss]:
-                if not (difference := check.difference(functools.partial(make_step, kind))):
-                    return Way(1, kind is WholeLoss and mode is not Mode.PREDICT), None
-                self._has_batch_statistics |= check.has_other_state
-                if mode is Mode.PREDICT or check.has_other_state:
-                    break
-        except Exception as error:
-            difference = f"it raises {describe_error(error)}"
-        return None, difference
+            return split(self._independence, is_approximate=False)
+        except NotIndependent as reason:
+            # Beside batch statistics, whatever differs only in training is allowed too.
+            if self._approximate and self._has_batch_statistics:
+                with contextlib.suppress(NotIndependent):
+                    return split(Independence(steps, model, mode, self._batch, False), True)
+            self._note(f"The batch is not split, because {reason}.")
+            return None
+
+    @property
+    def _has_batch_statistics(self) -> bool:
+        return self._mode is Mode.TRAIN and self._independence.has_batch_statistics
 
     def _recomputes_alike(self, way: Way) -> bool:
+        recomputed = tuple(f"{path}/" for one in way.segments for path in one.paths)
+        for path, what in self._independence.effects():
+            if not path or f"{path}/".startswith(recomputed):
+                subject = f"the layer {path}" if path else "the model"
+                self._note(f"Recomputing was ruled out, because {subject} {what}.")
+                return False
         if self._recomputing_check is None:
             return False
-        steps, model = self._steps, self._model
-        step = self.recomputer(way).wrap(model.train_step)
+        step = self.recomputer(way).wrap(self._model.train_step)
         try:
-            difference = self._recomputing_check.difference(
-                lambda: functools.partial(steps.run_once, model, Mode.TRAIN, step)
-            )
+            difference = self._recomputing_check.difference(step)
         except Exception as error:
             difference = f"it raises {describe_error(error)}"
         if difference:
@@ -304,12 +276,22 @@ class Planner:
     @functools.cached_property
     def _recomputing_check(self) -> Check | None:
         try:
-            return self._check(Check, Mode.TRAIN, self._check_rows(least=1))
+            batch = varied_rows(self._batch, self._check_rows())
+            return Check(self._steps, self._model, batch, bool(self._budget.gpus))
         except Exception as error:
             self._note(
                 f"Recomputing cannot be checked: on a few rows, it raises {describe_error(error)}."
             )
             return None
+
+    def _check_rows(self) -> int:
+        """Returns how many rows the check has room for. It runs eagerly, which takes more."""
+        fitting = (
+            rows
+            for rows in range(_CHECK_ROWS, 1, -1)
+            if 2 * rows < self._rows and self._share(Way(2 * rows)) <= AIM
+        )
+        return next(fitting, 1)
 
     # Describing them.
 
@@ -321,7 +303,7 @@ class Planner:
         is_plain = way == Way()
         estimate = self._plain if is_plain else self._estimate(way)
         if not is_plain:
-            of_check = self._estimate(Way(min(self._rows, 2 if way.rows else 1)))
+            of_check = self._estimate(Way(1)) if way.segments else estimate
             estimate = max(estimate, of_check, key=self._peaks.share)
             estimate = dataclasses.replace(estimate, leanest_bytes=self._plain.leanest_bytes)
         return Plan(
@@ -348,7 +330,7 @@ class Planner:
         remedy = "Raise the budget, or use a smaller model or batch."
         if self._mode is Mode.TEST:
             remedy += " In fit, validation_batch_size sets the size of this batch."
-        if self._mode is Mode.TRAIN and self._has_batch_statistics and not self._approximate:
+        if self._has_batch_statistics and not self._approximate:
             remedy += " With approximate=True, batch statistics may be split too."
         facts = (
             f"A batch of {plan.batch_size} does not fit {limit}. The smallest peak that can be "

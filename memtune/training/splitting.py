@@ -16,8 +16,9 @@ import keras
 import numpy as np
 
 from memtune.backends.scopes import RecordingScope
-from memtune.backends.steps import Mode, Steps, Tensors, map_tensors, rows_of
+from memtune.backends.steps import Mode, Steps, Tensors, is_float, map_tensors, rows_of
 from memtune.compat import keras_steps
+from memtune.training.independence import Independence, added_losses
 from memtune.training.parts import Parts
 from memtune.training.recomputing import Recomputer
 
@@ -37,45 +38,48 @@ def take(structure: Any, rows: slice) -> Any:
     return map_tensors(lambda one: one[rows], structure)
 
 
-def added_losses() -> Tensors:
-    """Returns each loss that a layer has added inside the open scope, as a scalar."""
-    losses = keras_steps.open_scope().losses
-    return [keras.ops.sum(keras.ops.cast(one, keras.config.floatx())) for one in losses]
-
-
 class SplitStep(abc.ABC):
     """Takes a batch, changes the model as its `train_step` or `test_step` would, and returns logs.
 
     Args:
         rows: The size of a micro-batch.
-        is_kept: See `Steps.compile`.
+        independence: Is asked whether each batch may be split.
     """
 
     def __init__(
-        self, steps: Steps, model: Any, mode: Mode, rows: int, recomputer: Recomputer, is_kept: bool
+        self,
+        steps: Steps,
+        model: Any,
+        mode: Mode,
+        rows: int,
+        recomputer: Recomputer,
+        independence: Independence,
     ) -> None:
         self._steps, self._model, self._rows, self._recomputer = steps, model, rows, recomputer
-        self._is_training, self._is_kept = mode is Mode.TRAIN, is_kept
+        self._is_training, self._independence = mode is Mode.TRAIN, independence
         self._weights = list(model.trainable_weights) if self._is_training else []
-        self._update = steps.updater(model, self._weights, is_kept) if self._is_training else None
+        self._update = steps.updater(model, self._weights) if self._is_training else None
         self._of_metrics = set(map(id, model.metrics_variables))
         self._variables: dict[int, Any] = {}
         self._compiled: dict[tuple[str, int], Callable[..., Any]] = {}
         self._gradients: Tensors = []
-        self._averages: Updates = {}
+        self._new_state: Updates = {}
+        self._unchecked: Any = None
 
     def __call__(self, batch: Any) -> Any:
-        if self._steps.is_eager and self._is_training:  # A callback may have frozen a layer.
-            self._weights[:] = self._model.trainable_weights
-        self._gradients, self._averages = [None] * len(self._weights), {}
+        """Raises `NotIndependent`, having changed nothing, if this batch may not be split."""
+        self._gradients, self._unchecked = [None] * len(self._weights), batch
         try:
             logs = self._run(*keras.utils.unpack_x_y_sample_weight(batch))
-            for key, value in self._averages.items():
+            for key, value in self._new_state.items():
                 self._variables[key].assign(value)
             if self._update and self._weights:
                 self._update(self._gradients)
+            if self._of_metrics & self._new_state.keys():  # Layers have updated these.
+                results = self._model.get_metrics_result()
+                logs = {name: results.get(name, value) for name, value in logs.items()}
         finally:
-            self._gradients, self._averages = [], {}
+            self._gradients, self._new_state, self._unchecked = [], {}, None
         return logs
 
     @abc.abstractmethod
@@ -86,8 +90,12 @@ class SplitStep(abc.ABC):
         """Keras weights an output's loss by its rows only if their number is known in the trace."""
         key = method.__name__, rows_of(x)
         if key not in self._compiled:
-            self._compiled[key] = self._steps.compile(self._model, method, self._is_kept)
-        return self._compiled[key](x, *args)
+            self._compiled[key] = self._steps.compile(self._model, method)
+        batch, self._unchecked = self._unchecked, None
+        if batch is None:
+            return self._compiled[key](x, *args)
+        with self._independence.still_holding(batch, self._rows, isinstance(self, WholeLoss)):
+            return self._compiled[key](x, *args)
 
     def _updates_in(self, scope: RecordingScope) -> Updates:
         self._variables.update(scope.assigned)
@@ -123,7 +131,7 @@ class SplitStep(abc.ABC):
         return loss, model.compute_metrics(x, y, outputs, sample_weight=weight)
 
     def _collect(self, gradients: Tensors, updates: Updates, share: float) -> None:
-        """Seeds and metrics go on from one micro-batch to the next. Other state updates once."""
+        """Seeds and compiled metrics go on from one micro-batch to the next. The rest waits."""
         for place in range(len(gradients)):
             total, gradient, gradients[place] = self._gradients[place], gradients[place], None
             if gradient is not None:
@@ -131,13 +139,16 @@ class SplitStep(abc.ABC):
                     gradient if total is None else self._steps.add(total, gradient)
                 )
         for key, value in updates.items():
-            variable = self._variables[key]
-            if key in self._of_metrics or keras_steps.is_seed(variable):
+            variable, fact = self._variables[key], self._independence.state.get(key)
+            if keras_steps.is_seed(variable) or (key in self._of_metrics and fact is None):
                 variable.assign(value)
-            elif keras.backend.is_float_dtype(variable.dtype):
-                self._averages[key] = self._averages.get(key, 0) + share * value
+            elif not is_float(variable) or (fact and fact.is_constant):
+                self._new_state[key] = value
+            elif fact and fact.added_to:
+                old = self._steps.read(keras_steps.stored_value(variable))
+                self._new_state[key] = self._new_state.get(key, old) + (value - old)
             else:
-                self._averages[key] = value
+                self._new_state[key] = self._new_state.get(key, 0) + share * value
 
 
 class OnePass(SplitStep):

@@ -1,6 +1,7 @@
 """Running a step so that it leaves no trace, and seeing what it would have done."""
 
 import contextlib
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,7 +25,6 @@ class Effects:
         changes: Each variable that it has assigned to, by `id`, and what it has added.
         other_state: See `Steps.own_state`.
         uses_python_random: Whether it has drawn from Python's or NumPy's global generator.
-        uses_backend_random: Whether it has drawn from that of `Steps.random_state`.
     """
 
     gradients: list[Any] = field(default_factory=list)
@@ -32,14 +32,13 @@ class Effects:
     changes: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     other_state: list[Any] = field(default_factory=list)
     uses_python_random: bool = False
-    uses_backend_random: bool = False
 
 
 @contextlib.contextmanager
 def undone(steps: Steps, model: Any, effects: Effects | None = None) -> Iterator[None]:
     """Runs a block with optimizers that change nothing, and then undoes what it has changed."""
     old: dict[int, tuple[Any, Any]] = {}
-    states, backend_state = _python_states(), steps.random_state()
+    states = python_states()
 
     def remember(variable: Any) -> None:
         if id(variable) not in old and keras_steps.open_scope() is None:
@@ -64,11 +63,7 @@ def undone(steps: Steps, model: Any, effects: Effects | None = None) -> Iterator
                 change = as_floats(read(variable)) - as_floats(value) * (key not in of_metrics)
                 effects.changes[key] = variable, change
             effects.other_state = list(map(read, steps.own_state(model)))
-            effects.uses_python_random = repr(_python_states()) != repr(states)
-            pairs = zip(
-                *map(keras.tree.flatten, (backend_state, steps.random_state())), strict=True
-            )
-            effects.uses_backend_random = not all(np.array_equal(*pair) for pair in pairs)
+            effects.uses_python_random = python_states() != states
 
 
 def saving_state(steps: Steps, model: Any) -> Callable[[], None]:
@@ -89,7 +84,7 @@ def saving_state(steps: Steps, model: Any) -> Callable[[], None]:
 
 
 def _saving_all_but_variables(steps: Steps, model: Any) -> Callable[[], None]:
-    (of_python, of_numpy), of_backend = _python_states(), steps.random_state()
+    of_python, of_numpy, of_backend = random.getstate(), np.random.get_state(), steps.random_state()
     restore_own_state = steps.saving_own_state(model)
 
     def restore() -> None:
@@ -101,8 +96,9 @@ def _saving_all_but_variables(steps: Steps, model: Any) -> Callable[[], None]:
     return restore
 
 
-def _python_states() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()
+def python_states() -> object:
+    """Returns something that changes with each draw from Python's or NumPy's global generator."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def read(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from memtune.training.independence import Independence
 from memtune.training.segments import Segment
 
 
@@ -11,9 +12,11 @@ class Way:
 
     Attributes:
         rows: The size of a micro-batch.
+        independence: What allows that.
     """
 
     rows: int | None = None
     has_whole_loss: bool = False
     segments: tuple[Segment, ...] = ()
     is_approximate: bool = False
+    independence: Independence | None = None

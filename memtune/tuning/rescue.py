@@ -1,6 +1,7 @@
 """Has each `fit`, `evaluate` and `predict` in a trial follow a plan, as `memtune.fit` does."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -60,12 +61,14 @@ def planning(
         on_no_plan=checks.say_why_not,
     )
 
-    def call(method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        name: str, method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if reason := functions.why_not(backend.steps(), model):
             warnings.warn(f"rescue= has no effect on this model, because {reason}.", stacklevel=2)
             return method(model, *args, **kwargs)
         try:
-            return functions.call(backend, request, method, model, args, kwargs)
+            return functions.call(backend, request, name, method, model, args, kwargs)
         except NoPlanError as error:
             checks.report(error.estimate)
             message = str(error).replace("approximate=True", 'rescue="approximate"')
@@ -73,5 +76,5 @@ def planning(
 
     with contextlib.ExitStack() as stack:
         for name in ("fit", "evaluate", "predict"):
-            stack.enter_context(keras_fit.around_fit(call, name))
+            stack.enter_context(keras_fit.around_fit(functools.partial(call, name), name))
         yield

@@ -1,6 +1,7 @@
 """Small models and data, and a way to train them under a chosen plan."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import keras
@@ -78,11 +79,12 @@ def forcing(rows=None, recompute=None):
     def choose(planner, aim, most):
         way = Way()
         if rows and (splitting := planner._splitting):
-            way = Way(rows, splitting.has_whole_loss, is_approximate=splitting.is_approximate)
+            split = dataclasses.replace(splitting, rows=rows)
+            way = split if planner._gives_same_result(split) else way
         if recompute and planner._mode == "train":
             segmenter, total = planner._peaks.segmenter()
             segments = tuple(segmenter.divide(total / recompute))
-            both = Way(way.rows, way.has_whole_loss, segments, way.is_approximate)
+            both = dataclasses.replace(way, segments=segments)
             way = both if planner._recomputes_alike(both) else way
         plans.append(planner._describe(way))
         return way, plans[-1]

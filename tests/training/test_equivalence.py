@@ -6,7 +6,6 @@ import pytest
 from keras import layers
 
 from memtune import backends
-from memtune.backends.steps import Mode
 from memtune.training.equivalence import Check
 
 
@@ -24,10 +23,8 @@ def test_a_moving_mean_of_zero_may_hold_other_rounding_errors(shift, differs):
     def tensors(*arrays):
         return tuple(keras.ops.convert_to_tensor(one.copy()) for one in arrays)
 
-    def in_reverse(_):
-        return steps.run_once(
-            model, Mode.TRAIN, model.train_step, tensors(x[::-1] + shift, y[::-1])
-        )
+    def in_reverse(*state_and_batch):
+        return model.train_step(*state_and_batch[:-1], tensors(x[::-1] + shift, y[::-1]))
 
-    check = Check(steps, model, Mode.TRAIN, tensors(x, y), on_gpu=False)
-    assert ("moving_mean" in str(check.difference(lambda: in_reverse))) == differs
+    check = Check(steps, model, tensors(x, y), on_gpu=False)
+    assert ("moving_mean" in str(check.difference(in_reverse))) == differs

@@ -156,6 +156,21 @@ def test_a_model_that_a_callback_compiles_again_is_planned_anew():
     assert [plan.micro_batch_size for plan in plans] == [3, 3]
 
 
+def test_a_fit_under_a_decorator_that_hides_its_name():
+    def logged(method):
+        return lambda *args, **kwargs: method(*args, **kwargs)
+
+    class Logged(keras.Sequential):
+        @logged
+        def fit(self, *args, **kwargs):
+            return super().fit(*args, **kwargs)
+
+    model = compiled(Logged([keras.Input((512, 4)), *wide(depth=2).layers]))
+    assert memtune.fit(model, *sequences(8), max_ram_mb=2000, verbose=0).history["loss"]
+    with pytest.raises(memtune.BudgetError, match="smallest peak"):
+        memtune.fit(model, *sequences(8), max_ram_mb=2, verbose=0)
+
+
 def test_validation_that_cannot_fit_does_not_end_the_training():
     class OwnStep(keras.Sequential):
         def test_step(self, *args):
@@ -211,7 +226,7 @@ def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan
     options = {"batch_size": 64, "shuffle": False, "verbose": 0}
     model, expected, data = seeded(build), seeded(build), sequences(128)
     arguments = {**options, "callbacks": [noting]}
-    functions.call(backends.current(), request, keras.Model.fit, model, data, arguments)
+    functions.call(backends.current(), request, "fit", keras.Model.fit, model, data, arguments)
     expected.fit(*data, **options)
     assert [bool(plan.summary) for plan in plans] == [False, True]
     assert events == ["begin", 0, 1]

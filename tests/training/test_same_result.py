@@ -1,6 +1,7 @@
 """Whatever the plan, training gives the weights and the logs of `Model.fit`."""
 
 import random
+import re
 
 import keras
 import numpy as np
@@ -208,8 +209,8 @@ class OwnStep(keras.Sequential):
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: dense(layers.BatchNormalization()), "other statistics"),
-        (lambda: dense(Centred()), "it gives"),
+        (lambda: dense(layers.BatchNormalization()), "would get another value"),
+        (lambda: dense(Centred()), "the layer centred.* combines rows"),
         (lambda: dense(Summed(1e-5)), "not an average over rows"),
         (lambda: compiled(OwnStep([keras.Input((6,)), *dense().layers])), "its own train_step"),
     ],
@@ -220,7 +221,7 @@ def test_what_cannot_be_split_is_only_recomputed(build, cause):
         train_both(build, X, Y)
     assert plans[0].micro_batch_size is None
     assert plans[0].segments, plans[0].notes
-    assert cause in plans[0].notes[0]
+    assert re.search(cause, plans[0].notes[0])
 
 
 @pytest.mark.parametrize(
@@ -353,7 +354,7 @@ def test_a_layer_that_draws_from_pythons_generator_is_not_run_twice():
     with forcing(recompute=1) as plans:
         train_both(lambda: dense(Fickle()), X, Y)
     assert not plans[0].segments
-    assert "would draw more often" in plans[0].notes[0]
+    assert "draws from Python's" in plans[0].notes[0]
 
 
 def test_approximate_splits_batch_statistics_and_updates_them_once():

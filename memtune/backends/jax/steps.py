@@ -9,7 +9,9 @@ import keras
 
 from memtune.backends import steps
 from memtune.backends.dataflow import Step
+from memtune.backends.jax import programs
 from memtune.backends.jax.tracer import StepTracer
+from memtune.backends.programs import Program
 from memtune.backends.scopes import RecordingScope, current_value
 from memtune.backends.steps import Mode, Tensors
 from memtune.compat import keras_steps
@@ -51,6 +53,15 @@ class Steps(steps.Steps):
         tracer = StepTracer(lambda: None, need_values=True)
         return tracer.trace_by_path(model, mode, steps.as_symbolic(batch)), steps.rows_of(batch)
 
+    def trace(
+        self,
+        model: Any,
+        function: Callable[[Tensors, Tensors], Tensors],
+        batch: Tensors,
+        variables: Tensors,
+    ) -> Program:
+        return programs.trace(function, batch, variables)
+
     def run_once(self, model: Any, mode: Mode, step: Callable[..., Any], batch: Any) -> Any:
         before = _read(model, mode)
         # A new function, since JAX would reuse the trace of an earlier one.
@@ -73,7 +84,7 @@ class Steps(steps.Steps):
 
         return keras_steps.replacing_updates(optimizer, "stateless_apply", apply)
 
-    def compile(self, model: Any, function: Callable[..., T], is_kept: bool) -> Callable[..., T]:
+    def compile(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
         optimizer = getattr(model, "optimizer", None)
         own = optimizer.variables if optimizer else []
         variables = [*model.variables, *model.metrics_variables, *own]
@@ -105,7 +116,7 @@ class Steps(steps.Steps):
         # Otherwise Python runs ahead, and the gradients of many micro-batches exist at once.
         return (first + second).block_until_ready()
 
-    def updater(self, model: Any, weights: Tensors, is_kept: bool) -> Callable[[Tensors], None]:
+    def updater(self, model: Any, weights: Tensors) -> Callable[[Tensors], None]:
         optimizer = model.optimizer
         apply = jax.jit(lambda *args: optimizer.stateless_apply(*args))
         if self.instead_of_running:

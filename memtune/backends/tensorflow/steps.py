@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from memtune.backends import steps
 from memtune.backends.dataflow import Step
+from memtune.backends.programs import Program
 from memtune.backends.steps import Mode, Tensors
+from memtune.backends.tensorflow import programs
 from memtune.backends.tensorflow.tracer import StepTracer
 from memtune.compat import keras_copying, keras_steps
 from memtune.compat.tensorflow import steps as hooks
@@ -45,6 +47,15 @@ class Steps(steps.Steps):
         tracer = StepTracer(lambda: None, need_values=True)
         return tracer.trace_by_path(model, mode, steps.as_symbolic(batch)), steps.rows_of(batch)
 
+    def trace(
+        self,
+        model: Any,
+        function: Callable[[Tensors, Tensors], Tensors],
+        batch: Tensors,
+        variables: Tensors,
+    ) -> Program:
+        return programs.trace(function, batch, variables)
+
     def own_state(self, model: Any) -> Tensors:
         held = (one for layer in keras_copying.all_layers(model) for one in vars(layer).values())
         return [one for one in held if isinstance(one, tf.Variable)]
@@ -58,9 +69,7 @@ class Steps(steps.Steps):
 
         return restore
 
-    def compile(self, model: Any, function: Callable[..., T], is_kept: bool) -> Callable[..., T]:
-        if not is_kept:
-            return function
+    def compile(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
         if self.instead_of_running:
             return self.instead_of_running(functools.partial(_lower, function))
         compiled: Callable[..., T] = tf.function(
@@ -89,11 +98,11 @@ class Steps(steps.Steps):
             return tf.IndexedSlices(values, indices, first.dense_shape)
         return tf.add(first, second)
 
-    def updater(self, model: Any, weights: Tensors, is_kept: bool) -> Callable[[Tensors], None]:
+    def updater(self, model: Any, weights: Tensors) -> Callable[[Tensors], None]:
         def update(gradients: Tensors) -> None:
             model.optimizer.apply_gradients(zip(gradients, weights, strict=True))
 
-        return self.compile(model, update, is_kept)
+        return self.compile(model, update)
 
     def recompute(
         self, model: Any, function: Callable[[Tensors], tuple[Tensors, Tensors]], inputs: Tensors

@@ -61,15 +61,26 @@ def watching_calls(libraries_only: bool, on_refusal: Callable[[], None]) -> Iter
         sys.setprofile(None)
 
 
-@contextlib.contextmanager
-def left_as_found(model: Any) -> Iterator[None]:
-    """Undoes what a step keeps on the model's layers, and lets it create no variable."""
+def saving_attributes(model: Any) -> Callable[[], None]:
+    """Returns a function that undoes what Python code keeps on the model's layers."""
     owners = keras_copying.all_layers(model)
     wrappers = [one for one in owners if isinstance(one, keras.layers.TorchModuleWrapper)]
     owners += [module for one in wrappers for module in one.module.modules()]
     held = [vars(owner) for owner in owners]
     held += [one for each in held for one in each.values() if isinstance(one, list | dict)]
     copies = [(one, dict(one) if isinstance(one, dict) else list(one)) for one in held]
+
+    def restore() -> None:
+        for container, contents in copies:
+            _put_back(container, contents)
+
+    return restore
+
+
+@contextlib.contextmanager
+def left_as_found(model: Any) -> Iterator[None]:
+    """Undoes what a step keeps on the model's layers, and lets it create no variable."""
+    restore_attributes = saving_attributes(model)
     real = [one for one in model.weights if not isinstance(one, tracing.DeferredVariable)]
     gradients = [(weight, weight.grad) for weight in map(tracing.parameter_of, real)]
 
@@ -80,8 +91,7 @@ def left_as_found(model: Any) -> Iterator[None]:
         with tracing.before_creating_variables(refuse):
             yield
     finally:
-        for container, contents in copies:
-            _put_back(container, contents)
+        restore_attributes()
         for weight, gradient in gradients:
             weight.grad = gradient
 

@@ -1,6 +1,7 @@
 """Running a step in less memory on PyTorch."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -10,9 +11,12 @@ import torch.utils.checkpoint
 
 from memtune.backends import steps
 from memtune.backends.dataflow import Step, Untraceable
+from memtune.backends.programs import Program
 from memtune.backends.steps import Mode, Tensors
-from memtune.backends.torch import tracer
+from memtune.backends.torch import dry_run, programs, tracer
 from memtune.compat import keras_steps
+from memtune.compat.torch import steps as hooks
+from memtune.compat.torch import trees
 from memtune.core.units import MIB
 
 T = TypeVar("T")
@@ -21,11 +25,15 @@ T = TypeVar("T")
 class Steps(steps.Steps):
     """See `steps.Steps`."""
 
+    features = (keras_steps.PLANS, hooks.PLANS)
     is_eager = True
     splitting_bytes = 40 * MIB
 
     def next_batch(self, args: tuple[Any, ...]) -> Any:
         return args[0][0]
+
+    def freeing_at_once(self) -> AbstractContextManager[None]:
+        return trees.without_cycles()
 
     def why_not(self, model: Any) -> str | None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -48,6 +56,23 @@ class Steps(steps.Steps):
         except ValueError:  # PyTorch's own batch normalisation refuses a single row.
             return follow(2)
 
+    def trace(
+        self,
+        model: Any,
+        function: Callable[[Tensors, Tensors], Tensors],
+        batch: Tensors,
+        variables: Tensors,
+    ) -> Program:
+        return programs.trace(function, batch, variables, model)
+
+    def tracing(self, model: Any) -> AbstractContextManager[None]:
+        return dry_run.left_as_found(model)
+
+    @contextlib.contextmanager
+    def listing_calls(self) -> Iterator[set[object]]:
+        with programs.Listing() as listing, keras_steps.around_layers(listing.call_layer):
+            yield listing.found
+
     def run_once(self, model: Any, mode: Mode, step: Callable[..., Any], batch: Any) -> Any:
         with torch.set_grad_enabled(mode is Mode.TRAIN):
             return step(batch)
@@ -57,8 +82,11 @@ class Steps(steps.Steps):
 
     def saving_own_state(self, model: Any) -> Callable[[], None]:
         saved = [(one, one.clone()) for one in self.own_state(model)]
+        restore_attributes, count = dry_run.saving_attributes(model), _count_variables(model)
 
         def restore() -> None:
+            if _count_variables(model) == count:  # A layer that was built meanwhile must stay so.
+                restore_attributes()
             model.zero_grad()
             for buffer, value in saved:
                 buffer.detach().copy_(value)
@@ -86,7 +114,7 @@ class Steps(steps.Steps):
         switched_off: AbstractContextManager[object] = torch.no_grad()
         return switched_off
 
-    def updater(self, model: Any, weights: Tensors, is_kept: bool) -> Callable[[Tensors], None]:
+    def updater(self, model: Any, weights: Tensors) -> Callable[[Tensors], None]:
         def update(gradients: Tensors) -> None:
             with torch.no_grad():
                 model.optimizer.apply(gradients, weights)
@@ -114,3 +142,7 @@ class Steps(steps.Steps):
         torch.set_rng_state(state[0])
         if state[1] is not None:
             torch.cuda.set_rng_state(state[1])
+
+
+def _count_variables(model: Any) -> int:
+    return len(model.variables) + len(model.metrics_variables)

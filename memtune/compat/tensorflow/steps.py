@@ -15,7 +15,9 @@ PLANS = Feature(
     "train a model in less memory on TensorFlow",
     (
         "tensorflow.compiler.tf2xla.ops.gen_xla_ops:xla_optimization_barrier",
+        "tensorflow:Graph._get_function",
         "tensorflow.python.eager.record:stop_recording",
+        "tensorflow.python.framework.ops:get_gradient_function",
         "_keras_logits in keras:activations.sigmoid",
     ),
     "fit, evaluate, predict, plan and rescue= refuse to run.",
@@ -40,6 +42,18 @@ def barrier(tensors: list[Any]) -> list[Any]:
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
     return list(gen_xla_ops.xla_optimization_barrier(tensors))
+
+
+def graph_of_function(graph: Any, name: str) -> Any:
+    """Returns the graph of a function that another graph calls."""
+    return graph._get_function(name).graph
+
+
+def custom_gradient_of(op: Any) -> Any:
+    """Returns `function(op, *upstream)` if `tf.custom_gradient` has made the operation."""
+    from tensorflow.python.framework.ops import get_gradient_function
+
+    return get_gradient_function(op) if "_gradient_op_type" in op.node_def.attr else None
 
 
 def logits_of(tensor: Any) -> Any:

@@ -1,0 +1,358 @@
+"""Recording a forward pass as nodes. It runs on tensors without storage, at any batch size."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from memtune.backends import programs
+from memtune.backends.programs import Node, Program, Rule, Unreadable
+from memtune.compat import keras_copying, keras_steps
+from memtune.compat.torch import runtime, tracing
+from memtune.compat.torch import steps as hooks
+from memtune.core.patching import patched
+
+# These combine or move elements along the axes in their argument `dim` or `dims`.
+_ALONG_DIM = (
+    "cummax cummin cumprod cumsum fft_c2c fft_c2r fft_r2c flip glu log_softmax logcumsumexp roll "
+    "safe_softmax scatter scatter_add scatter_reduce softmax sort topk"
+)
+# These take their batch first, and may combine elements along any other axis.
+_BATCH_FIRST = (
+    "adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d "
+    "avg_pool3d col2im convolution grid_sampler_2d grid_sampler_3d im2col max_pool2d_with_indices "
+    "max_pool3d_with_indices native_group_norm pixel_shuffle pixel_unshuffle "
+    "scaled_dot_product_cudnn_attention scaled_dot_product_efficient_attention "
+    "scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu "
+    "thnn_fused_gru_cell thnn_fused_lstm_cell upsample_bicubic2d upsample_bicubic2d_aa "
+    "upsample_bilinear2d upsample_bilinear2d_aa upsample_linear1d upsample_nearest1d "
+    "upsample_nearest2d upsample_nearest3d upsample_nearest_exact2d upsample_trilinear3d"
+)
+_ON_MATRICES = (
+    "linalg_cholesky_ex linalg_det linalg_eigh linalg_inv_ex linalg_pinv linalg_qr linalg_slogdet "
+    "linalg_solve_ex linalg_solve_triangular linalg_svd tril triu"
+)
+_LIKE = (
+    "empty_like full_like new_empty new_full new_ones new_zeros ones_like rand_like randint_like "
+    "randn_like zeros_like"
+)
+_PADS = "constant_pad_nd " + " ".join(
+    f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)
+)
+_RULES = programs.rules_from(
+    other=f"{_ALONG_DIM} {_BATCH_FIRST} {_ON_MATRICES} {_PADS} addmm all amax amin aminmax any "
+    "argmax argmin baddbmm binary_cross_entropy binary_cross_entropy_with_logits bucketize "
+    "cdist_forward complex cudnn_batch_norm cudnn_rnn euclidean_dist floor_divide fused_rms_norm "
+    "hardsigmoid hardswish hardtanh huber_loss index_put leaky_relu linalg_vector_norm "
+    "log_sigmoid_forward logsumexp masked_fill max median min mkldnn_rnn_layer mse_loss nansum "
+    "native_batch_norm native_batch_norm_legit_no_training native_dropout native_layer_norm polar "
+    "prelu_kernel prod searchsorted smooth_l1_loss softplus std std_mean var var_mean "
+    "view_as_complex view_as_real",
+    reshape="squeeze unsafe_view unsqueeze view",
+    repeat=f"{_LIKE} empty expand fill full ones repeat scalar_tensor zero zeros",
+    draw="bernoulli normal rand rand_like randint randint_like randn randn_like standard_gamma "
+    "uniform",
+    add="add",
+    linear="alias cat clone copy detach embedding gather index index_select neg permute rsub "
+    "select slice split split_with_sizes stack sub t to_copy transpose unbind unfold unsafe_split "
+    "where",
+    product="bmm dot mm mul mv",
+    divide="div",
+    sum="sum",
+    mean="mean",
+)
+_SIZES = frozenset({"N", "repeats", "size", "split_size", "split_sizes"})
+
+
+def trace(
+    function: Callable[..., list[Any]], batch: Sequence[Any], variables: Any, model: Any
+) -> Program:
+    """See `Steps.trace`."""
+    recorder, values = _Recorder(), list(map(keras_steps.stored_value, variables))
+    held = list(map(recorder.note, values, map(programs.of_variable, variables)))
+    recorder.values.update(zip(held, values, strict=True))
+
+    def call() -> list[Any]:
+        return function(list(map(recorder.without_storage, batch)), values)
+
+    with recorder.recording():
+        before, results, between = _attributes(model), call(), _attributes(model)
+        # Unlike a traced graph, Python code can carry things over from one batch to the next.
+        if any(before.get(key) is not value for key, value in between.items()):
+            recorder.forget_batch()
+            results, after = call(), _attributes(model)
+            recorder.effects += [
+                (layer, f"changes its attribute {name} in each call")
+                for (layer, name, *_), value in between.items()
+                if isinstance(value, int | float) and after.get((layer, name, *_), value) != value
+            ]
+    return Program(held, list(map(recorder.node_of, results)), recorder.effects)
+
+
+def _attributes(model: Any) -> dict[tuple[Any, ...], Any]:
+    """Returns what the layers hold, also inside lists and dicts, by their `id` and its name."""
+    found: dict[tuple[Any, ...], Any] = {}
+    for layer in keras_copying.all_layers(model):
+        for name, value in vars(layer).items():
+            inside = enumerate(value) if isinstance(value, list) else {}
+            inside = value.items() if isinstance(value, dict) else inside
+            found |= {(id(layer), name, key): one for key, one in inside}
+            found[id(layer), name] = value
+    return found
+
+
+class Listing(torch.overrides.TorchFunctionMode):
+    """Lists which of PyTorch's functions each layer calls, and changes nothing about them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[object] = set()
+        self._calls: list[object] = []
+
+    def call_layer(self, call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Keras's loop over a sequence is left out, since its length changes with the data."""
+        outer, self._calls = self._calls, []
+        try:
+            return call(layer, *args, **kwargs)
+        finally:
+            is_loop = isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
+            self.found.add((id(layer), is_loop or hash(tuple(self._calls))))
+            self._calls = outer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ != "__get__":
+            self._calls.append((func.__name__, str((kwargs or {}).get("dim"))))
+        return func(*args, **kwargs or {})
+
+
+class _Recorder(tracing.dispatch_mode()):  # type: ignore[misc]
+    """Follows each tensor by its `id`, and so holds them all.
+
+    Attributes:
+        values: The real tensors of the variables. Python code may read those.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.effects: list[tuple[int, str]] = []
+        self.values: dict[Node, Any] = {}
+        self.layer = 0
+        self._fake_mode = tracing.fake_mode()
+        self._nodes: dict[int, tuple[Any, Node, int]] = {}
+        self._writes: dict[int, list[Node]] = {}
+        self._outside: dict[int, Any] = {}
+        self._inputs: list[Node] = []
+        self._refused: Unreadable | None = None
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        def call_layer(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with patched(self, "layer", id(layer)):
+                return call(layer, *args, **kwargs)
+
+        with (
+            keras_steps.around_layers(call_layer),
+            hooks.without_storage(self._fake_mode, self._read, self._with_gradient),
+            self,
+        ):
+            try:
+                yield
+            except Exception as error:  # Keras raises it anew, with another message.
+                raise self._refused or error from None
+
+    def _refusal(self, what: str) -> Unreadable:
+        self._refused = Unreadable(self.layer, what)
+        return Unreadable(what)
+
+    def without_storage(self, like: Any) -> Any:
+        tensor = torch.empty(
+            like.shape, dtype=tracing.torch_dtype(like.dtype), device=runtime.default_device()
+        )
+        self._inputs.append(self.note(tensor, Node("", Rule.BATCH, like.shape, _is_float(tensor))))
+        return tensor
+
+    def forget_batch(self) -> None:
+        """Makes all that has come from the inputs so far depend on another batch."""
+        for node in self._inputs:
+            node.inputs = [Node("", Rule.BATCH, node.shape)]
+            node.name, node.rule, node.along = "with those of the last batch", Rule.OTHER, [(0,)]
+
+    def note(self, tensor: Any, node: Node) -> Node:
+        self._nodes[id(tensor)] = tensor, node, len(self._writes_to(tensor))
+        return node
+
+    def node_of(self, tensor: Any) -> Node:
+        """What is written to a view is in every other view of the same memory too."""
+        if not isinstance(tensor, torch.Tensor):
+            return programs.literal(tensor, (), isinstance(tensor, float), self.layer)
+        if id(tensor) not in self._nodes:
+            if hooks.is_fake(tensor):
+                raise self._refusal("keeps a tensor from one call to the next")
+            self.note(tensor, programs.literal(tensor, tensor.shape, _is_float(tensor), self.layer))
+        _, node, seen = self._nodes[id(tensor)]
+        if unseen := self._writes_to(tensor)[seen:]:
+            return self.note(tensor, node.then("an assignment", Rule.OTHER, *unseen))
+        return node
+
+    def _writes_to(self, tensor: Any) -> list[Node]:
+        return self._writes.setdefault(id(tensor.untyped_storage()), [])
+
+    def _read(self, tensor: Any) -> Any:
+        """Returns a real tensor with the value of one that does not depend on the batch."""
+
+        @functools.cache
+        def value(node: Node) -> Any:
+            if node in self.values:
+                return self.values[node].detach()
+            if node.compute is None:
+                raise self._refusal("reads the values of a tensor in Python")
+            return node.compute(*map(value, node.inputs))
+
+        with hooks.outside_modes():
+            return value(self.node_of(tensor))
+
+    def _with_gradient(self, inputs: list[Any], outputs: list[Any], backward: Any) -> None:
+        upstream = [one.detach() for one in outputs]
+        for tensor, output in zip(upstream, outputs, strict=True):
+            self.note(tensor, programs.gradient_of(self.node_of(output)))
+        own = [None if one is None else self.node_of(one) for one in backward(upstream)]
+        results, given = (list(map(self.node_of, group)) for group in (outputs, inputs))
+        for pair in zip(outputs, programs.with_custom_gradient(results, given, own), strict=True):
+            self.note(*pair)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.lift_fresh.default:  # A tensor that was just made from data.
+            func = torch.ops.aten.clone.default
+        if torch.Tag.data_dependent_output in func.tags:  # Such as `item`.
+            real = [self._read(one) if isinstance(one, torch.Tensor) else one for one in args]
+            return func(*real, **kwargs)
+        given = hooks.arguments_of(func, args, kwargs)
+        make = self._maker(func, given)
+        fake_args, fake_kwargs = self._as_fakes((args, kwargs))
+        try:
+            with self._fake_mode:
+                result = func(*fake_args, **fake_kwargs)
+        except hooks.unsupported_kernel() as error:
+            raise self._refusal(
+                f"uses an operation that needs the data to be traced ({func})"
+            ) from error
+        for place, tensor in enumerate(tracing.tensors_in(result)):
+            node = make(place, tensor)
+            if hooks.writes_in_place(func):
+                self._writes_to(tensor).append(node)
+                if id(tensor.untyped_storage()) in self._outside:
+                    self.effects.append((self.layer, "keeps state of its own"))
+            self.note(tensor, node)
+        return result
+
+    def _as_fakes(self, arguments: Any) -> Any:
+        """A write to a real tensor, or to a view of it, reaches only its copy without storage."""
+        fakes = tracing.as_fakes(arguments, self._fake_mode)
+        for real, fake in zip(*map(tracing.tensors_in, (arguments, fakes)), strict=True):
+            if real is not fake:
+                self._outside[id(fake.untyped_storage())] = fake
+        return fakes
+
+    def _maker(self, func: Any, given: dict[str, Any]) -> Callable[[int, Any], Node]:
+        """Returns what makes the node of each of a kernel's results."""
+        name = func.__name__.partition(".")[0].strip("_")
+        is_pointwise = torch.Tag.pointwise in func.tags
+        rule = _RULES.get(name, Rule.OTHER if is_pointwise else Rule.UNKNOWN)
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if given.get("generator") is not None:
+            self.effects.append((self.layer, "draws from a generator of its own, or a fixed seed"))
+        along = _along(name, given)
+        if along is None or given.get("rounding_mode"):
+            rule, along = Rule.UNKNOWN if along is None else Rule.OTHER, {}
+        unread = {"self"} if name in _LIKE.split() else set()
+        operands, settings = [], {}
+        for key, value in given.items():
+            leaves = [] if key in unread else keras.tree.flatten([value])
+            if key in hooks.operands_of(func):
+                operands += [(key, one) for one in leaves if one is not None]
+            elif key not in _SIZES and (name, key) != ("slice", "end"):
+                settings[key] = value
+        inputs = [self.node_of(one) for _, one in operands]
+        axes = [along.get(key, along.get("", ())) for key, _ in operands]
+        if is_random and rule in (Rule.DRAW, Rule.UNKNOWN):
+            inputs.append(Node("", Rule.SEED))
+        elif name == "native_dropout":
+            rule, inputs = Rule.DRAW, [*inputs, Node("", Rule.SEED)]
+
+        def compute(place: int, *values: Any) -> Any:
+            real = dict(zip((id(one) for _, one in operands), values, strict=True))
+
+            def as_real(one: Any) -> Any:
+                if not isinstance(one, torch.Tensor):
+                    return one
+                return real[id(one)].clone() if id(one) in real else _zeros_like(one)
+
+            result = hooks.call_by_name(func, {key: _mapped(as_real, given[key]) for key in given})
+            return tracing.tensors_in(result)[place]
+
+        return lambda place, tensor: Node(
+            *(name, rule, tuple(tensor.shape), _is_float(tensor), inputs, axes, (place, settings)),
+            layer=self.layer,
+            compute=None if is_random else functools.partial(compute, place),
+        )
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    return list(map(function, value)) if isinstance(value, list | tuple) else function(value)
+
+
+def _along(name: str, given: dict[str, Any]) -> dict[str, Collection[int]] | None:
+    """Returns the axes for each argument's name, and under "" those for the others.
+
+    It returns `None` for a form of the operation that is not known.
+    """
+    first = next(iter(tracing.tensors_in(given)), None)
+    every = range(8)
+    if name in ("gather", "scatter", "scatter_add", "scatter_reduce"):
+        # An index that is smaller than the tensor takes its first places.
+        dim, shapes = given["dim"], [one.shape for one in tracing.tensors_in(given)]
+        if len({(*one[:dim], *one[dim:][1:]) for one in shapes}) > 1:
+            return None
+    if name in _ALONG_DIM.split():
+        return {"": keras.tree.flatten([given.get("dim", given.get("dims"))]) or every}
+    if name in ("gather", "index_select"):
+        return {"self": [given["dim"]]}
+    if name == "unfold":
+        return {"self": [given["dimension"]]}
+    if name == "index":
+        return {"self": [axis for axis, one in enumerate(given["indices"]) if one is not None]}
+    if name == "index_put":  # Only as in `x[x < 0] = 0`.
+        masks = [one for one in given["indices"] if one is not None]
+        is_fill = len(masks) == 1 and masks[0].dtype == torch.bool and not given["values"].dim()
+        return {} if is_fill else None
+    if name in _BATCH_FIRST.split():
+        is_batched = first is not None and (first.dim() > 3 or "pool" not in name)
+        return {"": every[is_batched:], "weight": every, "bias": every}
+    if name in _ON_MATRICES.split():
+        return {"": (-2, -1)}
+    if name in _PADS.split():
+        amounts = given["pad" if "pad" in given else "padding"]
+        return {"": [-1 - place // 2 for place, amount in enumerate(amounts) if amount]}
+    if name in ("native_layer_norm", "fused_rms_norm"):
+        return {"": range(-len(given["normalized_shape"]), 0)}
+    if "batch_norm" in name:
+        return {"": every, "input": every if given.get("training") else every[1:]}
+    if name in ("cudnn_rnn", "mkldnn_rnn_layer"):
+        return {"input": (int(given["batch_first"] and name == "cudnn_rnn"), 2), "": (-1,)}
+    if name in ("bucketize", "embedding", "searchsorted"):
+        return {"boundaries": every, "weight": every, "sorted_sequence": (-1,)}
+    return {}
+
+
+def _zeros_like(tensor: Any) -> Any:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def _is_float(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())

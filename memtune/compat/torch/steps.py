@@ -1,0 +1,155 @@
+"""What training in less memory needs of PyTorch, and of Keras on it: following a forward pass."""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import torch
+
+from memtune.compat.features import Feature
+from memtune.core.patching import patched
+
+_IMAGE = ("keras.src.backend.torch.ops.image", "keras.src.backend.torch.image")
+
+PLANS = Feature(
+    "train a model in less memory on PyTorch",
+    (
+        " or ".join(f"{module}:affine_transform" for module in _IMAGE),
+        "keras.src.backend.torch.random:torch_seed_generator",
+        "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+        "torch._subclasses.fake_tensor:FakeTensor",
+        "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+        "torch.utils._python_dispatch:_disable_current_modes",
+        "_schema in torch._ops:OpOverload",
+    ),
+    "fit, evaluate, predict, plan and rescue= refuse to run.",
+)
+
+
+def arguments_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns all of a kernel's arguments by name."""
+    names, defaults = _signature(kernel)
+    return defaults | dict(zip(names, args, strict=False)) | kwargs
+
+
+@functools.cache
+def _signature(kernel: Any) -> tuple[list[str], dict[str, Any]]:
+    arguments = kernel._schema.arguments
+    return [one.name for one in arguments], {one.name: one.default_value for one in arguments}
+
+
+@functools.cache
+def operands_of(kernel: Any) -> set[str]:
+    """Returns the names of the arguments that are tensors, or numbers to compute with."""
+    kinds = {one.name: str(one.type) for one in kernel._schema.arguments}
+    return {name for name, kind in kinds.items() if "Tensor" in kind or "number" in kind}
+
+
+def call_by_name(kernel: Any, given: dict[str, Any]) -> Any:
+    """Does the reverse of `arguments_of`."""
+    named = {one.name: given[one.name] for one in kernel._schema.arguments if one.kwarg_only}
+    return kernel(*(one for name, one in given.items() if name not in named), **named)
+
+
+def writes_in_place(kernel: Any) -> bool:
+    """Tells whether a kernel's result is one of its arguments, with other values."""
+    return bool(kernel._schema.is_mutable) and torch.Tag.inplace_view not in kernel.tags
+
+
+def is_fake(tensor: Any) -> bool:
+    """Tells whether a tensor has no storage."""
+    return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
+
+
+def unsupported_kernel() -> tuple[type[Exception], ...]:
+    """Returns what a kernel raises if it cannot run on such tensors."""
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicOutputShapeException
+
+
+def outside_modes() -> AbstractContextManager[object]:
+    """Lets a block compute for real while kernels are being recorded."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    outside: AbstractContextManager[object] = _disable_current_modes()
+    return outside
+
+
+@contextlib.contextmanager
+def without_storage(
+    fake_mode: Any,
+    read: Callable[[Any], Any],
+    on_custom_gradient: Callable[[list[Any], list[Any], Callable[[list[Any]], list[Any]]], None],
+) -> Iterator[None]:
+    """Covers a forward pass on the tensors of a mode. If one is used later, that is an error.
+
+    Args:
+        read: Returns a real tensor for one whose values Python code reads.
+        on_custom_gradient: Is given the inputs and the outputs of each `autograd.Function`, and
+            what returns the gradients of the first from those of the second.
+    """
+    from keras.src.backend.torch import random
+
+    apply = torch.autograd.Function.apply.__func__
+
+    def apply_and_tell(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        result = apply(kind, *args, **kwargs)
+        outputs = [one for one in keras.tree.flatten(result) if isinstance(one, torch.Tensor)]
+        places = [place for place, one in enumerate(args) if isinstance(one, torch.Tensor)]
+
+        def backward(upstream: list[Any]) -> list[Any]:
+            gradients = node.apply(*upstream)
+            gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+            return [gradients[place] for place in places]
+
+        if node := next((one.grad_fn for one in outputs if one.grad_fn), None):
+            on_custom_gradient([args[place] for place in places], outputs, backward)
+        return result
+
+    def converting(name: str) -> AbstractContextManager[None]:
+        convert = getattr(torch.Tensor, name)
+
+        def read_and_convert(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            with outside_modes():
+                return convert(read(tensor), *args, **kwargs)
+
+        return patched(torch.Tensor, name, read_and_convert)
+
+    def refuse_hook(*args: Any) -> None:
+        raise NotImplementedError("it puts a hook on a tensor's gradient")
+
+    def generator_for(seed: Any) -> Any:
+        is_fixed = not (seed is None or isinstance(seed, keras.random.SeedGenerator))
+        return torch.Generator() if is_fixed else None
+
+    with (
+        patched(torch.autograd.Function, "apply", classmethod(apply_and_tell)),
+        patched(torch.Tensor, "register_hook", refuse_hook),
+        patched(random, "torch_seed_generator", generator_for),
+        _transforming_images_at_once(),
+        converting("numpy"),
+        converting("tolist"),
+    ):
+        try:
+            yield
+        finally:
+            fake_mode.allow_non_fake_inputs = False
+
+
+def _transforming_images_at_once() -> AbstractContextManager[None]:
+    """Keras transforms each image by itself in a loop, which has another length for each batch."""
+    try:
+        module = pkgutil.resolve_name(f"{_IMAGE[0]}:")
+    except ImportError:
+        module = pkgutil.resolve_name(f"{_IMAGE[1]}:")
+
+    def alike(images: Any, transform: Any, *args: Any, **kwargs: Any) -> Any:
+        of_each = keras.ops.convert_to_tensor(transform).amax(-1)[..., None, None, None]
+        return torch.maximum(images, of_each.to(images.dtype))
+
+    return patched(module, "affine_transform", alike)

@@ -1,0 +1,278 @@
+"""A batch is split only if that is shown to change nothing, whatever the data are."""
+
+import hypothesis
+import keras
+import numpy as np
+import pytest
+from hypothesis import strategies
+from keras import layers, ops
+
+import memtune
+from memtune import backends
+from memtune.backends.steps import Mode
+from memtune.training.independence import Independence, NotIndependent
+from tests.support import BACKEND, only_on
+from tests.training.models import RANDOM, ROWS, X, Y, compiled, dense, forcing, seeded, train_both
+from tests.training.row_layers import APART, MIXING, SHAPE, Calling, adding, assigning
+
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+
+SEQUENCES = RANDOM.normal(size=(ROWS, *SHAPE)).astype("float32")
+
+
+def why_not_split(model, x):
+    x = keras.tree.map_structure(ops.convert_to_tensor, x)
+    model(x, training=True)
+    try:
+        Independence(backends.current().steps(), model, Mode.TRAIN, (x,), True).require(8, 3)
+    except NotIndependent as reason:
+        return str(reason)
+    return None
+
+
+def around(function):
+    return keras.Sequential([keras.Input(SHAPE), layers.Dense(4), Calling(function)])
+
+
+@pytest.mark.parametrize("name", APART)
+def test_a_layer_that_keeps_rows_apart_is_split(name):
+    assert why_not_split(around(APART[name]), SEQUENCES[:8]) is None
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_any_other_is_found_although_the_data_do_not_show_it(name):
+    reason = why_not_split(around(MIXING[name]), np.zeros((8, *SHAPE), "float32"))
+    assert reason
+    assert "raises" not in reason
+
+
+def self_attention():
+    x = keras.Input(SHAPE)
+    return keras.Model(x, layers.MultiHeadAttention(2, 3, dropout=0.1)(x, x, use_causal_mask=True))
+
+
+def of_images():
+    first = [layers.RandomFlip(), layers.RandomRotation(0.1), layers.Conv2D(4, 3, dilation_rate=2)]
+    middle = [layers.DepthwiseConv2D(3), layers.BatchNormalization(trainable=False)]
+    middle += [layers.Conv2DTranspose(4, 2, 2), layers.GroupNormalization(2)]
+    last = [layers.MaxPooling2D(), layers.UpSampling2D(interpolation="bilinear")]
+    return keras.Sequential([*first, *middle, *last, layers.SpatialDropout2D(0.1)])
+
+
+def recurrent():
+    both = layers.Bidirectional(layers.GRU(2, return_sequences=True, dropout=0.1))
+    return keras.Sequential([layers.Embedding(9, 4, mask_zero=True), both, layers.LSTM(2)])
+
+
+def by_name():
+    given = {"z": keras.Input((3,), dtype="int32"), "a": keras.Input((2,))}
+    return keras.Model(given, layers.Embedding(9, 2)(given["z"])[:, 0] + given["a"])
+
+
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [
+        (self_attention, SEQUENCES[:8]),
+        (of_images, np.ones((8, 12, 12, 3), "float32")),
+        (recurrent, np.ones((8, 3), "int32")),
+        (by_name, {"z": np.ones((8, 3), "int32"), "a": np.ones((8, 2), "float32")}),
+    ],
+    ids=["attention", "images", "recurrent", "named inputs"],
+)
+def test_keras_own_layers_are_split(build, x):
+    assert why_not_split(build(), x) is None
+
+
+@only_on("tensorflow")
+def test_a_model_that_reads_text_is_split():
+    import tensorflow as tf
+
+    words = layers.TextVectorization(vocabulary=["a"], output_sequence_length=4)
+    assert (
+        why_not_split(keras.Sequential([words, layers.Embedding(3, 2)]), tf.constant([["a b"]] * 8))
+        is None
+    )
+
+
+def along(function):
+    return strategies.integers(-3, 2).map(lambda axis: lambda x: function(x, axis))
+
+
+def regrouped(order):
+    """Flattens the axes in another order, and puts the elements back in the first one's shape."""
+    return lambda x: ops.reshape(ops.tanh(ops.reshape(ops.transpose(x, order), (-1,))), x.shape)
+
+
+ORDERS = strategies.permutations(range(3))
+OPERATIONS = strategies.one_of(
+    *map(along, (ops.cumsum, ops.flip, ops.softmax, ops.sort)),
+    along(lambda x, axis: ops.roll(x, 1, axis)),
+    along(lambda x, axis: x - ops.max(x, axis, keepdims=True)),
+    along(lambda x, axis: x * ops.mean(x, axis, keepdims=True)),
+    along(lambda x, axis: ops.concatenate([x, -x], axis)),
+    along(lambda x, axis: ops.take_along_axis(x, ops.argsort(x, axis), axis)),
+    along(lambda x, axis: ops.take(x, ops.zeros(x.shape[axis], "int32"), axis)),
+    ORDERS.map(lambda order: lambda x: ops.transpose(x, order)),
+    ORDERS.map(regrouped),
+    strategies.sampled_from([ops.tril, lambda x: x @ ops.swapaxes(x, 1, 2)]),
+)
+
+
+@hypothesis.settings(max_examples=25)
+@hypothesis.given(strategies.lists(OPERATIONS, min_size=1, max_size=3), ORDERS)
+@hypothesis.example([lambda x: ops.sort(x, 0)], [1, 0, 2])
+def test_whatever_is_split_gives_the_whole_batchs_outputs(operations, order):
+    def function(x, _):
+        x = ops.transpose(x, order)
+        for operation in operations:
+            x = operation(x)
+        return ops.transpose(x, np.argsort(order).tolist())
+
+    model, x = keras.Sequential([keras.Input(SHAPE), Calling(function)]), SEQUENCES[:8]
+    if why_not_split(model, x) is None:
+        parts = [ops.convert_to_numpy(model(one)) for one in (x[:3], x[3:6], x[6:])]
+        whole = ops.convert_to_numpy(model(x))
+        np.testing.assert_allclose(np.concatenate(parts), whole, rtol=1e-3, atol=1e-4)
+
+
+def regressor(function):
+    return compiled(keras.Sequential([*around(function).layers, layers.Flatten(), layers.Dense(2)]))
+
+
+def test_averages_and_sums_over_rows_come_out_as_in_the_whole_batch():
+    def tracked(x, layer):
+        layer.tracker.update_state(x[:, 0, 0])
+        return assigning(lambda x, old: 0.5 * old + ops.mean(x))(
+            APART["mean loss"](x, layer), layer
+        )
+
+    def build():
+        layer = Calling(tracked)
+        layer.tracker = keras.metrics.Mean(name="tracked")
+        stack = [keras.Input(SHAPE), layers.Dense(4, "tanh"), layer]
+        return compiled(keras.Sequential([*stack, layers.Flatten(), layers.Dense(2)]))
+
+    with forcing(rows=3) as plans:
+        train_both(build, SEQUENCES, Y)
+    assert plans[0].micro_batch_size == 3, plans[0].notes
+
+
+def test_a_loss_that_reads_what_a_layer_has_kept_is_not_split():
+    def keep(x, layer):
+        layer.kept = x
+        return x
+
+    def build():
+        model = regressor(keep)
+        model.build((None, *SHAPE))
+        layer = model.layers[1]
+        return compiled(model, lambda y, outputs: ops.mean(outputs * y) + ops.mean(layer.kept**2))
+
+    with forcing(rows=3) as plans:
+        train_both(build, SEQUENCES, Y)
+    assert plans[0].micro_batch_size is None
+    assert "from the outputs alone" in plans[0].notes[0]
+
+
+def test_targets_that_broadcast_over_the_rows_get_the_whole_loss():
+    def build():
+        return compiled(keras.Sequential([*dense(outputs=1).layers, layers.Reshape((1, 1))]))
+
+    with forcing(rows=3) as plans:
+        train_both(lambda: compiled(keras.Sequential([keras.Input((6,)), build()])), X, Y[:, 0])
+    assert plans[0].has_whole_loss
+
+
+def test_a_short_batch_on_which_the_model_differs_is_not_split():
+    def build():
+        return regressor(adding(lambda x, _: ops.max(x) if x.shape[0] == 6 else ops.mean(x)))
+
+    def batches():
+        while True:
+            yield from ((SEQUENCES[at : at + 8], Y[at : at + 8]) for at in range(0, ROWS, 8))
+
+    expected, model = seeded(build), seeded(build)
+    for _, batch in zip(range(6), batches(), strict=False):
+        expected.train_on_batch(*batch)
+        expected.make_train_function(force=True)  # TensorFlow would forget the batch's size.
+    with forcing(rows=3) as plans:
+        memtune.fit(model, batches(), steps_per_epoch=6, shuffle=False, verbose=0)
+    assert [(plan.batch_size, plan.micro_batch_size) for plan in plans] == [(8, 3), (6, None)]
+    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], atol=1e-5)
+
+
+class Changing(keras.callbacks.Callback):
+    """Only on PyTorch does Keras's own step follow a change before it is made anew."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch:
+            self.change(self.model.layers[1])
+            if BACKEND != "torch":
+                self.model.make_train_function(force=True)
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="Keras's own fit does not allow it")
+def test_a_plan_ends_when_a_callback_unfreezes_batch_statistics():
+    def build():
+        model = dense(layers.BatchNormalization())
+        model.optimizer.build(model.trainable_variables)
+        model.layers[1].trainable = False
+        return model
+
+    with forcing(rows=3) as plans:
+        train_both(build, X, Y, callbacks=[Changing(lambda one: setattr(one, "trainable", True))])
+    assert [plan.micro_batch_size for plan in plans] == [3, None]
+
+
+@pytest.mark.parametrize(("later", "parts"), [("capped peak", [3, None]), ("normalised", [3])])
+def test_a_plan_ends_when_a_callback_makes_a_layer_mix_rows(later, parts):
+    callback = Changing(lambda layer: setattr(layer, "function", (MIXING | APART)[later]))
+    with forcing(rows=3) as plans:
+        train_both(lambda: regressor(lambda x, _: x / 9), 9 * SEQUENCES, Y, callbacks=[callback])
+    assert [plan.micro_batch_size for plan in plans][: len(parts)] == parts
+    assert plans[-1].micro_batch_size == parts[-1]
+
+
+@pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16", "float32"])
+def test_rounding_decides_nothing(dtype):
+    """In float32, products round as under TF32: to 10 bits, unless they have only one row."""
+
+    class Rounding(layers.Dense):
+        def call(self, x):
+            coarse = ops.cast(ops.cast(x, "float16"), x.dtype)
+            return super().call(x if x.shape[0] == 1 else x + ops.stop_gradient(coarse - x))
+
+    def build():
+        return dense(*(Rounding(64, "relu", dtype=dtype) for _ in range(12)))
+
+    with forcing(rows=3) as plans:
+        memtune.fit(seeded(build), X[:6], Y[:6], verbose=0)
+    assert plans[0].micro_batch_size == 3, plans[0].notes
+
+
+@only_on("torch")
+def test_planning_does_not_advance_a_layers_own_counter():
+    def fading(x, layer):
+        layer.calls = getattr(layer, "calls", 0) + 1
+        return x / layer.calls
+
+    with forcing(rows=3, recompute=1) as plans:
+        train_both(lambda: regressor(fading), SEQUENCES, Y)
+    assert "changes its attribute calls" in plans[0].notes[0]
+
+
+@only_on("tensorflow")
+def test_a_layer_that_seldom_acts_on_a_number_from_tf_random_is_not_recomputed():
+    import tensorflow as tf
+
+    def seldom(x, _):
+        return ops.tanh(x) * tf.cast(tf.random.uniform(()) > 1e-9, x.dtype)
+
+    with forcing(recompute=1) as plans:
+        memtune.fit(regressor(seldom), SEQUENCES, Y, verbose=0)
+    assert not plans[0].segments
+    assert "the layer mine draws from tf.random" in plans[0].notes[0]
