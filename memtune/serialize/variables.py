@@ -24,6 +24,7 @@ import keras
 import numpy as np
 import xxhash
 
+from memtune.compat import keras_files
 from memtune.process import plain
 from memtune.serialize import generators, keras_objects, own_code, shared_arrays
 from memtune.serialize.per_class import per_class
@@ -126,7 +127,8 @@ def _attributes(owner: Any) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(owner)
     if issubclass(kind, keras.callbacks.Callback):
-        return {name: value for name, value in found.items() if _is_users_in_callback(kind, name)}
+        names = (name for name in found if _is_users_in_callback(kind, name))
+        return {name: keras_files.as_given(owner, name, found[name]) for name in names}
     if "oracle" in found and is_searcher(kind):
         return {name: value for name, value in found.items() if name not in _SET_FOR_EACH_RUN}
     return found
