@@ -36,8 +36,7 @@ class TaskPacker:
 
         Datasets are read anew, since files that they refer to may have changed.
         """
-        self.packer.close()
-        self.packer.pack(task)
+        self.packer.check(task)
 
     def pack(
         self, task: Task, threads: int | None, may_overwrite: bool

@@ -152,7 +152,10 @@ def _scan(owner: Any, home: str, own: Mapping[str, object]) -> _Scan:
         is_at_home = kind is types.FunctionType and value.__globals__ is namespace
         if is_at_home and value.__code__.co_name == name:  # As most are, so it is asked first.
             continue
-        if (category := _category(kind)) == "setting":
+        if kind in _SINGLE:
+            if name[:1] != "_":
+                described[name] = Setting(kind.__name__, (repr(value),))
+        elif (category := _category(kind)) == "setting":
             if name[:1] != "_" and (setting := _setting(value)):
                 described[name] = setting
                 containers += [value] if kind in (list, set, dict) else []

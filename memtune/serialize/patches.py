@@ -5,6 +5,7 @@ comparison: the trial checks each library that it imports against a checksum of 
 if they differ, it asks for the attributes that differ.
 """
 
+import gc
 import importlib.abc
 import importlib.machinery
 import os
@@ -89,8 +90,13 @@ class Survey:
 
 def find() -> tuple[list[Patch], Survey]:
     """Returns the attributes that hold the user's own code, and what trials compare with."""
-    own = own_code.loaded_modules()
-    found = {name: Library(module, own) for name, module in libraries.loaded().items()}
+    own, was_collecting = own_code.loaded_modules(), gc.isenabled()
+    gc.disable()  # All that this allocates stays, and collecting would double its time.
+    try:
+        found = {name: Library(module, own) for name, module in libraries.loaded().items()}
+    finally:
+        if was_collecting:
+            gc.enable()
     patches = [Patch(*one) for library in found.values() for one in library.own_attributes()]
     return patches, Survey({name: library.digest() for name, library in found.items()})
 

@@ -61,6 +61,18 @@ class Packer:
         self._cached.clear()
         self._patches = None
 
+    def check(self, task: Task) -> None:
+        """Starts from nothing, and raises `TransferError` if a task's own objects cannot be sent.
+
+        Patches are slow to find, and are left to the first `pack`.
+        """
+        self.close()
+        self._patches = []
+        try:
+            self.pack(task)
+        finally:
+            self._patches = None
+
     def pack(self, task: Task, may_overwrite: bool = True) -> Payload:
         """Packs a task.
 
