@@ -107,6 +107,9 @@ APART = {
     "mean loss": adding(lambda x, one: -0.5 * ops.mean(ops.sum(x**2, 1)) + ops.sum(one.zero**2)),
     "sum over the size": adding(lambda x, _: ops.sum(x**2) / ops.cast(rows(x), "float32")),
     "Keras's loss": adding(lambda x, _: keras.losses.MeanSquaredError()(ops.zeros_like(x), x)),
+    "cross-entropy": adding(
+        lambda x, _: ops.mean(ops.sparse_categorical_crossentropy(ops.argmin(x, -1), x, True))
+    ),
     "moving mean": assigning(lambda x, old: 0.9 * old + 0.1 * ops.mean(x)),
     "total": assigning(lambda x, old: old + ops.sum(x)),
 }

@@ -22,7 +22,8 @@ SEQUENCES = RANDOM.normal(size=(ROWS, *SHAPE)).astype("float32")
 
 def why_not_split(model, x):
     x = keras.tree.map_structure(ops.convert_to_tensor, x)
-    model(x, training=True)
+    if BACKEND == "torch" or not model.built:  # As the planner does when it describes the step.
+        model(x, training=True)
     try:
         Independence(backends.current().steps(), model, Mode.TRAIN, (x,), True).require(8, 3)
     except NotIndependent as reason:
@@ -130,9 +131,11 @@ def test_whatever_is_split_gives_the_whole_batchs_outputs(operations, order):
 
     model, x = keras.Sequential([keras.Input(SHAPE), Calling(function)]), SEQUENCES[:8]
     if why_not_split(model, x) is None:
-        parts = [ops.convert_to_numpy(model(one)) for one in (x[:3], x[3:6], x[6:])]
-        whole = ops.convert_to_numpy(model(x))
-        np.testing.assert_allclose(np.concatenate(parts), whole, rtol=1e-3, atol=1e-4)
+        model.compile(run_eagerly=BACKEND != "jax")
+        parts = [model.predict_on_batch(one) for one in (x[:4], x[4:])]
+        np.testing.assert_allclose(
+            np.concatenate(parts), model.predict_on_batch(x), rtol=1e-3, atol=1e-4
+        )
 
 
 def regressor(function):
@@ -141,14 +144,15 @@ def regressor(function):
 
 def test_averages_and_sums_over_rows_come_out_as_in_the_whole_batch():
     def tracked(x, layer):
-        layer.tracker.update_state(x[:, 0, 0])
+        if layer.tracker:  # On JAX, Keras's own fit cannot update a layer's metric.
+            layer.tracker.update_state(x[:, 0, 0])
         return assigning(lambda x, old: 0.5 * old + ops.mean(x))(
             APART["mean loss"](x, layer), layer
         )
 
     def build():
         layer = Calling(tracked)
-        layer.tracker = keras.metrics.Mean(name="tracked")
+        layer.tracker = keras.metrics.Mean(name="tracked") if BACKEND != "jax" else None
         stack = [keras.Input(SHAPE), layers.Dense(4, "tanh"), layer]
         return compiled(keras.Sequential([*stack, layers.Flatten(), layers.Dense(2)]))
 

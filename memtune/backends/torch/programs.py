@@ -24,8 +24,8 @@ _ALONG_DIM = (
 _BATCH_FIRST = (
     "adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d "
     "avg_pool3d col2im convolution grid_sampler_2d grid_sampler_3d im2col max_pool2d_with_indices "
-    "max_pool3d_with_indices native_group_norm pixel_shuffle pixel_unshuffle "
-    "scaled_dot_product_cudnn_attention scaled_dot_product_efficient_attention "
+    "max_pool3d_with_indices native_group_norm nll_loss2d_forward nll_loss_forward pixel_shuffle "
+    "pixel_unshuffle scaled_dot_product_cudnn_attention scaled_dot_product_efficient_attention "
     "scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu "
     "thnn_fused_gru_cell thnn_fused_lstm_cell upsample_bicubic2d upsample_bicubic2d_aa "
     "upsample_bilinear2d upsample_bilinear2d_aa upsample_linear1d upsample_nearest1d "
