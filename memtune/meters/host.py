@@ -93,7 +93,7 @@ class HostMeter:
         peak_bytes: The most that any sample found, or that the kernel saw between two samples.
     """
 
-    def __init__(self, pid: int, borrowed_bytes: int = 0, *, older_children: bool = False) -> None:
+    def __init__(self, pid: int, older_children: bool = False) -> None:
         self.peak_bytes = 0
         self.pid = pid
         self._seen = set(psutil.pids())
