@@ -57,13 +57,14 @@ class Patch:
         """What it holds."""
         return vars(self.owner)[self.name]
 
-    def matters_to(self, modules: Iterable[str]) -> bool:
-        """Tells whether code that uses some modules would compute otherwise without it.
 
-        A mock is there to watch the process that has made it.
-        """
-        packages = {"keras", *(name.partition(".")[0] for name in modules)}
-        return str(self).partition(".")[0] in packages and not libraries.is_mock(type(self.value))
+def matters(patch: Patch, modules: Iterable[str]) -> bool:
+    """Tells whether code that uses some modules would compute otherwise without a patch.
+
+    A mock is there to watch the process that has made it.
+    """
+    packages = {"keras", *(name.partition(".")[0] for name in modules)}
+    return str(patch).partition(".")[0] in packages and not libraries.is_mock(type(patch.value))
 
 
 def _set(owner: Any, name: str, value: Any) -> None:

@@ -118,7 +118,7 @@ class Packer:
                     raise
                 if patch is None:
                     self._work_around(error, object_paths.find(roots, pickler.recent))
-                elif patch.matters_to(used):
+                elif patches.matters(patch, used):
                     found = object_paths.ObjectPath(patch.value, f"The patch of {patch}")
                     raise self.refusal(found, "cannot be sent to", str(error)) from error
                 else:
