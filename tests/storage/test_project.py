@@ -141,6 +141,23 @@ def test_a_project_of_format_2_opens_whole():
     assert endings(tuner) == [*saved, ("completed", None, 4), ("stopped", "unpromising", 3)]
 
 
+def test_a_project_of_format_3_opens_whole():
+    """It was written with Python 3.11 and Keras 3.10."""
+    shutil.copytree(ROOT / "tests" / "projects" / "format-3", PROJECT)
+    tuner = memtune.Tuner(build_small, "val_loss", max_trials=3, seed=1, max_ram_mb=400)
+    saved = tuner.memory_table()
+    assert list(saved.status) == ["completed"] * 2
+    assert len(tuner.epoch_table()) == 4
+    x, y = digits()
+    loss, _ = tuner.get_best_models()[0].evaluate(x, y, verbose=0)
+    assert loss == pytest.approx(saved.score.min(), rel=1e-4)
+    with pytest.raises(memtune.MemtuneError, match="epochs"):
+        tuner.search(x, y, epochs=3, validation_data=(x, y), verbose=0)
+    tuner.search(x, y, epochs=2, validation_data=(x, y), verbose=0)
+    assert list(tuner.memory_table().score[:2]) == list(saved.score)
+    assert list(tuner.memory_table().status) == ["completed"] * 3
+
+
 def test_resuming_with_a_smaller_budget_keeps_trials_over_it_out_of_the_best():
     run_cases(use, [10, 150])
     for budget, best in ((100, [10]), (None, [150, 10])):
