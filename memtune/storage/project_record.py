@@ -1,6 +1,7 @@
 """The two files that say what a project was searched on: its own, and one for each trial."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ def _write(path: Path, record: object) -> None:
     files.write_json(path, {"format": records.FORMAT_VERSION, **vars(record)})
 
 
-def _read(path: Path, kinds: dict[str, type]) -> dict[str, Any]:
+def _read(path: Path, kinds: Mapping[str, type]) -> dict[str, Any]:
     if not os.path.lexists(path):
         return {}
     with files.reading_json(path, _REMEDY) as data:

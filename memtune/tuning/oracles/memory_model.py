@@ -151,8 +151,7 @@ class MemoryModel:
 
     def chances(self, proposals: Sequence[Values]) -> Array:
         """Returns each proposal's chance of being over the budget that it is likeliest to pass."""
-        chances: Array = np.max([one.chances(proposals) for one in self._models], axis=0)
-        return chances
+        return np.asarray(np.max([one.chances(proposals) for one in self._models], axis=0), float)
 
     def nearest_that_fit(self, values: Values) -> list[Values]:
         """Returns the nearest points that may fit, on the way down from the tightest budget."""

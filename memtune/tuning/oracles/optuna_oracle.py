@@ -184,6 +184,7 @@ class OptunaOracle(Oracle, ExactValues):
                 returns the declarations made, and which of those names were read.
         """
         queued = self.study.get_trials(states=(TrialState.WAITING,))
+        given: list[tuple[Values, FrozenTrial | None]]
         given = [(one.system_attrs.get("fixed_params", {}), one) for one in queued]
         given += [(one, None) for one in values_in_sampler(self._sampler) if look_up]
         for values, trial in given:

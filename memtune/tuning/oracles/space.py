@@ -46,7 +46,7 @@ def as_declared(hp: Any, value: Any) -> Any:
         return next((one for one in hp.values if one == value), None)
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         return None
-    kind = int if type(hp).__name__ == "Int" else float
+    kind: Any = int if type(hp).__name__ == "Int" else float
     if value == hp.default:  # It need not be in the range.
         return hp.default
     if not hp.min_value <= value <= hp.max_value * (1 + math.copysign(1e-12, hp.max_value)):

@@ -91,7 +91,8 @@ def _by_name(
     Args:
         receivers: Each method, and how many of its first parameters are not from `search`.
     """
-    order, defaults = [], {}
+    order: list[str] = []
+    defaults: dict[str, Any] = {}
     for method, skipped in receivers:
         with contextlib.suppress(TypeError, ValueError):
             parameters = list(inspect.signature(method).parameters.values())  # type: ignore[arg-type]

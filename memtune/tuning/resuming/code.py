@@ -7,6 +7,7 @@ import inspect
 import sys
 import sysconfig
 import types
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,12 @@ from memtune.tuning.resuming import arrays
 
 # Each version of Python compiles the same source differently, so only like is compared with like.
 _INSTRUCTIONS = "code in Python {}.{}".format(*sys.version_info)
-_LIBRARIES = ("memtune", "keras", "keras_tuner")  # They may be checkouts.
+_LIBRARIES = ("memtune", "keras", "keras_tuner", "tensorflow", "torch", "builtins")
 _NOT_OWN = (sysconfig.get_path("stdlib"), "<frozen")
 _CHANGING_METHODS = {"add", "append", "clear", "extend", "insert", "pop", "setdefault", "update"}
+
+# A class that `build` defines may hold its model, so it must not be kept alive here.
+_parameters: weakref.WeakKeyDictionary[type, frozenset[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,11 @@ def is_own(function: object) -> bool:
     return not (is_installed or filename.startswith(_NOT_OWN) or module.split(".")[0] in _LIBRARIES)
 
 
-@functools.lru_cache(maxsize=256)
 def own_methods(kind: type) -> dict[str, list[types.FunctionType]]:
     """Returns the user's methods of a class and its bases, by name."""
     methods: dict[str, list[types.FunctionType]] = {}
-    for name, member in (item for base in kind.__mro__ for item in vars(base).items()):
+    bases = (one for one in kind.__mro__ if str(one.__module__).split(".")[0] not in _LIBRARIES)
+    for name, member in (item for base in bases for item in vars(base).items()):
         if isinstance(member, staticmethod | classmethod | property):
             member = member.fget if isinstance(member, property) else member.__func__
         if hasattr(member, "__wrapped__") and not is_own(member):
@@ -62,14 +66,15 @@ def own_methods(kind: type) -> dict[str, list[types.FunctionType]]:
     return methods
 
 
-@functools.lru_cache(maxsize=256)
 def parameters_of(kind: type) -> frozenset[str]:
     """Returns the names that the constructors of a class and its bases take."""
-    names: set[str] = set()
     for base in kind.__mro__:
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            names |= {*inspect.signature(vars(base)["__init__"]).parameters}
-    return frozenset(names - {"self", "args", "kwargs"})
+        if base not in _parameters:
+            _parameters[base] = frozenset()
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                _parameters[base] = frozenset(inspect.signature(vars(base)["__init__"]).parameters)
+    names = frozenset(name for base in kind.__mro__ for name in _parameters[base])
+    return names - {"self", "args", "kwargs"}
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:

@@ -128,7 +128,8 @@ class ModelDescriber(Describer):
         return {**describe_compilation(optimizer, loss, metrics), "loss_weights": weights or None}
 
     def _stack(self, layers: list[Any]) -> dict[str, Any]:
-        kept, dropout = [], []
+        kept: list[Any] = []
+        dropout = []
         for layer in layers:
             if isinstance(layer, _DROPOUT):
                 dropout.append({**self.describe(layer), "place": len(kept)})
@@ -140,7 +141,8 @@ class ModelDescriber(Describer):
         """Numbers the tensors in the order in which they are computed."""
         numbers = {id(one): f"input {number}" for number, one in enumerate(graph.inputs)}
         first_calls: dict[int, int] = {}
-        kept, dropout = [], []
+        kept: list[Any] = []
+        dropout = []
 
         def source(value: Any) -> Any:
             return numbers.get(id(value)) if isinstance(value, keras.KerasTensor) else value
