@@ -117,7 +117,7 @@ STUCK = """
     except KeyboardInterrupt:
         pathlib.Path("stopped").write_text(" ".join(tuner.memory_table().status))
         sys.stdin.readline()
-        tuner.search(np.ones(1))
+        tuner.search(np.ones((1_000_000, 1)))
     print("ended:", *tuner.memory_table().status)
 """
 
