@@ -101,7 +101,7 @@ def test_a_record_from_a_newer_memtune_is_refused_with_the_remedy():
     run_cases(use, [1])
     path = Path("untitled_project/trial_0000/memtune.json")
     path.write_text(json.dumps({"format": records.FORMAT_VERSION + 1}))
-    with pytest.raises(memtune.MemtuneError, match=rf"{path} has format 3.*Upgrade memtune"):
+    with pytest.raises(memtune.MemtuneError, match=rf"{path} has format .*Upgrade memtune"):
         tuner_for(use)
 
 
