@@ -102,13 +102,14 @@ def without_storage(
         outputs = [one for one in keras.tree.flatten(result) if isinstance(one, torch.Tensor)]
         places = [place for place, one in enumerate(args) if isinstance(one, torch.Tensor)]
 
-        def backward(upstream: list[Any]) -> list[Any]:
+        def backward(node: Any, upstream: list[Any]) -> list[Any]:
             gradients = node.apply(*upstream)
             gradients = gradients if isinstance(gradients, tuple) else (gradients,)
             return [gradients[place] for place in places]
 
         if node := next((one.grad_fn for one in outputs if one.grad_fn), None):
-            on_custom_gradient([args[place] for place in places], outputs, backward)
+            inputs = [args[place] for place in places]
+            on_custom_gradient(inputs, outputs, functools.partial(backward, node))
         return result
 
     def converting(name: str) -> AbstractContextManager[None]:
