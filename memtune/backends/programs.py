@@ -7,7 +7,7 @@ works and along which axes. `training.rows` works out from that whether rows sta
 import contextlib
 import enum
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Rule(enum.Enum):
     SEED = enum.auto()
     LITERAL = enum.auto()  # Its value is a part of the program.
     RESHAPE = enum.auto()
-    REPEAT = enum.auto()  # It holds whole copies of its input, as after broadcasting or tiling.
+    REPEAT = enum.auto()  # It holds whole copies of its inputs, or is one of some equal parts.
     DRAW = enum.auto()  # It holds independent random numbers.
     ADD = enum.auto()
     LINEAR = enum.auto()  # Any other function that is linear in all of its floats together.
@@ -107,6 +107,15 @@ def of_variable(variable: Any) -> Node:
     """Returns the node of one of Keras's variables."""
     rule = Rule.SEED if keras_steps.is_seed(variable) else Rule.VARIABLE
     return Node("", rule, tuple(variable.shape), "float" in str(variable.dtype))
+
+
+def with_sources(nodes: Iterable[Node]) -> list[Node]:
+    """Returns some tensors, and all that they are computed from."""
+    found, seen = list(nodes), set[Node]()
+    for node in found:
+        found += [one for one in node.inputs if one not in seen]
+        seen.update(node.inputs)
+    return found
 
 
 def _provided(nodes: Sequence[Node], name: str, pairs: Sequence[tuple[Node, Node]]) -> list[Node]:

@@ -36,16 +36,21 @@ _LOSSES_OF_ONE_ROW = frozenset(
 def is_average_over_rows(loss: Any, targets: Any, outputs: Any) -> bool:
     """A mask makes a loss an average over tokens, of which rows have more or fewer."""
     tensors, options = keras.tree.flatten(outputs), keras_steps.options_of(loss)
-    ranks = {len(one.shape) for one in (*tensors, *keras.tree.flatten(targets)) if one is not None}
+    is_sparse = "sparse" in getattr(options.get("fn"), "__name__", "")
+    pairs = zip(tensors, keras.tree.flatten(targets), strict=False)
     return (
         _works_row_by_row(loss)
         and loss.reduction in ("sum_over_batch_size", "mean")
         and options.get("ignore_class") is None
         and all(keras_steps.mask_of(one) is None and len(one.shape) > 1 for one in tensors)
-        # Broadcasting would pair each row of the targets with every row of the outputs.
-        and max(ranks) - min(ranks) <= 1
-        and -max(ranks) not in keras.tree.flatten(options.get("axis"))
+        and all(is_sparse or _line_up(*pair) for pair in pairs)
     )
+
+
+def _line_up(*tensors: Any) -> bool:
+    """Otherwise, broadcasting pairs each row of the targets with every row of the outputs."""
+    shorter, longer = sorted((tuple(getattr(one, "shape", ())) for one in tensors), key=len)
+    return longer[len(shorter) :] in ((), (1,))
 
 
 def has_metrics_of_rows(model: Any) -> bool:
@@ -66,7 +71,7 @@ def _works_row_by_row(loss_or_metric: Any) -> bool:
     return (
         type(loss_or_metric).__module__.startswith("keras.")
         and all(map(_is_known, wrapped))
-        and 0 not in keras.tree.flatten(options.get("axis"))
+        and all(one in (None, -1) or one > 0 for one in keras.tree.flatten(options.get("axis")))
     )
 
 

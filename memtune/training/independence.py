@@ -26,7 +26,7 @@ from memtune.compat import keras_steps
 from memtune.core.text import describe_error
 from memtune.training import averages
 from memtune.training.parts import Parts
-from memtune.training.rows import Comparison, Fact, Kind
+from memtune.training.rows import Comparison, Fact, Kind, new_for_one_row
 from memtune.training.undoing import python_states, undone
 
 _REFERENCE_ROWS = 2  # With one row, an axis could not be told from broadcasting.
@@ -52,6 +52,10 @@ class _Trace:
     effects: list[tuple[int, str]]
     structure: Parts
     dtypes: list[str]
+
+    @property
+    def results(self) -> list[Node]:
+        return [*self.outputs, *self.losses, *(new for _, _, new in self.state.values())]
 
     @property
     def outline(self) -> object:
@@ -182,9 +186,10 @@ class Independence:
         shapes = [(rows, *one.shape[1:]) for one in reference.outputs]
         if trace.outline != reference.outline:
             raise NotIndependent(f"the model runs differently for a batch of {rows}")
-        # Libraries leave out operations on an axis of one, so there only the shapes can be checked.
         if rows > 1:
             self._judge(Comparison(rows, _REFERENCE_ROWS), trace, reference)
+        elif node := new_for_one_row(trace.results, reference.results):
+            raise self._blame(node.layer, f"runs differently for a single row ({node.name})")
         if shapes != [one.shape for one in trace.outputs]:
             raise NotIndependent(f"for a batch of {rows}, an output does not have as many rows")
 
@@ -195,6 +200,8 @@ class Independence:
 
         for key, (variable, old, new) in trace.state.items():
             fact = comparison.fact(new, reference.state[key][2])
+            if variable.trainable:  # Its gradient would be taken at another value.
+                raise NotIndependent(f"a layer assigns to the weight {variable.path}")
             if self._mode is Mode.PREDICT or not (fact.is_mean or (old and fact.added_to is old)):
                 self.has_batch_statistics = True
                 raise NotIndependent(f"{variable.path} would get another value")

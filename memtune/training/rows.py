@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from memtune.backends.programs import Node, Rule
+from memtune.backends.programs import Node, Rule, with_sources
 
 
 class Kind(enum.Enum):
@@ -63,6 +63,7 @@ _COMBINES = "combines rows"
 _USES_SIZE = "computes with the batch's size or with a row's place in it"
 _SOURCES = {Rule.BATCH: Kind.ROWS, Rule.VARIABLE: Kind.CONSTANT, Rule.SEED: Kind.SEED}
 _REDUCTIONS = {Rule.MEAN: 0, Rule.SUM: 1, Rule.PRODUCT: 1}
+_COMPUTING = (Rule.DIVIDE, Rule.MEAN, Rule.OTHER, Rule.PRODUCT, Rule.SUM, Rule.UNKNOWN)
 _LINEAR = (Rule.RESHAPE, Rule.REPEAT, Rule.ADD, Rule.LINEAR, Rule.SUM, Rule.MEAN)
 
 
@@ -127,6 +128,8 @@ class Comparison:
                 return _mixed(node, _COMBINES)
         # If each row has several elements along the axis, they must be in the same places.
         layouts = {(_size(source, fact.axis) // self._rows, fact.run) for source, fact in rows}
+        if node.rule is Rule.REPEAT:  # Its result has whole copies, however many.
+            layouts = {(0, run) for _, run in layouts}
         axes = [axis for axis, size in enumerate(node.shape) if size != other.shape[axis]]
         if not axes and node.rule is Rule.DRAW:
             return _mixed(node, "draws numbers that all rows share")
@@ -160,6 +163,21 @@ class Comparison:
             if np.allclose(scaled, second, rtol=1e-6, atol=0):
                 return Fact(Kind.SIZE, power=power)
         return Fact(Kind.SIZE, power=None)
+
+
+def new_for_one_row(results: Sequence[Node], of_more_rows: Sequence[Node]) -> Node | None:
+    """Returns an operation that only a batch of one row gets, as after a bare `squeeze`.
+
+    Libraries leave out and rearrange copies along an axis of one, so that trace cannot be followed
+    beside another. But it must compute nothing else, and on tensors of no other rank.
+    """
+
+    def computations(nodes: Sequence[Node]) -> dict[object, Node]:
+        found = (one for one in with_sources(nodes) if one.rule in _COMPUTING or any(one.along))
+        return {(one.layer, one.name, len(one.shape)): one for one in found}
+
+    usual = computations(of_more_rows)
+    return next((one for key, one in computations(results).items() if key not in usual), None)
 
 
 def _with_totals(node: Node, inputs: Sequence[Fact]) -> Fact:

@@ -98,6 +98,8 @@ APART = {
     "einsum": lambda x, _: ops.einsum("btc,bsc->bts", x, x),
     "repeated": lambda x, _: ops.repeat(ops.stack(ops.split(x, 2, -1), 1), 2, axis=2),
     "masked": lambda x, _: ops.where(ops.arange(6)[:, None] < 3, ops.clip(x, 0, 1), x),
+    "two views": lambda x, _: ops.add(*ops.split(ops.tanh(ops.concatenate([x, -x])), 2)),
+    "diagonal": lambda x, _: ops.diagonal(x, axis1=1, axis2=2),
     "spectrum": lambda x, _: ops.rfft(x)[0],
     "noise": lambda x, one: x * keras.random.normal((rows(x), 1, 1), seed=one.seed),
     "recurrent": scanning(lambda state, now: ops.tanh(state + now)),
@@ -125,6 +127,9 @@ MIXING = {
     "shifted": lambda x, _: ops.concatenate([x[:1], x[:-1]]),
     "first row": lambda x, _: x - x[0],
     "looked up": lambda x, _: ops.take(x, ops.cast(x[:, 0, 0] > 1e6, "int32"), axis=0),
+    "halves": lambda x, _: ops.concatenate(ops.split(x, [x.shape[0] // 2])[::-1]),
+    "summed apart": lambda x, _: ops.einsum("atc,btc->atc", x, x),
+    "assigned weight": lambda x, one: (one.zero.assign(one.zero / 2), x + one.zero)[1],
     "pairs": lambda x, _: ops.einsum("atc,btc,bsd->asd", x, x, x),
     "scrambled": lambda x, _: ops.reshape(ops.swapaxes(x, 0, 1), (-1, 6, 4)),
     "rows last": lambda x, _: ops.transpose(ops.softmax(ops.transpose(x))),
@@ -174,6 +179,7 @@ elif BACKEND == "jax":
     MIXING["set in place"] = lambda x, _: x.at[0].set(0)
     MIXING["scattered"] = lambda x, _: x.at[:, x[:, 0, 0].astype(int)].set(0)
 else:
+    import torch
 
     def writing(write):
         def call(x, _):
@@ -190,6 +196,15 @@ else:
         layer.calls = getattr(layer, "calls", 0) + 1
         return x * (layer.calls > 1000)
 
+    def averaging(x, layer):
+        layer.mean = 0.9 * getattr(layer, "mean", 0) + 0.1 * x.detach().mean()
+        return x
+
+    def hooking(x, layer):
+        if not hasattr(layer, "hook"):
+            layer.hook = layer.zero.value.register_hook(lambda one: one.clamp(-1, 1))
+        return x + layer.zero
+
     def keeping(x, layer):
         layer.last, layer.rows = x, len(x)
         return x.view(layer.rows, -1)
@@ -198,6 +213,9 @@ else:
     APART["set by a mask"] = writing(lambda copy, x: copy.__setitem__(x < 0, 0.0))
     APART["kept for a look"] = keeping
     MIXING["set in place"] = writing(lambda copy, x: copy[0].zero_())
+    APART["own loss"] = adding(lambda x, _: torch.nn.functional.mse_loss(x, x.tanh()))
+    APART["instances"] = lambda x, _: torch.nn.functional.instance_norm(x)
+    MIXING["mean in an attribute"], MIXING["hook"] = averaging, hooking
     MIXING["read in Python"] = lambda x, _: x / 2 if x.max() > 1e6 else x
     MIXING["read by NumPy"] = lambda x, _: x * float(x.detach().numpy().max() < 1e6)
     MIXING["the last batch"], MIXING["counting"] = remembering, annealing

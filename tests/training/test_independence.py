@@ -20,12 +20,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 SEQUENCES = RANDOM.normal(size=(ROWS, *SHAPE)).astype("float32")
 
 
-def why_not_split(model, x):
+def why_not_split(model, x, part=3):
     x = keras.tree.map_structure(ops.convert_to_tensor, x)
     if BACKEND == "torch" or not model.built:  # As the planner does when it describes the step.
         model(x, training=True)
     try:
-        Independence(backends.current().steps(), model, Mode.TRAIN, (x,), True).require(8, 3)
+        Independence(backends.current().steps(), model, Mode.TRAIN, (x,), True).require(8, part)
     except NotIndependent as reason:
         return str(reason)
     return None
@@ -37,7 +37,7 @@ def around(function):
 
 @pytest.mark.parametrize("name", APART)
 def test_a_layer_that_keeps_rows_apart_is_split(name):
-    assert why_not_split(around(APART[name]), SEQUENCES[:8]) is None
+    assert why_not_split(around(APART[name]), SEQUENCES[:8], part=1) is None
 
 
 @pytest.mark.parametrize("name", MIXING)
@@ -45,6 +45,12 @@ def test_any_other_is_found_although_the_data_do_not_show_it(name):
     reason = why_not_split(around(MIXING[name]), np.zeros((8, *SHAPE), "float32"))
     assert reason
     assert "raises" not in reason
+
+
+def test_a_bare_squeeze_is_not_given_a_single_row():
+    model = around(lambda x, _: x * ops.softmax(ops.squeeze(x), axis=1))
+    assert why_not_split(model, SEQUENCES[:8]) is None
+    assert "for a single row" in why_not_split(model, SEQUENCES[:8], part=1)
 
 
 def self_attention():
@@ -81,7 +87,7 @@ def by_name():
     ids=["attention", "images", "recurrent", "named inputs"],
 )
 def test_keras_own_layers_are_split(build, x):
-    assert why_not_split(build(), x) is None
+    assert why_not_split(build(), x, part=1) is None
 
 
 @only_on("tensorflow")
@@ -178,12 +184,13 @@ def test_a_loss_that_reads_what_a_layer_has_kept_is_not_split():
     assert "from the outputs alone" in plans[0].notes[0]
 
 
-def test_targets_that_broadcast_over_the_rows_get_the_whole_loss():
+@pytest.mark.parametrize(("size", "y"), [(1, Y[:, 0]), (2, Y)])
+def test_targets_that_broadcast_over_the_rows_get_the_whole_loss(size, y):
     def build():
-        return compiled(keras.Sequential([*dense(outputs=1).layers, layers.Reshape((1, 1))]))
+        return compiled(keras.Sequential([*dense(outputs=size).layers, layers.Reshape((1, size))]))
 
     with forcing(rows=3) as plans:
-        train_both(lambda: compiled(keras.Sequential([keras.Input((6,)), build()])), X, Y[:, 0])
+        train_both(lambda: compiled(keras.Sequential([keras.Input((6,)), build()])), X, y)
     assert plans[0].has_whole_loss
 
 

@@ -12,10 +12,10 @@ from memtune.backends.programs import Node, Program, Rule
 
 _RULES = programs.rules_from(
     reshape="reshape",
-    repeat="broadcast_in_dim iota tile",
+    repeat="broadcast_in_dim concatenate iota tile",
     draw="random_bits random_gamma",
     add="add add_any",
-    linear="concatenate convert_element_type copy device_put dynamic_slice dynamic_update_slice "
+    linear="convert_element_type copy device_put dynamic_slice dynamic_update_slice "
     "gather name neg optimization_barrier pad real reduce_precision rev select_n "
     "sharding_constraint slice split squeeze stack stop_gradient sub transpose unstack",
     product="dot_general mul",
@@ -95,6 +95,8 @@ class _Reader:
         rule = _RULES.get(name, Rule.UNKNOWN)
         if name == "reshape" and params["dimensions"] is not None:
             rule = Rule.UNKNOWN
+        if name == "split" and len(set(params["sizes"])) == 1:
+            rule = Rule.REPEAT
         settings = {
             key: value
             for key, value in params.items()

@@ -25,11 +25,13 @@ _BATCH_FIRST = (
     "SpaceToBatchND SpaceToDepth"
 )
 _LAST_AXIS = (
-    "FFT HSVToRGB IFFT IRFFT LogSoftmax RFFT RGBToHSV Softmax SoftmaxCrossEntropyWithLogits TopKV2"
+    "Cross FFT HSVToRGB IFFT IRFFT LogSoftmax RFFT RGBToHSV Softmax "
+    "SoftmaxCrossEntropyWithLogits StatelessMultinomial TopKV2"
 )
 _LAST_TWO_AXES = (
     "Cholesky FFT2D IFFT2D IRFFT2D LogMatrixDeterminant MatrixBandPart MatrixDeterminant "
-    "MatrixInverse MatrixSolve MatrixTriangularSolve Qr RFFT2D SelfAdjointEigV2 Svd"
+    "MatrixDiagPartV3 MatrixInverse MatrixSolve MatrixTriangularSolve Qr RFFT2D "
+    "SelfAdjointEigV2 Svd"
 )
 _RULES = programs.rules_from(
     other=f"{_BATCH_FIRST} {_LAST_AXIS} {_LAST_TWO_AXES} Abs Acos Acosh All Angle Any ArgMax "
@@ -44,12 +46,12 @@ _RULES = programs.rules_from(
     "StringLower StringToHashBucketFast StringToHashBucketStrong Tan Tanh TruncateDiv TruncateMod "
     "Xdivy Xlog1py Xlogy",
     reshape="ExpandDims Reshape Squeeze",
-    repeat="BatchToSpaceND BroadcastTo Fill SpaceToBatchND Tile",
-    draw=_DRAWS,
+    repeat="BatchToSpaceND BroadcastTo ConcatV2 Fill SpaceToBatchND Split Tile",
+    draw=f"{_DRAWS} StatelessMultinomial",
     add="Add AddV2",
-    linear="AddN BiasAdd Cast CheckNumerics ConcatV2 EnsureShape GatherV2 Identity MirrorPad Neg "
+    linear="AddN BiasAdd Cast CheckNumerics EnsureShape GatherV2 Identity MirrorPad Neg "
     "Pack Pad PadV2 ResourceGather ReverseSequence ReverseV2 Roll Select SelectV2 Slice Snapshot "
-    "Split SplitV StopGradient StridedSlice Sub TensorListFromTensor TensorListGetItem "
+    "SplitV StopGradient StridedSlice Sub TensorListFromTensor TensorListGetItem "
     "TensorListSetItem TensorListStack Transpose Unpack XlaDynamicUpdateSlice",
     product="BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum MatMul Mul MulNoNan",
     divide="Div DivNoNan RealDiv",
@@ -240,6 +242,12 @@ def _along(op: Any, inputs: list[Node]) -> list[Collection[int]]:
         return [numbers(_AXES[name]), *every[1:]]
     if name in ("GatherV2", "ResourceGather"):
         return [numbers(2) if name == "GatherV2" else every[0]]
+    if name == "Einsum":  # It may sum over one operand's rows, and keep the other's.
+        operands, _, kept = op.get_attr("equation").decode().replace("...", ".").partition("->")
+        return [
+            [at - len(one) * ("." in one[:at]) for at, label in enumerate(one) if label not in kept]
+            for one in operands.split(",")
+        ]
     if name == "StridedSlice":
         return [_reversed_axes(op, numbers(3))]
     if name == "ReverseSequence":

@@ -61,12 +61,16 @@ def watching_calls(libraries_only: bool, on_refusal: Callable[[], None]) -> Iter
         sys.setprofile(None)
 
 
+def modules_of(model: Any) -> list[Any]:
+    """Returns a model, its layers, and the modules of PyTorch's own that those wrap."""
+    layers = keras_copying.all_layers(model)
+    wrappers = [one for one in layers if isinstance(one, keras.layers.TorchModuleWrapper)]
+    return [*layers, *(module for one in wrappers for module in one.module.modules())]
+
+
 def saving_attributes(model: Any) -> Callable[[], None]:
     """Returns a function that undoes what Python code keeps on the model's layers."""
-    owners = keras_copying.all_layers(model)
-    wrappers = [one for one in owners if isinstance(one, keras.layers.TorchModuleWrapper)]
-    owners += [module for one in wrappers for module in one.module.modules()]
-    held = [vars(owner) for owner in owners]
+    held = [vars(owner) for owner in modules_of(model)]
     held += [one for each in held for one in each.values() if isinstance(one, list | dict)]
     copies = [(one, dict(one) if isinstance(one, dict) else list(one)) for one in held]
 

@@ -10,15 +10,16 @@ import torch
 
 from memtune.backends import programs
 from memtune.backends.programs import Node, Program, Rule, Unreadable
-from memtune.compat import keras_copying, keras_steps
+from memtune.backends.torch import dry_run
+from memtune.compat import keras_steps
 from memtune.compat.torch import runtime, tracing
 from memtune.compat.torch import steps as hooks
 from memtune.core.patching import patched
 
 # These combine or move elements along the axes in their argument `dim` or `dims`.
 _ALONG_DIM = (
-    "cummax cummin cumprod cumsum fft_c2c fft_c2r fft_r2c flip glu log_softmax logcumsumexp roll "
-    "safe_softmax scatter scatter_add scatter_reduce softmax sort topk"
+    "cummax cummin cumprod cumsum fft_c2c fft_c2r fft_r2c flip glu linalg_cross log_softmax "
+    "logcumsumexp roll safe_softmax scatter scatter_add scatter_reduce softmax sort topk"
 )
 # These take their batch first, and may combine elements along any other axis.
 _BATCH_FIRST = (
@@ -50,19 +51,23 @@ _RULES = programs.rules_from(
     "log_sigmoid_forward logsumexp masked_fill max median min mkldnn_rnn_layer mse_loss nansum "
     "native_batch_norm native_batch_norm_legit_no_training native_dropout native_layer_norm polar "
     "prelu_kernel prod searchsorted smooth_l1_loss softplus std std_mean var var_mean "
-    "view_as_complex view_as_real",
+    "diagonal view_as_complex view_as_real",
     reshape="squeeze unsafe_view unsqueeze view",
-    repeat=f"{_LIKE} empty expand fill full ones repeat scalar_tensor zero zeros",
-    draw="bernoulli normal rand rand_like randint randint_like randn randn_like standard_gamma "
-    "uniform",
+    repeat=f"{_LIKE} cat empty expand fill full ones repeat scalar_tensor zero zeros",
+    draw="bernoulli normal rand rand_like randint randint_like randn randn_like "
+    "multinomial standard_gamma uniform",
     add="add",
-    linear="alias cat clone copy detach embedding gather index index_select neg permute rsub "
+    linear="alias clone copy detach embedding gather index index_select neg permute rsub "
     "select slice split split_with_sizes stack sub t to_copy transpose unbind unfold unsafe_split "
     "where",
     product="bmm dot mm mul mv",
     divide="div",
     sum="sum",
     mean="mean",
+)
+_LOSSES = frozenset(
+    {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+    | {"huber_loss", "mse_loss", "smooth_l1_loss"}
 )
 _SIZES = frozenset({"N", "repeats", "size", "split_size", "split_sizes"})
 
@@ -71,6 +76,8 @@ def trace(
     function: Callable[..., list[Any]], batch: Sequence[Any], variables: Any, model: Any
 ) -> Program:
     """See `Steps.trace`."""
+    if (hooked := hooks.with_backward_hook(dry_run.modules_of(model))) is not None:
+        raise Unreadable(id(hooked), "has a hook on its gradients")
     recorder, values = _Recorder(), list(map(keras_steps.stored_value, variables))
     held = list(map(recorder.note, values, map(programs.of_variable, variables)))
     recorder.values.update(zip(held, values, strict=True))
@@ -83,19 +90,26 @@ def trace(
         # Unlike a traced graph, Python code can carry things over from one batch to the next.
         if any(before.get(key) is not value for key, value in between.items()):
             recorder.forget_batch()
-            results, after = call(), _attributes(model)
-            recorder.effects += [
-                (layer, f"changes its attribute {name} in each call")
-                for (layer, name, *_), value in between.items()
-                if isinstance(value, int | float) and after.get((layer, name, *_), value) != value
-            ]
+            kept = {
+                key: recorder.node_of(one) for key, one in between.items() if hooks.is_fake(one)
+            }
+            results = call()
+            for key, value in _attributes(model).items():
+                if key in kept and hooks.is_fake(value) and value is not between[key]:
+                    carries_on = kept[key] in programs.with_sources([recorder.node_of(value)])
+                else:
+                    carries_on = isinstance(value, int | float) and between.get(key, value) != value
+                if carries_on:
+                    recorder.effects.append(
+                        (key[0], f"changes its attribute {key[1]} in each call")
+                    )
     return Program(held, list(map(recorder.node_of, results)), recorder.effects)
 
 
 def _attributes(model: Any) -> dict[tuple[Any, ...], Any]:
     """Returns what the layers hold, also inside lists and dicts, by their `id` and its name."""
     found: dict[tuple[Any, ...], Any] = {}
-    for layer in keras_copying.all_layers(model):
+    for layer in dry_run.modules_of(model):
         for name, value in vars(layer).items():
             inside = enumerate(value) if isinstance(value, list) else {}
             inside = value.items() if isinstance(value, dict) else inside
@@ -280,6 +294,11 @@ class _Recorder(tracing.dispatch_mode()):  # type: ignore[misc]
                 settings[key] = value
         inputs = [self.node_of(one) for _, one in operands]
         axes = [along.get(key, along.get("", ())) for key, _ in operands]
+        if name.startswith("split") and _has_equal_parts(given):
+            rule = Rule.REPEAT
+        if name in _LOSSES and given["reduction"]:
+            each = inputs[0].then(name, Rule.OTHER, *inputs[1:])
+            rule, inputs = Rule.MEAN if given["reduction"] == 1 else Rule.SUM, [each]
         if is_random and rule in (Rule.DRAW, Rule.UNKNOWN):
             inputs.append(Node("", Rule.SEED))
         elif name == "native_dropout":
@@ -299,8 +318,13 @@ class _Recorder(tracing.dispatch_mode()):  # type: ignore[misc]
         return lambda place, tensor: Node(
             *(name, rule, tuple(tensor.shape), _is_float(tensor), inputs, axes, (place, settings)),
             layer=self.layer,
-            compute=None if is_random else functools.partial(compute, place),
+            compute=None if is_random or name in _LOSSES else functools.partial(compute, place),
         )
+
+
+def _has_equal_parts(split: dict[str, Any]) -> bool:
+    sizes = set(split.get("split_sizes") or [split["split_size"]])
+    return len(sizes) == 1 and not split["self"].shape[split["dim"]] % max(1, *sizes)
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -323,8 +347,10 @@ def _along(name: str, given: dict[str, Any]) -> dict[str, Collection[int]] | Non
         return {"": keras.tree.flatten([given.get("dim", given.get("dims"))]) or every}
     if name in ("gather", "index_select"):
         return {"self": [given["dim"]]}
-    if name == "unfold":
-        return {"self": [given["dimension"]]}
+    if name in ("diagonal", "multinomial", "unfold"):
+        return {
+            "self": [given[key] for key in given.keys() & {"dimension", "dim1", "dim2"}] or [-1]
+        }
     if name == "index":
         return {"self": [axis for axis, one in enumerate(given["indices"]) if one is not None]}
     if name == "index_put":  # Only as in `x[x < 0] = 0`.
@@ -342,7 +368,10 @@ def _along(name: str, given: dict[str, Any]) -> dict[str, Collection[int]] | Non
     if name in ("native_layer_norm", "fused_rms_norm"):
         return {"": range(-len(given["normalized_shape"]), 0)}
     if "batch_norm" in name:
-        return {"": every, "input": every if given.get("training") else every[1:]}
+        if not given.get("training"):
+            return {"": every, "input": every[1:]}
+        # Instance normalisation makes each row's channels those of one image.
+        return {"input": (0, *every[2:])} if given["running_mean"] is None else {"": every}
     if name in ("cudnn_rnn", "mkldnn_rnn_layer"):
         return {"input": (int(given["batch_first"] and name == "cudnn_rnn"), 2), "": (-1,)}
     if name in ("bucketize", "embedding", "searchsorted"):

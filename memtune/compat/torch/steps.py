@@ -24,6 +24,10 @@ PLANS = Feature(
         "torch._subclasses.fake_tensor:FakeTensor",
         "torch._subclasses.fake_tensor:UnsupportedOperatorException",
         "torch.utils._python_dispatch:_disable_current_modes",
+        "torch.nn.modules.module:_global_backward_hooks",
+        "_backward_hooks in torch.nn:Module",
+        "_backward_pre_hooks in torch.nn:Module",
+        "_post_accumulate_grad_hooks in torch:Tensor",
         "_schema in torch._ops:OpOverload",
     ),
     "fit, evaluate, predict, plan and rescue= refuse to run.",
@@ -58,6 +62,18 @@ def call_by_name(kernel: Any, given: dict[str, Any]) -> Any:
 def writes_in_place(kernel: Any) -> bool:
     """Tells whether a kernel's result is one of its arguments, with other values."""
     return bool(kernel._schema.is_mutable) and torch.Tag.inplace_view not in kernel.tags
+
+
+def with_backward_hook(modules: list[Any]) -> Any:
+    """Returns the last of some modules that has a hook on its own or its weights' gradients."""
+    everywhere = torch.nn.modules.module._global_backward_hooks
+    for module in reversed(modules):
+        on_weights = (
+            one._backward_hooks or one._post_accumulate_grad_hooks for one in module.parameters()
+        )
+        if everywhere or module._backward_hooks or module._backward_pre_hooks or any(on_weights):
+            return module
+    return None
 
 
 def is_fake(tensor: Any) -> bool:
