@@ -1,8 +1,8 @@
 """Finding the variables that say "this is done already".
 
 Such a variable must not come back without the work that it stands for, or the next trial would skip
-that work and lack its result. A variable is one if an `if` tests it, with no ``<``, ``>`` or
-arithmetic, and the code under that `if` mentions the work.
+that work and lack its result. A variable is one if an `if` tests it, the code under that
+`if` mentions the work, and no `if` computes with it, as one does with the best score so far.
 """
 
 import collections
@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 from memtune.serialize import own_code
 
-_Condition = tuple[set[str], set[str]]
-"""The names in a condition, and those in the code that runs or not because of it."""
+_Condition = tuple[set[str], set[str] | None]
+"""The names in a condition, and unless it computes, those in the code that depends on it."""
+
+_ONLY_LOOKING = frozenset({"get", "getattr", "hasattr", "isinstance", "len", "globals", "vars"})
 
 CHANGE_WEIGHTS = frozenset(
     {
@@ -71,7 +73,8 @@ class Guards:
 
     def decided_by(self, words: set[str]) -> set[str]:
         """Returns the names in the code that runs or not, depending on a variable so named."""
-        found = {word for _, block in self._conditions_on(words) for word in block}
+        blocks = [block for _, block in self._conditions_on(words)]
+        found = set() if None in blocks else {word for block in blocks for word in block or ()}
         called = list(found)
         for name in called:
             called += self._mentioned_by.get(name, set()) - found
@@ -81,13 +84,16 @@ class Guards:
 
 @functools.cache
 def _conditions_in(code: types.CodeType) -> list[_Condition]:
-    found = []
+    found: list[_Condition] = []
     steps = list(dis.get_instructions(code))
     for _, group in itertools.groupby(steps, lambda one: one.positions and one.positions.lineno):
         line = list(group)
         jumps = [one for one in line if one.opname.startswith("POP_JUMP")]
         test = [one for one in line if jumps and one.offset < jumps[-1].offset]
-        if not jumps or any(map(_computes, test)):
+        if not jumps:
+            continue
+        if _computes(test):
+            found.append((_words(test), None))
             continue
         start = jumps[-1].offset
         later = [one for one in steps if one.offset > start]
@@ -110,9 +116,16 @@ def _conditions_in(code: types.CodeType) -> list[_Condition]:
     return found
 
 
-def _computes(step: dis.Instruction) -> bool:
-    is_order = step.opname == "COMPARE_OP" and bool({"<", ">"} & set(step.argrepr))
-    return is_order or (step.opname == "BINARY_OP" and step.argrepr != "[]")
+def _computes(test: list[dis.Instruction]) -> bool:
+    """Tells whether a condition does more than look whether a variable has a certain value."""
+    calls = any(one.opname.startswith("CALL") for one in test) and not _words(test) & _ONLY_LOOKING
+    for before, step in itertools.pairwise(test):
+        is_of_constant = before.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+        if step.opname == "COMPARE_OP" and ({"<", ">"} & set(step.argrepr) or not is_of_constant):
+            return True
+        if step.opname == "BINARY_OP" and step.argrepr != "[]":
+            return True
+    return calls
 
 
 def _words(steps: Iterable[dis.Instruction]) -> set[str]:

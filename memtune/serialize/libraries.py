@@ -90,6 +90,7 @@ def loaded(names: Iterable[str] | None = None) -> dict[str, types.ModuleType]:
         and issubclass(type(module), types.ModuleType)
         and vars(module).get("__name__") == name
         and not is_of_the_process(name)
+        and name not in ("posix", "nt")  # They hold the environment, which a trial has set.
         and not own_code.is_own(module)
     }
 
@@ -172,9 +173,16 @@ def _scan(owner: Any, home: str, own: Mapping[str, object]) -> _Scan:
             classes.append(value)
     text = marshal.dumps([(name, *described[name]) for name in sorted(described)], 0)
     digest = xxhash.xxh3_64_intdigest(text) if described else 0
+    digest += len(public_names(values, home)) if is_module else 0
     found = described, digest, tuple(containers), tuple(classes), tuple(owned)
     _scans[id(owner)] = _Scan(owner, _mark(values.values(), containers), *found)
     return _scans[id(owner)]
+
+
+def public_names(attributes: Mapping[str, Any], module: str) -> list[str]:
+    """Returns those of a module's, without its submodules, which depend on what is imported."""
+    public = (name for name in attributes if name[:1] != "_")
+    return [name for name in public if f"{module}.{name}" not in sys.modules]
 
 
 def _setting(value: Any) -> Setting | None:

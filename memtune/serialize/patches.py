@@ -5,10 +5,12 @@ comparison: the trial checks each library that it imports against a checksum of 
 if they differ, it asks for the attributes that differ.
 """
 
+import contextlib
 import gc
 import importlib.abc
 import importlib.machinery
 import os
+import pickle
 import sys
 import threading
 import types
@@ -56,6 +58,36 @@ class Patch:
     def value(self) -> Any:
         """What it holds."""
         return vars(self.owner)[self.name]
+
+
+@dataclass(frozen=True)
+class Alias(Patch):
+    """A name that a module has gained for a function, a class or a module, as ``np.float``.
+
+    A library may add such names as it is used, so a trial takes one only where a look-up fails.
+
+    Attributes:
+        target: The name of that module, or else the pickled function or class.
+    """
+
+    target: str | bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _add_alias, (self.owner, self.name, self.target)
+
+
+def _add_alias(module: types.ModuleType, alias: str, target: str | bytes) -> None:
+    look_up = vars(module).get("__getattr__")
+
+    def look_up_or_load(name: str) -> Any:
+        if look_up:
+            with contextlib.suppress(*[AttributeError] * (name == alias)):
+                return look_up(name)
+        if name != alias:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return importlib.import_module(target) if isinstance(target, str) else pickle.loads(target)
+
+    vars(module)["__getattr__"] = look_up_or_load
 
 
 def matters(patch: Patch, modules: Iterable[str]) -> bool:
@@ -106,6 +138,9 @@ def differences(name: str, fresh: Description, is_local: bool) -> Iterator[Patch
     """Yields the attributes of one of the caller's modules that a fresh import has otherwise."""
     if not fresh or (module := sys.modules.get(name)) is None:
         return
+    for key in libraries.public_names(vars(module), name):
+        if key not in fresh[""] and (target := _target_of(vars(module)[key])):
+            yield Alias(module, key, target)
     for title, (owner, described) in Library(module, own_code.loaded_modules()).owners().items():
         if (theirs := fresh.get(title)) is None:
             continue
@@ -118,6 +153,15 @@ def differences(name: str, fresh: Description, is_local: bool) -> Iterator[Patch
                 is_patch = _is_other_setting(owner, key, mine, theirs.get(key), is_local)
             if is_patch:
                 yield Patch(owner, key)
+
+
+def _target_of(value: Any) -> str | bytes | None:
+    if issubclass(type(value), types.ModuleType):
+        return str(vars(value).get("__name__"))
+    with contextlib.suppress(Exception):  # What cannot be found by its name is no alias.
+        if callable(value) and value.__name__:
+            return pickle.dumps(value)
+    return None
 
 
 def _is_other_code(owner: Any, home: str, name: str, mine: Code, theirs: Mapping[str, Any]) -> bool:

@@ -150,6 +150,25 @@ def test_a_search_with_keras_counts_as_keras_tuners_does_and_a_preview_changes_n
     assert ours == search(keras_tuner.RandomSearch)
 
 
+def test_a_best_score_comes_back_although_its_model_does_not():
+    best, scores, model, kept = None, [], None, {}
+
+    def trial(score):
+        nonlocal best, model
+        scores.append(score)
+        if score == max(scores):
+            model, kept["by the list"] = keras.Sequential(), score
+        if best is None:
+            best = 0
+        if np.greater(score, best):
+            best, model, kept["by a call"] = score, keras.Sequential(), score
+        return 0.0
+
+    with pytest.warns(UserWarning, match="is not plain data"):
+        run_cases(trial, [0.5, 0.9, 0.1])
+    assert kept == {"by the list": 0.9, "by a call": 0.9}
+
+
 def test_a_variable_that_guards_work_comes_back_only_with_that_work():
     scale, words = keras.layers.Normalization(), keras.layers.TextVectorization()
     ready, mean, done, best, best_model, model, log = False, None, set(), None, None, None, None

@@ -6,6 +6,25 @@ from pathlib import Path
 from tests.support import needs, run_script
 
 
+def test_names_that_a_script_adds_to_libraries_reach_a_trial():
+    output = run_script(
+        """
+        import collections.abc, keras, memtune, numpy as np
+
+        np.float, np.product, collections.Iterable = float, np.prod, collections.abc.Iterable
+        keras.backend.sum, keras.utils.generic_utils = keras.ops.sum, keras.utils
+
+        def use():
+            total = np.float(keras.backend.sum(np.ones(2))) + np.product([3]).item()
+            names = collections.Iterable.__name__, keras.utils.generic_utils.__name__
+            return total, *names, hasattr(np, "alltrue")
+
+        print(memtune.run_isolated(use).value)
+        """
+    )
+    assert "(5.0, 'Iterable', 'keras.utils', False)" in output
+
+
 def test_patches_and_options_reach_every_trial():
     Path("tracker-1.0.dist-info").mkdir()
     Path("tracker-1.0.dist-info/RECORD").write_text("tracker.py,,\n")
