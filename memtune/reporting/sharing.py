@@ -30,7 +30,9 @@ _GROUP_MARGIN = re.compile(r"^ +\| ?|^ +\+[-+ \d.]*$|^>>>", re.MULTILINE)
 
 _USER_IN_URL = re.compile(r"://[^\s/:@]*(?::\S*)?@")
 _QUERY = re.compile(r"(://[^\s?'\"]*\?)[^\s'\"]+")
-_PASSWORD = re.compile(r"((?:password|passwd|pwd) ?= ?)(?:'[^']*'|\"[^\"]*\"|[^\s;,&)]+)", re.I)
+_PASSWORD = re.compile(
+    r"""((?:password|passwd|pwd)['"]? ?[=:] ?)(?:'[^']*'|"[^"]*"|[^\s;,&)]+)""", re.IGNORECASE
+)
 _NAME = r"""[^\s/\\'"`<>|,;:()\[\]{}]"""
 _ROOT = (
     # A slash begins no path in "a/b", "./a", "</b>", "http://a" or "/device:GPU:0".

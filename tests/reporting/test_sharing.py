@@ -162,6 +162,7 @@ def test_source_lines_within_an_errors_own_message_go_too(raise_it, first, last)
             "https://token@host/a.git https://host/a?key=1",
             "https://***@host/a.git https://host/a?***",
         ),
+        ("{'password': 'abc'} Password: abc", "{'password': ***} Password: ***"),
         ("host=db password=abc user=ann", "host=db password=*** user=ann"),
         ("\x1b[38;5;1mred\x1b[0m \x1b]8;;file:///a\x1b\\link\r", "red link\\r"),
     ],
