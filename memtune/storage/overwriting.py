@@ -15,7 +15,7 @@ from pathlib import Path
 from memtune.errors import ProjectError
 from memtune.storage import files, records
 from memtune.storage.files import StrPath
-from memtune.storage.project_record import MODEL_FILE, PROJECT_FILE
+from memtune.storage.project_record import COPIES_FOLDER, MODEL_FILE, PROJECT_FILE
 
 _SEARCH_FILE = "search.json"
 _OF_TUNERS = re.compile(r"(tuner\d+|chief)\.json")
@@ -23,7 +23,6 @@ _OF_TRIALS = (
     *(records.TRIAL_FILE, "memtune.json", MODEL_FILE, "epochs.jsonl"),
     *(records.CHECKPOINT_FILE, "build_config.json"),
 )
-_COPIES = "model_checkpoints"
 _NUMBERED = re.compile(r"trial_\d+")
 _SET_ASIDE = "overwritten"
 
@@ -95,8 +94,8 @@ def _delete_trial(trial: Path, aside: Path, ended_at: int) -> None:
         trial.unlink()
         return
     files.remove_partial_files(trial)
-    if (trial / _COPIES).is_dir() and not (trial / _COPIES).is_symlink():
-        shutil.rmtree(trial / _COPIES)
+    if (trial / COPIES_FOLDER).is_dir() and not (trial / COPIES_FOLDER).is_symlink():
+        shutil.rmtree(trial / COPIES_FOLDER)
     for path in sorted(trial.iterdir()):
         is_own = path.name in _OF_TRIALS and (path.is_symlink() or not path.is_dir())
         if not is_own and (path.name in _OF_TRIALS or path.lstat().st_mtime_ns < ended_at):

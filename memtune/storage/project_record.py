@@ -11,6 +11,7 @@ from memtune.storage import files, records
 from memtune.storage.files import StrPath
 
 PROJECT_FILE = "memtune-project.json"
+COPIES_FOLDER = "memtune-checkpoints"
 MODEL_FILE = "memtune-model.json"
 
 _REMEDY = "Restore it, or delete it to go on without comparing what it records."

@@ -22,7 +22,7 @@ import keras_tuner
 from keras.callbacks import BackupAndRestore, CSVLogger, ModelCheckpoint, TensorBoard
 
 from memtune.compat import keras_files, trial_hooks, tuner_hooks
-from memtune.errors import TransferError
+from memtune.errors import ProjectError, TransferError
 from memtune.process.channel import Handle
 from memtune.storage import files
 from memtune.tuning import shared_checkpoints
@@ -153,10 +153,17 @@ class _Checkpoints:
         self._keeps_best: dict[str, bool] = {}
         self._patterns: set[str] = set()
         self._saved: dict[str, Path] = {}
+        self._loaded: set[str] = set()
 
     def set_model(self, method: Any, callback: Any, model: Any) -> None:
         method(callback, model)
         if path := _local(callback.filepath):
+            if path in self._loaded:
+                raise ProjectError(
+                    f"A trial loads {callback.filepath}, which its ModelCheckpoint then writes, so "
+                    "each candidate would start from the weights of the one before. Load the first "
+                    "weights from another file, or give each trial a path of its own."
+                )
             self._run.set(callback, "best", callback.best)
             self._keeps_best[path] = bool(callback.save_best_only)
             self._patterns.add(".*".join(map(re.escape, re.split(r"\{.*?\}", path))))
@@ -185,6 +192,8 @@ class _Checkpoints:
 
     def path_to_load(self, filepath: Any) -> Any:
         path = _local(filepath) or ""
+        if path not in {*self._saved, *self._keeps_best} and os.path.exists(path):
+            self._loaded.add(path)
         if path in self._keeps_best and path not in self._saved:
             raise FileNotFoundError(
                 f"This trial's ModelCheckpoint has not saved {filepath}, so a file there is from "

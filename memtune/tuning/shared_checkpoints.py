@@ -16,19 +16,18 @@ from keras_tuner.engine.trial import TrialStatus
 from memtune.compat import tuner_hooks
 from memtune.storage import files
 from memtune.storage.files import StrPath
-
-_FOLDER = "model_checkpoints"
+from memtune.storage.project_record import COPIES_FOLDER
 
 
 def copy_of(path: str, trial_dir: StrPath) -> Path:
     """Returns where a trial keeps its copy. Keras tells a file's format by the end of its name."""
     key = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    return Path(trial_dir, _FOLDER, key + "".join(Path(path).suffixes[-2:]))
+    return Path(trial_dir, COPIES_FOLDER, key + "".join(Path(path).suffixes[-2:]))
 
 
 def forget(trial_dir: StrPath) -> None:
     """Deletes a trial's copies."""
-    shutil.rmtree(Path(trial_dir, _FOLDER), ignore_errors=True)
+    shutil.rmtree(Path(trial_dir, COPIES_FOLDER), ignore_errors=True)
 
 
 class SharedCheckpoints:
@@ -39,7 +38,7 @@ class SharedCheckpoints:
         self._writers: dict[str, set[Path]] = {}
         self._best: Path | None = None
         # Other workers' trials may be running.
-        earlier = () if tuner_hooks.is_worker() else self._project.glob(f"trial_*/{_FOLDER}")
+        earlier = () if tuner_hooks.is_worker() else self._project.glob(f"trial_*/{COPIES_FOLDER}")
         self._holders = {one.parent for one in earlier}
 
     def note(self, trial_id: str, paths: Iterable[str]) -> None:

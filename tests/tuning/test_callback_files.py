@@ -159,3 +159,17 @@ def test_parallel_trials_do_not_mix_their_checkpoints_and_logs():
     assert list(pd.read_csv("all.csv").val_quality) in (high + low, low + high)
     assert list(pd.read_csv("one.csv").val_quality) in (high, low)
     assert sorted(path.parts[1] for path in Path().glob("logs/*/execution0")) == ["0000", "0001"]
+
+
+def test_a_trial_may_not_start_from_the_checkpoint_of_the_one_before():
+    class Continuing(Adding):
+        def fit(self, hp, model, *args, **kwargs):
+            if os.path.exists("last.weights.h5"):
+                model.load_weights("last.weights.h5")
+            return super().fit(hp, model, *args, **kwargs)
+
+    saver = ModelCheckpoint("last.weights.h5", save_weights_only=True)
+    tuner = memtune.Tuner(Scripted([1, 2], objective=QUALITY), Continuing(), predict=False)
+    with pytest.raises(memtune.MemtuneError, match="start from the weights of the one before"):
+        tuner.search(callbacks=[saver], verbose=0)
+    assert list(tuner.memory_table().score.dropna()) == [1]
