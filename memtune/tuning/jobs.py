@@ -170,6 +170,10 @@ def explore_space(
             model = build(hp)
         if tuner_hooks.checks_models(tuner):
             keras_2.refuse(model)
+            if not isinstance(model, keras.Model):
+                raise keras_tuner.errors.FatalTypeError(
+                    f"The hypermodel's build must return a keras.Model, and returned {model!r}."
+                )
         return model
 
     with contextlib.ExitStack() as stack:

@@ -159,6 +159,8 @@ class Tuner(Tables):
             # The old project stays until the new tuner has found its search space.
             with tuner_files.deleting_nothing(bool(given.get("overwrite"))):
                 super().__init__(**given)
+            if starts_afresh and version_of(path):
+                tuner_arguments.require_objective(self)
             if starts_afresh:
                 self.__project.overwrite(self)
             if not tuner_hooks.is_worker():

@@ -14,13 +14,14 @@ import keras
 import keras_tuner
 import numpy as np
 
-from memtune.compat import oracle_hooks
+from memtune.compat import oracle_hooks, tuner_hooks
 from memtune.core.arguments import parse_choice, parse_flag
 from memtune.errors import ArgumentError
 
 Parser = Callable[[str, Any], Any]
 
 _LONGEST_SHOWN = 60
+_SHORT_METRICS = ("acc", "ce", "crossentropy")
 
 
 def checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,6 +50,13 @@ def check_oracle(oracle: keras_tuner.Oracle) -> None:
         raise ArgumentError(
             f"hyperparameters takes only Python's own numbers, text and truth values: {error}."
         ) from None
+
+
+def require_objective(tuner: keras_tuner.Tuner) -> None:
+    """Refuses a tuner whose trials would return a `History`, with nothing to rank those by."""
+    is_missing = tuner.oracle.objective.name == "default_objective"
+    if is_missing and tuner_hooks.passes_arguments_to_fit(tuner):
+        raise ArgumentError('objective is missing. Give a metric\'s name, such as "val_loss".')
 
 
 def _refusal(name: str, takes: str, value: object) -> ArgumentError:
@@ -127,9 +135,16 @@ def _is_loss(value: object) -> bool:
     return False
 
 
+def _names_a_metric(name: object) -> bool:
+    """Making the metric would start the backend."""
+    known = (*vars(keras.metrics), *keras.saving.get_custom_objects(), *_SHORT_METRICS)
+    spelt = str(name).lower().replace("_", "")
+    return spelt in (one.lower().replace("_", "") for one in known) or _is_loss(name)
+
+
 def _are_metrics(value: object) -> bool:
     parts = keras.tree.flatten(value)
-    is_each = all(callable(one) or isinstance(one, str | None) for one in parts)
+    is_each = all(callable(one) or one is None or _names_a_metric(one) for one in parts)
     return is_each and isinstance(value, list | tuple | dict)
 
 

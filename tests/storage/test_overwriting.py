@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import memtune
-from tests.support import scoring
+from tests.support import build_small, scoring
 
 PROJECT = Path("untitled_project")
 
@@ -96,7 +96,7 @@ def test_a_wrong_argument_is_refused_before_anything_is_deleted():
         "max_model_size": ["1M"],
         "optimizer": ["adamm", 0.1],
         "loss": ["mean_error", 3],
-        "metrics": ["accuracy"],
+        "metrics": ["accuracy", ["acuracy"]],
         "distribution_strategy": ["mirrored"],
         "tuner_id": ["a/b"],
     }
@@ -110,6 +110,10 @@ def test_a_wrong_argument_is_refused_before_anything_is_deleted():
             tuner(base, **{"overwrite": True, name: value})
     with pytest.raises(ValueError, match="max_trials takes a whole number"):
         scoring(unit)(keras_tuner.oracles.RandomSearchOracle(max_trials="2"), overwrite=True)
+    with pytest.raises(ValueError, match="objective is missing"):
+        memtune.Tuner(build_small, overwrite=True)
+    with pytest.raises(TypeError, match=r"must return a keras\.Model, and returned None"):
+        memtune.Tuner(lambda hp: None, "loss", overwrite=True)
     assert contents() == before
 
 

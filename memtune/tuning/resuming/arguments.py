@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import os
 import re
 import types
@@ -15,16 +16,18 @@ import keras_tuner
 import numpy as np
 
 from memtune.core.units import MIB
-from memtune.tuning.resuming import arrays, models
+from memtune.tuning.resuming import arrays, code, models
 from memtune.tuning.resuming.descriptions import LONGEST_LIST, Describer, counts
 from memtune.tuning.resuming.differences import UNKNOWN, Difference, differences
 
+PIPELINE = "#pipeline"
 _FIT = inspect.signature(keras.Model.fit)
 _DEFAULTS = {name: one.default for name, one in _FIT.parameters.items() if name != "self"}
 _DEFAULTS["batch_size"] = 32
 _WITHOUT_EFFECT = re.compile(
     r"\w*callbacks?|validation_batch_size|logger|(run|experiment)_(name|id)"
-    r"|(logs?|out(put)?|save|results?|checkpoints?|cache|te?mp)_?(dir|path|file|folder)"
+    r"|(logs?|out(put)?|save|results?|checkpoints?|cache|te?mp|model|run|export|tensorboard)"
+    r"_?(dir|path|file|folder)"
 )
 _DATA_FILES = (".csv", ".tsv", ".txt", ".npy", ".npz", ".parquet", ".tfrecord", ".tfrecords")
 _OF_DATA = re.compile(r"x|y|\w*(data|train|val|test|input|label)\w*|path|file|filename")
@@ -53,23 +56,28 @@ def of_search(
     }
 
 
-def of_fit(args: tuple[Any, ...], kwargs: Mapping[str, Any], with_data: bool) -> dict[str, Any]:
+def of_fit(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Describes a call of `Model.fit`."""
     named = {**_DEFAULTS, **_by_name([], args, kwargs)}
-    return _describe(
-        {
-            name: one
-            for name, one in named.items()
-            if with_data or one is None or isinstance(one, _SCALARS)
-        },
-        keeps_defaults=True,
-    ) | {"class": "fit"}
+    return _describe(named, keeps_defaults=True) | {"class": "fit"}
+
+
+def of_own_code(tuner: keras_tuner.Tuner) -> dict[str, Any]:
+    """Describes the user's `run_trial` and `HyperModel.fit`, and the pipelines that they reach."""
+    described = {}
+    for name, owner in (("run_trial", tuner), ("fit", tuner.hypermodel)):
+        methods = code.own_methods(type(owner)).get(name)
+        described[name] = _CodeDescriber().describe(methods)
+        for key, one in vars(owner).items() if methods else ():
+            if _is_pipeline(one):
+                described[f"{type(owner).__name__}.{key}"] = _CodeDescriber().describe(one)
+    return described
 
 
 def has_data(described: Mapping[str, Any]) -> bool:
-    """Tells whether a call of `search` passes any data."""
-    own = (one for name, one in described.items() if not name.startswith("the tuner's"))
-    return any(isinstance(one, dict | list) for one in own)
+    """Tells whether a call of `search` passes any data, which always has a checksum."""
+    own = [one for name, one in described.items() if not name.startswith("the tuner's")]
+    return any(f'"#{part}":' in json.dumps(own) for part in ("values", "rows", "contents"))
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Difference]:
@@ -135,6 +143,19 @@ def _file(name: str, value: object) -> dict[str, Any] | None:
     return described
 
 
+def _is_pipeline(value: object) -> bool:
+    return hasattr(type(value), "element_spec")
+
+
+class _CodeDescriber(models.ModelDescriber):
+    """A trial has only a stand-in for a `tf.data` pipeline, so it is described in the caller."""
+
+    def compound(self, value: Any) -> Any:
+        if _is_pipeline(value):
+            return {PIPELINE: _DataDescriber().describe(value)}
+        return super().compound(value)
+
+
 class _DataDescriber(Describer):
     """Describes arrays as they are, and a dataset by its settings and by the arrays that it holds.
 
@@ -160,7 +181,8 @@ class _DataDescriber(Describer):
             innermost = innermost[0]
         is_long = len(value) > LONGEST_LIST
         is_pair = isinstance(value, tuple) and isinstance(value[0] if value else None, list)
-        is_table = self._held is None and isinstance(innermost, _SCALARS) and not is_pair
+        may_hold_rows = self._held is None or isinstance(value, list)  # A dataset may shuffle it.
+        is_table = may_hold_rows and isinstance(innermost, _SCALARS) and not is_pair
         if not (is_long or is_table):
             return super().sequence(value)
         if isinstance(innermost, int | float | np.number):
@@ -210,7 +232,12 @@ class _DataDescriber(Describer):
 
     def settings_of(self, value: Any) -> frozenset[str]:
         is_range = type(value).__name__.endswith("RangeDataset")
-        return super().settings_of(value) | ({"start", "stop", "step"} if is_range else set())
+        names = super().settings_of(value) | ({"start", "stop", "step"} if is_range else set())
+        state = getattr(value, "__dict__", {})
+        for constructor in code.own_methods(type(value)).get("__init__", ()):
+            renamed = code.read(constructor.__code__).copied_parameters
+            names |= {name for name in renamed if isinstance(state.get(name), int | float)}
+        return names
 
     def _collect(self, value: Any) -> None:
         """Finds the arrays in an attribute that is not named after a parameter."""

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import sys
 import sysconfig
 import types
@@ -16,6 +17,7 @@ from memtune.tuning.resuming import arrays
 
 # Each version of Python compiles the same source differently, so only like is compared with like.
 _INSTRUCTIONS = "code in Python {}.{}".format(*sys.version_info)
+AFTER_FIT = f"{_INSTRUCTIONS}, after fit"
 _LIBRARIES = ("memtune", "keras", "keras_tuner", "tensorflow", "torch", "builtins")
 _NOT_OWN = (sysconfig.get_path("stdlib"), "<frozen")
 _CHANGING_METHODS = {"add", "append", "clear", "extend", "insert", "pop", "setdefault", "update"}
@@ -29,10 +31,12 @@ class Code:
     """What a function's instructions say, without its comments, layout or local names.
 
     Attributes:
-        checksums: One of its instructions, and one of what is the same in any version of Python.
+        checksums: One of its instructions, one of those that follow a call of `fit`, and one of
+            what is the same in any version of Python.
         words: The attributes, variables and texts that it mentions.
         variables: The globals and enclosing functions' variables that it reads and never sets.
         set_attributes: The attributes that it sets, on any object.
+        copied_parameters: Those that it sets to one of its parameters.
         changes_containers: Whether it may add to a list or a dict.
     """
 
@@ -40,6 +44,7 @@ class Code:
     words: frozenset[str]
     variables: frozenset[str]
     set_attributes: frozenset[str]
+    copied_parameters: frozenset[str]
     changes_containers: bool
 
 
@@ -102,12 +107,37 @@ def read(code: types.CodeType) -> Code:
         checksums={
             "code": arrays.digest(sorted(one for one in lasting if not one.startswith("__"))),
             _INSTRUCTIONS: arrays.digest(filter(None, map(_meaning, steps))),
+            AFTER_FIT: arrays.digest(filter(None, map(_meaning, _after_fit(steps)))),
         },
         words=frozenset({*names, *(one for one in constants if isinstance(one, str))}),
         variables=frozenset(read_only - arguments("STORE_GLOBAL", "STORE_DEREF")),
         set_attributes=arguments("STORE_ATTR"),
+        copied_parameters=frozenset(_copied_parameters(code, steps)),
         changes_containers=bool(names & _CHANGING_METHODS or arguments("STORE_SUBSCR")),
     )
+
+
+def _after_fit(steps: list[dis.Instruction]) -> list[dis.Instruction]:
+    """Leaves out the local variables, whose numbers depend on the code before."""
+    start = None
+    for place, one in enumerate(steps):
+        span = one.positions or dis.Positions()
+        if start is None and one.opcode in dis.hasname and one.argval in ("fit", "run_trial"):
+            start = span.end_lineno or 0, span.end_col_offset or 0
+        is_call = start is not None and one.opname.startswith("CALL")
+        if start and is_call and (span.lineno or 0, span.col_offset or 0) < start:
+            return [later for later in steps[place + 1 :] if later.opcode not in dis.haslocal]
+    return []
+
+
+def _copied_parameters(code: types.CodeType, steps: list[dis.Instruction]) -> Iterator[str]:
+    parameters = set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
+    for _, group in itertools.groupby(steps, lambda one: one.positions and one.positions.lineno):
+        line = list(group)
+        loaded = (one.argval for one in line if one.opcode in dis.haslocal)
+        names = {name for one in loaded for name in (one if isinstance(one, tuple) else [one])}
+        if names & parameters and not any(one.opname.startswith("CALL") for one in line):
+            yield from (one.argval for one in line if one.opname == "STORE_ATTR")
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

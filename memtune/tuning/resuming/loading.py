@@ -23,6 +23,14 @@ _MOST_BUILDS = 32
 _is_checked = contextvars.ContextVar("is_checked", default=False)
 
 
+def values_of_added(hp: keras_tuner.HyperParameters, names: set[str]) -> Iterator[dict[str, Any]]:
+    """Yields a few values for new hyperparameters, of which one may give an old trial's model."""
+    added = {one.name: one for one in hp.space if one.name in names}
+    choices = (itertools.islice(one.values, _MOST_BUILDS) for one in added.values())
+    for values in itertools.islice(itertools.product(*choices), _MOST_BUILDS * bool(added)):
+        yield dict(zip(added, values, strict=True))
+
+
 @contextlib.contextmanager
 def into_its_model(tuner: keras_tuner.Tuner, trial: Trial, allow_changes: bool) -> Iterator[None]:
     """Within the block, `build` returns a model that computes what the trial's did, or raises.
@@ -53,11 +61,9 @@ def into_its_model(tuner: keras_tuner.Tuner, trial: Trial, allow_changes: bool) 
         del model
         if not (found := models.in_predictions(lasting(old, new, models.describe(build(hp))))):
             return build(hp)
-        added = {one.name: one for one in hp.space if one.name in read - {*known}}
-        before = {name: hp.values[name] for name in added}
-        choices = (itertools.islice(one.values, _MOST_BUILDS) for one in added.values())
-        for values in itertools.islice(itertools.product(*choices), _MOST_BUILDS * bool(added)):
-            hp.values.update(zip(added, values, strict=True))
+        before = dict(hp.values)
+        for values in values_of_added(hp, read - {*known}):
+            hp.values.update(values)
             with contextlib.suppress(Exception):
                 if is_its_model(model := build(hp)):
                     return model

@@ -15,7 +15,7 @@ from memtune.storage import files, lock, overwriting, project_record, records
 from memtune.storage.project_record import ProjectRecord
 from memtune.tuning import notices
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.resuming import arguments, code, models, named_values, rescoring
+from memtune.tuning.resuming import arguments, code, named_values, rescoring
 from memtune.tuning.resuming.differences import differences
 from memtune.tuning.resuming.rebuilding import Rebuilder
 from memtune.tuning.resuming.survey import Survey
@@ -139,9 +139,12 @@ class Project:
         if has_scores:
             earlier = record.arguments or described | _hyperbands_arguments(path, described)
             self._refuse_or_warn(path, list(map(str, arguments.changes(earlier, described))))
-        own_code = _own_code(rebuilder.tuner)
-        has_new_code = record.code is not None and any(differences(record.code, own_code))
-        survey = Survey(rebuilder, has_new_code) if self._is_resumed(oracle) else None
+        own_code = arguments.of_own_code(rebuilder.tuner)
+        in_code = list(differences(record.code or own_code, own_code))
+        if has_scores:
+            in_pipelines = [one for one in in_code if arguments.PIPELINE in one.path]
+            self._refuse_or_warn(path, list(map(str, in_pipelines[:1])))
+        survey = Survey(rebuilder, bool(in_code)) if self._is_resumed(oracle) else None
         if survey:
             survey.build()
             survey.rehearse()
@@ -149,6 +152,11 @@ class Project:
             (trial_id, change), *others = survey.changes.items()
             count = f", and {len(others)} more of the trials differ" if others else ""
             self._refuse_or_warn(path, [f"with the values of trial {trial_id}, {change}{count}"])
+        if survey and has_scores and not survey.changes and not survey.has_new_space:
+            # A rehearsal ends at the first fit, and so shows nothing of how the score comes about.
+            unseen = code.AFTER_FIT if survey.has_fits else "code"
+            found = [one for one in in_code if str(one.path[-1]).startswith(unseen)]
+            self._refuse_or_warn(path, list(map(str, found[:1])))
         if survey:
             survey.apply()
         named_values.check(rebuilder)
@@ -178,6 +186,8 @@ class Project:
             f"This search differs from the one that scored the trials in {path}, so their scores "
             f"cannot be compared: {'; '.join(changes)}."
         )
+        if any(one.endswith("other values") for one in changes):
+            problem += " If your script splits or shuffles its data at random, give that a seed."
         if not self.allow_changes:
             raise ProjectError(
                 f"{problem} {_AFRESH} To go on, and rank the old scores with the new ones, give it "
@@ -208,11 +218,3 @@ def _hyperbands_arguments(project_dir: Path, described: dict[str, Any]) -> dict[
     with contextlib.suppress(ProjectError), files.reading_json(path, "") as state:
         return {name: state[name] for name in ("max_epochs", "factor") if name in described}
     return {}
-
-
-def _own_code(tuner: keras_tuner.Tuner) -> dict[str, Any]:
-    methods = {
-        "run_trial": code.own_methods(type(tuner)).get("run_trial"),
-        "fit": code.own_methods(type(tuner.hypermodel)).get("fit"),
-    }
-    return {name: models.describe(own) for name, own in methods.items()}

@@ -24,6 +24,7 @@ from memtune.process.task import Place
 from memtune.storage import project_record
 from memtune.storage.project_record import ModelRecord
 from memtune.tuning import jobs, search_space
+from memtune.tuning.resuming import loading, models
 from memtune.tuning.resuming.differences import differences, lasting
 from memtune.tuning.resuming.recording import Recorder, Recording
 from memtune.tuning.trial_server import TrialServer
@@ -51,7 +52,8 @@ class Answer:
     Attributes:
         read: The hyperparameters that it read, with their values.
         is_same: Whether it is known to make the model that the trial had.
-        change: How the model differs, unless an added or removed hyperparameter accounts for that.
+        change: How the model differs, unless an added or removed hyperparameter accounts for that
+            and the trial's layers can still be built.
     """
 
     read: dict[str, Any]
@@ -161,6 +163,8 @@ def _answer_all(
     caller: Handle,
     place: Place,
 ) -> None:
+    spaces: list[keras_tuner.HyperParameters] = []  # That of the last run.
+
     def run(question: Question, rehearses: bool) -> tuple[ModelRecord, dict[str, Any]]:
         hp = given.copy()
         hp.values = {one.name: one.default for one in hp.space} | dict(question.values)
@@ -171,7 +175,7 @@ def _answer_all(
             if rehearses and (event == "fitted" or is_read):
                 raise _Seen
 
-        recorder = Recorder(hp, recording, stop_if_seen)
+        recorder, spaces[:] = Recorder(hp, recording, stop_if_seen), [hp]
         keras_state.clear_session()
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.suppress(_Seen))
@@ -188,6 +192,20 @@ def _answer_all(
                 tuner.hypermodel.build(hp)
         return recorder.record, {name: hp.values.get(name) for name in recorder.record.read}
 
+    def can_be_built(
+        question: Question, old: ModelRecord, new: ModelRecord, rehearses: bool
+    ) -> bool:
+        """Tells whether some values of added hyperparameters give a trial's layers."""
+        added = {*(new.read_in_build or ())} - {*(old.read_in_build or ())}
+        for values in loading.values_of_added(spaces[0], added):
+            with contextlib.suppress(Exception):
+                other = dataclasses.replace(question, values={**question.values, **values})
+                if not models.in_predictions(
+                    differences(old.built, run(other, rehearses)[0].built)
+                ):
+                    return True
+        return False
+
     def answer(question: Question) -> Answer:
         new, read = run(question, question.rehearses)
         old = (
@@ -203,10 +221,13 @@ def _answer_all(
             new, _ = run(question, rehearses)
         again, _ = run(question, rehearses)
         found = lasting(*(_only(one, parts) for one in (old, new, again)))
-        for one in found:
+        needs_other_layers = models.in_predictions(one for one in found if one.path[0] == "built")
+        if needs_other_layers and can_be_built(question, old, new, rehearses):
+            needs_other_layers = []
+        for one in [*needs_other_layers, *found]:
             part = one.path[0]
             names = "read_in_build" if part == "built" else "read_before_fit"
-            if getattr(old, names) == getattr(new, names):
+            if needs_other_layers or getattr(old, names) == getattr(new, names):
                 label = "fit" if part == "fit" else "model"
                 return Answer(read, False, str(one._replace(path=(label, *one.path[1:]))))
         return Answer(read, is_same=not found)

@@ -89,7 +89,7 @@ class Recorder:
         record = self.record
         if record.fit is None and self._read_in_build is None:
             record.read_before_fit, record.fitted = sorted(record.read), _described(model)
-            record.fit = arguments.of_fit(args, kwargs, self._recording.has_own_data)
+            record.fit = arguments.of_fit(args, kwargs)
             self._on_note("fitted")
         return fit(model, *args, **kwargs)
 

@@ -69,6 +69,17 @@ class Survey:
                 trials = [one.trial_id for one in self._scored]
                 self._note_added(trials, Answer(read, answer.is_same), self._saved_names)
 
+    @property
+    def has_fits(self) -> bool:
+        """Whether the user's own code has called `Model.fit` in any trial."""
+        return any(one.fit is not None for one in self._records.values())
+
+    @property
+    def has_new_space(self) -> bool:
+        """Whether the code declares another space than the saved one."""
+        saved, present = self._oracle.hyperparameters.space, self._present_space()
+        return len(saved) != len(present) or not all(map(space.is_same, saved, present))
+
     def _ask(self, questions: list[Question]) -> list[tuple[str, Answer]]:
         pairs = zip(questions, self.rebuilder.ask(questions), strict=True)
         answers = [(str(question.trial_id), answer) for question, answer in pairs if answer]
@@ -103,8 +114,9 @@ class Survey:
         declared = {hp.name for hp in self.rebuilder.declarations}
         pending = self._saved_names - declared - self._removed
         # Otherwise the next trials declare those, before the values matter.
-        is_due = self.has_new_code or tuner_hooks.is_chief()
-        if pending and self._oracle.has_work_left and (is_due or self._is_used_up()):
+        is_due = tuner_hooks.is_chief()
+        has_work = self._oracle.has_work_left
+        if pending and (self.has_new_code or (has_work and (is_due or self._is_used_up()))):
             names = {one: pending & self._read_by(one) for one in self._ended}
             for trial in _covering(names):
                 seconds = self._oracle.result_of(trial.trial_id).seconds or 0

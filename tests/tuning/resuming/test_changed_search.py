@@ -141,6 +141,71 @@ def test_a_model_and_data_inside_run_trial_count_but_not_what_it_draws_at_random
         search("relu", 1 - Y)
 
 
+def test_own_code_may_not_change_its_data_or_how_it_comes_by_its_score():
+    def search(fit):
+        methods = {"build": lambda self, hp: builder()(hp), "fit": fit}
+        hypermodel = type("Own", (keras_tuner.HyperModel,), methods)()
+        memtune.GridSearch(hypermodel, max_trials=1).search(X, verbose=0)
+
+    def fit(self, hp, model, x, **kwargs):
+        return model.fit(x * scale, Y, **kwargs).history["loss"][0]
+
+    scale = 1
+    search(fit)
+
+    def fit(self, hp, model, x, **kwargs):
+        return -model.fit(x * scale, Y, **kwargs).history["accuracy"][0]
+
+    with pytest.raises(MemtuneError, match=r"fit.* has other code"):
+        search(fit)
+
+    def fit(self, hp, model, x, **kwargs):
+        kwargs["callbacks"] += [keras.callbacks.TerminateOnNaN()]
+        return model.fit(x * scale, Y, **kwargs).history["loss"][0]
+
+    search(fit)
+    scale = 100
+    with pytest.raises(MemtuneError, match=r"fit\.x has other values"):
+        search(fit)
+
+
+def test_a_formula_or_a_pipeline_in_run_trial_may_not_change():
+    tf = pytest.importorskip("tensorflow")
+
+    def search(function, y=Y):
+        nonlocal rows
+        rows = tf.data.Dataset.from_tensor_slices((X, y))
+        scoring(function)(max_trials=1, isolation="inline").search(verbose=0)
+
+    rows = None
+    first, second = (
+        lambda hp: hp.Float("x", 0, 1) + len(rows),
+        lambda hp: hp.Float("x", 0, 1) - len(rows),
+    )
+    search(first)
+    search(first)
+    with pytest.raises(MemtuneError, match="has other code"):
+        search(second)
+    with pytest.raises(MemtuneError, match="rows has other values"):
+        search(first, 1 - Y)
+
+
+def test_an_added_hyperparameter_does_not_hide_another_model():
+    def search(activation):
+        def build(hp):
+            rest = [keras.layers.Dropout(hp.Float("rate", 0, 0.5))] if activation else []
+            return classifier(
+                keras.layers.Dense(hp.Choice("units", [4]), activation or "relu"), *rest
+            )
+
+        memtune.Tuner(build, "loss", max_trials=1).search(X, Y, verbose=0)
+
+    search(None)
+    with pytest.raises(MemtuneError, match="activation is 'tanh' and was 'relu'"):
+        search("tanh")
+    search("relu")
+
+
 def test_hyperband_ignores_epochs_and_takes_more_iterations_but_no_other_schedule():
     def search(epochs, **options):
         kind = scoring(lambda hp, epochs: hp.Float("x", 0, 1), memtune.Hyperband)

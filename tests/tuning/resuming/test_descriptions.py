@@ -23,7 +23,7 @@ def changes(describe, first, second):
 
 
 def data_changes(first, second):
-    return changes(lambda x: arguments.of_fit((x,), {}, with_data=True), first, second)
+    return changes(lambda x: arguments.of_fit((x,), {}), first, second)
 
 
 class Scaled(layers.Layer):
@@ -152,6 +152,20 @@ def test_a_dataset_counts_by_its_rows_and_settings_and_not_by_its_order_or_posit
     assert data_changes(make(X, balanced), used) == []
     assert data_changes(used, make(X, 1 - balanced)) == ["x has other values"]
     assert "size is 16 and was 8" in data_changes(used, make(X, balanced, 16))[0]
+
+
+def test_a_short_list_counts_in_any_order_and_a_setting_under_any_name():
+    class Files(keras.utils.PyDataset):
+        def __init__(self, names, batch_size):
+            super().__init__()
+            self.names, self.rows = names, batch_size
+
+        def __len__(self):
+            return 1
+
+    assert data_changes(Files(["a", "b"], 2), Files(["b", "a"], 2)) == []
+    assert data_changes(Files(["a", "b"], 2), Files(["a", "c"], 2))
+    assert data_changes(Files(["a", "b"], 2), Files(["a", "b"], 4))
 
 
 def test_describing_a_generator_takes_nothing_from_it():
