@@ -63,7 +63,8 @@ _COMBINES = "combines rows"
 _USES_SIZE = "computes with the batch's size or with a row's place in it"
 _SOURCES = {Rule.BATCH: Kind.ROWS, Rule.VARIABLE: Kind.CONSTANT, Rule.SEED: Kind.SEED}
 _REDUCTIONS = {Rule.MEAN: 0, Rule.SUM: 1, Rule.PRODUCT: 1}
-_COMPUTING = (Rule.DIVIDE, Rule.MEAN, Rule.OTHER, Rule.PRODUCT, Rule.SUM, Rule.UNKNOWN)
+# Products are not among these, since JAX multiplies matrices without their axes of one.
+_COMPUTING = (Rule.DIVIDE, Rule.MEAN, Rule.OTHER, Rule.SUM, Rule.UNKNOWN)
 _LINEAR = (Rule.RESHAPE, Rule.REPEAT, Rule.ADD, Rule.LINEAR, Rule.SUM, Rule.MEAN)
 
 

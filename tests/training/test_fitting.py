@@ -85,7 +85,7 @@ def test_a_plan_for_a_gpu_that_is_not_there_recomputes():
 def test_when_nothing_fits_the_error_comes_before_any_training():
     model = wide(statistics=True, depth=2)
     before = model.get_weights()
-    expected = r"smallest peak .* about \d+ MiB.*largest part.*BatchNormalization.*approximate=True"
+    expected = r"smallest peak .* about \d+ MiB.*largest part.*moving_variance.*approximate=True"
     with pytest.raises(memtune.BudgetError, match=expected):
         memtune.fit(model, *sequences(), batch_size=BATCH_SIZE, max_ram_mb=30, verbose=0)
     for old, new in zip(before, model.get_weights(), strict=True):
