@@ -37,20 +37,16 @@ _SET_UP_METHODS = ("__init__", "build", "build_from_config", "get_config", "from
 _is_loading = contextvars.ContextVar("is_loading", default=False)
 
 
-def load(make: Callable[[], T], is_only_one: bool = True) -> T:
+def load(make: Callable[[], T]) -> T:
     """Returns what `make` does, or a copy if that has parts that existed before.
 
-    Args:
-        is_only_one: Whether no other model is being loaded. Only then may a model that cannot be
-            copied keep its weights in the user's layers, with a warning.
-
     Raises:
-        TransferError: If the models would overwrite each other's weights.
+        TransferError: If it cannot be copied, and would overwrite the weights of those parts.
     """
     if _is_loading.get():
         return make()
     cleanup.unfreeze()
-    model, replaced = _load(make, is_only_one)
+    model, replaced = _load(make)
     if replaced:
         gc.collect()
     if any(one() is not None for one in replaced):
@@ -63,7 +59,7 @@ def load(make: Callable[[], T], is_only_one: bool = True) -> T:
     return model
 
 
-def _load(make: Callable[[], T], is_only_one: bool) -> tuple[T, list[weakref.ref[Any]]]:
+def _load(make: Callable[[], T]) -> tuple[T, list[weakref.ref[Any]]]:
     """Also returns the new layers that the model's copy replaces, if they lack its weights."""
     earlier = {id(one): one for one in gc.get_objects() if issubclass(type(one), _WITH_WEIGHTS)}
     with contextlib.ExitStack() as undo:
@@ -84,14 +80,14 @@ def _load(make: Callable[[], T], is_only_one: bool) -> tuple[T, list[weakref.ref
             _check_code(copy, changed)
         except TransferError as error:
             name = shared[0].name
-            problem = (
-                f"This model shares {name} with your own objects and with the other trials' "
-                f"models, and loading one changes them all, because {error}. Create {name} inside "
-                "build, or load one model at a time with tuner.load_model(trial)."
-            )
-            if changed and not is_only_one:
-                raise TransferError(problem) from error
-            warnings.warn(problem, stacklevel=2)
+            problem = f"This model shares {name} with your own objects, because {error}."
+            if changed:
+                raise TransferError(
+                    f"{problem} Loading it would overwrite their weights. Create {name} inside "
+                    "build. To overwrite them, build the model from get_best_hyperparameters(), "
+                    "and call its load_weights with the checkpoint in the trial's folder."
+                ) from error
+            warnings.warn(f"{problem} Training it will change them too.", stacklevel=2)
             undo.pop_all()
             return model, []
         made = (one for one in parts if isinstance(one, keras.Layer) and id(one) not in earlier)

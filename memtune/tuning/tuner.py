@@ -366,12 +366,12 @@ class Tuner(Tables):
         limits = max_model_mb, max_inference_mb, max_latency_ms
         best = trade_off.best_within(self.oracle, num_models, max_gpu_mb, max_ram_mb, limits)
         # A subclass's own `load_model` need not come through the one below.
-        return [self._load(self.load_model, trial, len(best) == 1) for trial in best]
+        return [self._load(self.load_model, trial) for trial in best]
 
-    def _load(self, load: Callable[[Trial], Any], trial: Trial, is_only_one: bool = True) -> Any:
+    def _load(self, load: Callable[[Trial], Any], trial: Trial) -> Any:
         self._own_project()
         with loading.into_its_model(self, trial, self.__project.allow_changes):
-            model = independent.load(functools.partial(load, trial), is_only_one)
+            model = independent.load(functools.partial(load, trial))
         self._own_project()  # Another process may have overwritten it meanwhile.
         return model
 

@@ -196,14 +196,16 @@ def test_a_global_that_only_the_constructor_reads_is_copied(global_base):
     assert losses == pytest.approx(sorted(tuner.memory_table().score), rel=1e-4)
 
 
-def test_models_that_call_a_global_are_loaded_only_one_at_a_time(global_base):
+def test_a_model_that_calls_a_global_is_not_loaded_over_it(global_base):
     before = state_of(global_base)
     tuner = searched(lambda hp: compiled(Reaching(), hp))
     with pytest.raises(memtune.MemtuneError, match=r"reaches BASE \(used by Reaching.call\)"):
-        tuner.get_best_models(2)
+        tuner.get_best_models()
     assert state_of(global_base) == before
-    with pytest.warns(UserWarning, match="This model shares base"):
-        [model] = tuner.get_best_models()
+    [trial] = tuner.oracle.get_best_trials()
+    model = tuner.hypermodel.build(trial.hyperparameters)
+    model(X)
+    model.load_weights(f"{tuner.get_trial_dir(trial.trial_id)}/checkpoint.weights.h5")
     best = tuner.memory_table().score.min()
     assert model.evaluate(X, Y, verbose=0) == pytest.approx(best, rel=1e-4)
 
