@@ -176,7 +176,7 @@ def test_a_loss_that_reads_what_a_layer_has_kept_is_not_split():
         model = regressor(keep)
         model.build((None, *SHAPE))
         layer = model.layers[1]
-        return compiled(model, lambda y, outputs: ops.mean(outputs * y) + ops.mean(layer.kept**2))
+        return compiled(model, lambda y, z: ops.mean((z - y) ** 2) + ops.mean(layer.kept**2))
 
     with forcing(rows=3) as plans:
         train_both(build, SEQUENCES, Y)
