@@ -27,7 +27,7 @@ PLANS = Feature(
         "torch.nn.modules.module:_global_backward_hooks",
         "_backward_hooks in torch.nn:Module",
         "_backward_pre_hooks in torch.nn:Module",
-        "_post_accumulate_grad_hooks in torch:Tensor",
+        "_post_accumulate_grad_hooks in torch:Tensor.register_post_accumulate_grad_hook",
         "_schema in torch._ops:OpOverload",
     ),
     "fit, evaluate, predict, plan and rescue= refuse to run.",
