@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from memtune.core import importing
-from memtune.meters import host
+from memtune.meters import heap, host
 from memtune.process import channel
 from memtune.process.channel import Proxy
 
@@ -26,6 +26,7 @@ _depth = 0
 def begin() -> None:
     """Tells the caller that this process is idle: from here on, its memory counts."""
     os.environ[host.MARK] = str(os.getpid())
+    heap.trim()  # Or the task would be given freed memory that still counts as held.
     host.reset_high_water()
     Proxy(channel.RUN).call("start")
     host.open_meters.add(_watcher)
