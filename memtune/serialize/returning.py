@@ -43,6 +43,10 @@ _INPUT = (
     "Your code changed {} in a separate process. Each trial gets the data of search as you passed "
     "it, so the change does not reach this process or the next trial."
 )
+_CACHED = (
+    "The tensor that a trial put in {} stays in the trial's process, since the next trial could "
+    "take it from there and would get an array. To keep its values, convert it to NumPy."
+)
 _DEPENDS = (
     "{} stays {}, because what a trial did to {} stays in the trial's process. Do work that is "
     "needed only once before the search."
@@ -154,6 +158,10 @@ class Selection:
             for one in self._staying
         ]
         # Code that makes a tensor only once would get an array in the next trial.
+        if guards.is_mentioned("setdefault") or guards.is_mentioned("KeyError"):
+            for change in self._converted:
+                if change.part is Part.ITEMS and plain.is_tensor(change.value):
+                    self._leave(change, _CACHED.format(change.name.text))
         converted = [Work(one.name.text, _words(one)) for one in self._converted]
         all_lost = functools.cache(lambda: [*lost, *other_work()])
         for change in list(self._sizes):
