@@ -43,7 +43,7 @@ def test_pytorchs_options_reach_a_trial_and_each_draws_its_own_numbers(monkeypat
     torch = sys.modules["torch"]
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     assert observe(lambda: torch.backends.cudnn.benchmark)
-    assert run_cases(lambda case: torch.rand(()).item(), [0, 1]).score.is_unique
+    assert run_cases(lambda case: torch.rand(()).item(), [0, 1], overwrite=True).score.is_unique
 
 
 @only_on("torch")
