@@ -78,7 +78,6 @@ class TrialResult:
             units of their budgets, which may be fractions of a MiB.
         inference_batch_size: That of the latter two; `None` if no cost was found before training.
         latency_machine: The machine that `latency_ms` was measured on.
-        model_fingerprint: Tells the model that the trial built from any other.
         epochs: How many it finished, in all of its executions.
         search_seconds: For how long the project had been searched when it ended.
         scored_executions: If its code returned no score, of how many executions the best epochs
@@ -121,7 +120,6 @@ class TrialResult:
     max_latency_ms: float | None = None
     inference_batch_size: int | None = None
     latency_machine: str | None = None
-    model_fingerprint: str | None = None
     seconds: float | None = None
     epochs: int | None = None
     search_seconds: float | None = None
