@@ -28,8 +28,8 @@ CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tool
                            estimation/test_prediction.py estimation/test_later_steps.py \
                            estimation/test_lower_bound.py compat/test_probes.py)
 SHORT := $(addprefix tests/,backends/test_short_run.py backends/test_autotuning.py compat/test_probes.py)
-QUICK := $(addprefix tests/,test_structure.py test_links.py core/test_budget.py \
-                            core/test_known_gpus.py estimation/test_fusion.py \
+QUICK := $(addprefix tests/,test_structure.py test_links.py budget/test_budget.py \
+                            budget/test_known_gpus.py estimation/test_fusion.py \
                             executors/test_retry.py executors/test_scheduler.py \
                             estimation/test_liveness.py reporting/test_selection.py)
 

@@ -54,11 +54,12 @@ def measure(number, known):
     from memtune import backends
     from memtune.backends.dataflow import Compiled
     from memtune.backends.keras_weights import state_of
+    from memtune.budget.known_gpus import KNOWN_GPUS
+    from memtune.budget.limits import Budget
     from memtune.compat import keras_xla
-    from memtune.core.budget import Budget, Gpu
-    from memtune.core.known_gpus import KNOWN_GPUS
     from memtune.estimation import forecast
     from memtune.estimation.inputs import Inputs
+    from memtune.meters.gpu import Gpu
     from memtune.tools import examples
 
     row, case = list(jobs(keras.config.backend()))[number]

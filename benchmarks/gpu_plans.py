@@ -24,8 +24,9 @@ MODELS = (
 def side(name):
     import published_models as models
 
-    from memtune.core.budget import Budget, Gpu
+    from memtune.budget.limits import Budget
     from memtune.errors import NoPlanError
+    from memtune.meters.gpu import Gpu
     from memtune.tools import fitting
     from memtune.tools.examples import Example
     from memtune.tools.target import Target

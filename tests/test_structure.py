@@ -8,8 +8,8 @@ import pytest
 from tests.basics import ROOT
 
 LAYERS = (
-    "__main__ cli tuning tools reporting executors training estimation serialize backends compat "
-    "process meters storage core errors"
+    "__main__ cli tuning trial descriptions tools reporting executors training estimation "
+    "serialize backends compat process storage budget meters core errors"
 )
 MODULES = sorted((ROOT / "memtune").rglob("*.py"))
 
@@ -47,12 +47,25 @@ def test_imports_point_down():
         ("torch", ("backends/torch/", "serialize/torch_objects.py", "compat/")),
         ("ray", ("executors/ray/",)),
         ("keras_tuner.src", ("compat/",)),
-        ("keras_tuner", ("tuning/", "compat/", "tools/hypermodels.py", "cli/demo.py")),
+        (
+            "keras_tuner",
+            (
+                "tuning/",
+                "trial/",
+                "descriptions/arguments.py",
+                "descriptions/declarations.py",
+                "compat/",
+                "tools/hypermodels.py",
+                "cli/demo.py",
+            ),
+        ),
         (
             "keras",
             (
                 *(
                     "tuning/",
+                    "trial/",
+                    "descriptions/",
                     "tools/",
                     "training/",
                     "estimation/",

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from memtune.backends import autotuning
 from memtune.backends.dataflow import Step
+from memtune.budget.limits import Budget
 from memtune.compat.features import Feature
 from memtune.core import importing, notes
-from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.errors import DeviceError
 from memtune.meters import devices

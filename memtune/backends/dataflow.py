@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from memtune.core.known_gpus import KnownGpu
+from memtune.budget.known_gpus import KnownGpu
 
 
 class Untraceable(Exception):

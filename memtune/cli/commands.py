@@ -10,9 +10,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from memtune.budget.known_gpus import parse_device
 from memtune.cli.streams import quiet_unless_failing
 from memtune.core.flags import in_flags
-from memtune.core.known_gpus import parse_device
 from memtune.core.text import as_text
 from memtune.errors import ArgumentError
 
@@ -65,9 +65,9 @@ def watch(arguments: Namespace) -> None:
 
 def run(arguments: Namespace) -> int:
     """``memtune run``."""
+    from memtune.budget import preflight
+    from memtune.budget.request import BudgetRequest
     from memtune.cli import script_report
-    from memtune.executors import preflight
-    from memtune.executors.budget_request import BudgetRequest
     from memtune.tools import script
 
     argv = arguments.argv[arguments.argv[:1] == ["--"] :]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import memtune
+from memtune.budget.known_gpus import KNOWN_GPUS
 from memtune.cli import commands
-from memtune.core.known_gpus import KNOWN_GPUS
 
 _PROJECT = "the project's folder, or a parent of it"
 _SIZE = "a number of MiB, or a size such as 4GB or 46%%"

@@ -18,8 +18,8 @@ import keras
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Step, Untraceable
 from memtune.backends.steps import as_symbolic
+from memtune.budget.limits import Budget
 from memtune.compat import keras_fit, keras_steps
-from memtune.core.budget import Budget
 from memtune.core.result import PrunedBeforeTraining
 from memtune.core.text import describe_error
 from memtune.estimation import forecast

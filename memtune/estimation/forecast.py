@@ -15,9 +15,9 @@ import keras
 
 from memtune.backends.dataflow import Buffer, Compiled, Runtime, Step
 from memtune.backends.keras_weights import Weight, outer_layers, state_of
+from memtune.budget.known_gpus import KNOWN_GPUS, is_absent
+from memtune.budget.limits import Budget
 from memtune.compat import keras_copying, keras_xla
-from memtune.core.budget import Budget
-from memtune.core.known_gpus import KNOWN_GPUS, is_absent
 from memtune.core.result import CPU
 from memtune.core.text import as_text
 from memtune.core.units import MIB

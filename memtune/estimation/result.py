@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from memtune.core.budget import Budget
-from memtune.core.known_gpus import KNOWN_GPUS, is_absent
+from memtune.budget.known_gpus import KNOWN_GPUS, is_absent
+from memtune.budget.limits import Budget
 from memtune.core.overheads import LARGEST_GPU_CONTEXT
 from memtune.core.result import CPU
 from memtune.core.text import as_text

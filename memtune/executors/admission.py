@@ -5,12 +5,13 @@ import statistics
 import time
 from collections.abc import Mapping
 
+from memtune.budget.limits import Budget
 from memtune.core import notes, overheads
-from memtune.core.budget import Budget, Gpu
 from memtune.core.result import TrialResult
 from memtune.executors.child import ChildProcess
 from memtune.executors.scheduler import Scheduler, Sizes, Ticket
 from memtune.meters import nvml
+from memtune.meters.gpu import Gpu
 from memtune.meters.machine import Machine
 
 _HOST_MARGIN = 1.2

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Self
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import TrialResult
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.retry import Attempt

@@ -6,7 +6,7 @@ import signal
 from dataclasses import dataclass
 from typing import Any
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import PrunedBeforeTraining, Reason, TrialResult
 from memtune.core.units import MIB, format_size
 from memtune.process import oom

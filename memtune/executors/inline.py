@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from memtune.backends import cleanup
 from memtune.backends.base import Backend
+from memtune.budget.limits import Budget
 from memtune.compat import keras_fit, keras_state
-from memtune.core.budget import Budget
 from memtune.core.result import PrunedBeforeTraining, Reason
 from memtune.core.timeline import Reading
 from memtune.executors import diagnosis

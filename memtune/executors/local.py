@@ -6,7 +6,7 @@ import threading
 import time
 
 from memtune.backends.base import Backend
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import TrialResult
 from memtune.executors.admission import Admission
 from memtune.executors.base import Executor, OnStart, Run

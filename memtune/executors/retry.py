@@ -7,7 +7,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import Reason
 from memtune.executors.diagnosis import Outcome
 from memtune.training.plan import LEANER

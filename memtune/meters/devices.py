@@ -7,8 +7,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from memtune.core.budget import Gpu
 from memtune.meters import cuda_probe, nvml
+from memtune.meters.gpu import Gpu
 
 _PROBE_SECONDS = 60
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 import pynvml
 
-from memtune.core.budget import Gpu
+from memtune.meters.gpu import Gpu
 
 # pynvml raises the second error on old drivers, and it does not derive from the first.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)

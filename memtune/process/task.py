@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.timeline import Reading
 from memtune.process.folder import Folder
 

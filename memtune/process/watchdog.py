@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import Reason
 from memtune.core.timeline import Point, Reading, Timeline
 from memtune.core.units import MIB

@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from memtune.core.deployment import COSTS
+from memtune.budget.deployment import COSTS
 from memtune.core.result import Reason, Status
 from memtune.core.text import as_text
 from memtune.core.units import MIB, format_number

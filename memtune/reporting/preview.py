@@ -10,7 +10,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import Reason, TrialResult
 from memtune.core.text import as_plain_lines, as_text
 from memtune.core.units import MIB, format_size, to_mib

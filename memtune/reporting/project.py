@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from memtune.budget.deployment import Deployment
 from memtune.core import scores
-from memtune.core.deployment import Deployment
 from memtune.core.text import as_text
 from memtune.errors import ProjectError
 from memtune.storage import records, search_file

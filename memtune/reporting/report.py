@@ -13,7 +13,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from memtune.core.deployment import COSTS
+from memtune.budget.deployment import COSTS
 from memtune.core.result import Reason
 from memtune.core.text import as_text
 from memtune.core.units import format_number

@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+from memtune.budget.deployment import COSTS
 from memtune.core.arguments import parse_milliseconds, read_time
-from memtune.core.deployment import COSTS
 from memtune.core.result import CPU, Reason, Status
 from memtune.core.text import as_text, without_controls
 from memtune.core.units import parse_mib

@@ -7,7 +7,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from memtune.core.deployment import COSTS, Deployment
+from memtune.budget.deployment import COSTS, Deployment
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
 from memtune.core.units import MIB, format_duration, format_number

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from memtune.budget.deployment import COSTS, Deployment
 from memtune.core import scores
-from memtune.core.deployment import COSTS, Deployment
 from memtune.core.result import CPU, Reason, Status, TrialResult
 from memtune.core.units import MIB, to_mib
 from memtune.reporting.project import Objective, ranked_behind

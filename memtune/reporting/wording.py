@@ -4,7 +4,7 @@ import collections
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from memtune.core.deployment import COSTS, Deployment, format_cost
+from memtune.budget.deployment import COSTS, Deployment, format_cost
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
 from memtune.core.units import format_size

@@ -11,16 +11,16 @@ import keras
 import numpy as np
 
 from memtune import backends
+from memtune.budget import preflight
+from memtune.budget.known_gpus import is_absent
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core.arguments import parse_choice, parse_flag
-from memtune.core.budget import Budget
-from memtune.core.known_gpus import is_absent
 from memtune.core.units import format_size
 from memtune.errors import ArgumentError, BudgetError, MemtuneError
 from memtune.estimation.checks import MemoryChecks
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
-from memtune.executors import preflight
-from memtune.executors.budget_request import BudgetRequest
 from memtune.meters.machine import Machine
 from memtune.process.task import Task
 from memtune.tools import size_search

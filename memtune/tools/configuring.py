@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from memtune import backends
+from memtune.budget import preflight
+from memtune.budget.request import BudgetRequest
 from memtune.errors import DeviceError
-from memtune.executors import preflight
-from memtune.executors.budget_request import BudgetRequest
 
 _in_force: BudgetRequest | None = None
 

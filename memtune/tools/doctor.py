@@ -18,10 +18,10 @@ import psutil
 import memtune
 from memtune import backends
 from memtune.compat import keras_2, survey
-from memtune.core.budget import Gpu
 from memtune.core.text import as_text
 from memtune.core.units import to_mib
 from memtune.meters import devices, host, nvml
+from memtune.meters.gpu import Gpu
 from memtune.meters.machine import Machine, usable_cores
 from memtune.process import interpreter, launcher
 

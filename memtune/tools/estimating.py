@@ -11,9 +11,9 @@ import keras
 from memtune import backends
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.keras_weights import Weight, has_all_weights, model_bytes, state_of
+from memtune.budget.limits import Budget
 from memtune.compat import keras_2, keras_xla
 from memtune.core.arguments import parse_count, parse_flag
-from memtune.core.budget import Budget
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError
 from memtune.estimation import forecast

@@ -9,13 +9,13 @@ import numpy as np
 from memtune import backends
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, map_tensors
+from memtune.budget import preflight
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.compat import keras_2, keras_tracing
 from memtune.core.arguments import parse_count, parse_flag
-from memtune.core.budget import Budget
 from memtune.errors import ArgumentError, BudgetError, MemtuneError
 from memtune.estimation.inputs import Inputs
-from memtune.executors import preflight
-from memtune.executors.budget_request import BudgetRequest
 from memtune.process.task import Task
 from memtune.tools import examples, fresh_process
 from memtune.tools.estimating import Build, model_for, parse_build

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from memtune import backends
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.executors import retry
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.local import LocalExecutor

@@ -12,7 +12,7 @@ import numpy as np
 from memtune import backends
 from memtune.backends.base import Tracer
 from memtune.backends.keras_weights import has_all_weights, model_bytes
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.units import MIB
 from memtune.errors import MemtuneError
 from memtune.estimation import forecast

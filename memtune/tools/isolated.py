@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from memtune import backends
+from memtune.budget import preflight
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core.arguments import parse_choice, parse_seconds
-from memtune.core.budget import Budget
 from memtune.core.result import Reason
 from memtune.core.units import MIB, Size, format_size, to_mib
 from memtune.errors import ArgumentError, BudgetError, MemtuneError, TimeLimitError, TransferError
-from memtune.executors import preflight
-from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.diagnosis import Outcome
 from memtune.process import plain
 from memtune.process.task import Task

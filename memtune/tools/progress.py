@@ -7,8 +7,8 @@ import warnings
 
 import keras
 
+from memtune.budget.limits import Budget
 from memtune.core.arguments import parse_seconds
-from memtune.core.budget import Budget
 from memtune.core.result import Reason
 from memtune.errors import ArgumentError, TimeLimitError
 from memtune.executors.diagnosis import Outcome

@@ -13,11 +13,11 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core.result import Reason, TrialResult
 from memtune.errors import ArgumentError
 from memtune.executors import diagnosis
-from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.diagnosis import Evidence, Report
 from memtune.meters.host import HostMeter
 from memtune.process import channel, interpreter, lifeline

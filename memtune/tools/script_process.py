@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 
 from memtune import backends
 from memtune.backends.base import Backend, hide_gpus_from_tensorflow
+from memtune.budget.request import BudgetRequest
 from memtune.core import importing
 from memtune.core.flags import in_flags
 from memtune.core.text import as_text
 from memtune.errors import MemtuneError
-from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.diagnosis import Report
 from memtune.meters import heap
 from memtune.meters.nesting import GpuPeaks

@@ -10,13 +10,13 @@ from typing import Self
 import keras
 
 from memtune import backends
+from memtune.budget.known_gpus import ANY_GPU, KNOWN_GPUS, is_absent, parse_device
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core.arguments import parse_choice
-from memtune.core.budget import Budget
-from memtune.core.known_gpus import ANY_GPU, KNOWN_GPUS, is_absent, parse_device
 from memtune.core.result import CPU
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError, MemtuneError
-from memtune.executors.budget_request import BudgetRequest
 
 
 @dataclass(frozen=True)

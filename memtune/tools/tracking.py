@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from memtune import backends
 from memtune.backends.base import Backend
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.timeline import Point
 from memtune.core.units import format_size, to_mib
 from memtune.meters import heap, host

@@ -10,7 +10,7 @@ import keras
 from memtune import backends
 from memtune.backends.keras_weights import item_bytes
 from memtune.backends.steps import Lower, Mode, Steps, as_symbolic, map_tensors, rows_of
-from memtune.core.known_gpus import KnownGpu
+from memtune.budget.known_gpus import KnownGpu
 from memtune.training.recomputing import Recomputer
 from memtune.training.splitting import OnePass, WholeLoss
 from memtune.training.undoing import saving_state

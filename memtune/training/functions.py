@@ -21,8 +21,8 @@ import numpy as np
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, map_tensors
+from memtune.budget.limits import Budget
 from memtune.compat import keras_copying, keras_steps
-from memtune.core.budget import Budget
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError, BudgetError, MemtuneError, NoPlanError
 from memtune.estimation.inputs import Inputs

@@ -10,8 +10,8 @@ from typing import Any
 from memtune.backends.dataflow import Buffer, Runtime, Step
 from memtune.backends.keras_weights import Weight, optimizer_state
 from memtune.backends.steps import Steps
-from memtune.core.budget import Budget
-from memtune.core.known_gpus import is_absent
+from memtune.budget.known_gpus import is_absent
+from memtune.budget.limits import Budget
 from memtune.core.result import CPU
 from memtune.core.units import MIB
 from memtune.estimation import forecast, liveness

@@ -10,8 +10,8 @@ from typing import Any
 
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, as_symbolic, map_tensors, rows_of
-from memtune.core.budget import Budget
-from memtune.core.known_gpus import KNOWN_GPUS
+from memtune.budget.known_gpus import KNOWN_GPUS
+from memtune.budget.limits import Budget
 from memtune.core.text import as_text, describe_error
 from memtune.core.units import format_size
 from memtune.errors import NoPlanError

@@ -18,9 +18,9 @@ from keras_tuner.engine.trial import Trial
 
 from memtune import backends
 from memtune.backends.keras_weights import has_all_weights, model_bytes
+from memtune.budget.deployment import OF_A_PASS, Deployment, name_machine
+from memtune.budget.limits import Budget
 from memtune.compat import keras_fit, keras_steps, trial_hooks, tuner_hooks
-from memtune.core.budget import Budget
-from memtune.core.deployment import OF_A_PASS, Deployment, name_machine
 from memtune.core.result import Reason, TrialResult
 from memtune.core.units import to_mib
 from memtune.errors import ArgumentError
@@ -32,7 +32,7 @@ from memtune.process.channel import Handle
 from memtune.process.task import Place, Task
 from memtune.tools.examples import Example, blank
 from memtune.tools.inference import ForwardPass
-from memtune.tuning import jobs
+from memtune.trial import jobs
 from memtune.tuning.clock import SearchClock
 from memtune.tuning.trial_server import TrialServer
 

@@ -9,7 +9,7 @@ from optuna.pruners import BasePruner
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from memtune.core import deployment
+from memtune.budget import deployment
 from memtune.core.result import Status, TrialResult
 from memtune.core.scores import Scoring
 from memtune.storage.epochs import Epoch

@@ -24,8 +24,8 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FailedTrialError, FatalError
 
-from memtune.core.budget import Budget
-from memtune.core.deployment import COSTS, Deployment
+from memtune.budget.deployment import COSTS, Deployment
+from memtune.budget.limits import Budget
 from memtune.core.result import Status, TrialResult
 from memtune.errors import ArgumentError, DeviceError, ProjectError
 from memtune.estimation.calibration import Calibration
@@ -35,7 +35,8 @@ from memtune.executors.diagnosis import Outcome
 from memtune.process.channel import Remote
 from memtune.process.folder import Folder
 from memtune.storage import epochs, files, records
-from memtune.tuning import costs, early_end, full_disk, jobs, shared_checkpoints
+from memtune.trial import full_disk, jobs
+from memtune.tuning import costs, early_end, shared_checkpoints
 from memtune.tuning.clock import GRACE_SECONDS, SearchClock
 from memtune.tuning.monitor import EpochMonitor
 from memtune.tuning.oracles import objectives

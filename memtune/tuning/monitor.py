@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras_tuner
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import Reason
 from memtune.core.timeline import Reading
 from memtune.core.units import format_size

@@ -7,8 +7,8 @@ from pathlib import Path
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.core.budget import Budget
-from memtune.core.deployment import COSTS, Deployment
+from memtune.budget.deployment import COSTS, Deployment
+from memtune.budget.limits import Budget
 from memtune.core.result import TrialResult
 from memtune.core.units import format_duration, format_size
 from memtune.errors import BudgetError

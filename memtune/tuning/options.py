@@ -12,6 +12,9 @@ import keras_tuner
 import numpy as np
 
 from memtune import backends
+from memtune.budget.deployment import Deployment
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.compat import tuner_hooks
 from memtune.core.arguments import (
     parse_choice,
@@ -20,13 +23,10 @@ from memtune.core.arguments import (
     parse_optional_count,
     parse_seconds,
 )
-from memtune.core.budget import Budget
-from memtune.core.deployment import Deployment
 from memtune.errors import ArgumentError
-from memtune.executors.budget_request import BudgetRequest
-from memtune.tuning.epoch_logs import EpochSettings
+from memtune.trial.epoch_logs import EpochSettings
+from memtune.trial.rescue import Rescue
 from memtune.tuning.oracles.objectives import MemoryObjective, ranking
-from memtune.tuning.rescue import Rescue
 
 
 class Default(enum.Enum):

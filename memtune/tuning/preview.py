@@ -8,12 +8,13 @@ import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
 from memtune import backends
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import TrialResult
 from memtune.errors import MemtuneError
 from memtune.estimation.calibration import Calibration
 from memtune.reporting.preview import Candidate
-from memtune.tuning import costs, jobs, life_cycle, search_space, setup
+from memtune.trial import jobs
+from memtune.tuning import costs, life_cycle, search_space, setup
 from memtune.tuning.options import Options
 from memtune.tuning.trial_server import TrialServer
 

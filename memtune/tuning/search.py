@@ -13,9 +13,9 @@ from typing import Any
 import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
+from memtune.budget.deployment import Deployment
 from memtune.compat import tuner_hooks
 from memtune.core import scores
-from memtune.core.deployment import Deployment
 from memtune.core.result import Status, TrialResult
 from memtune.estimation.calibration import Calibration
 from memtune.executors.base import Executor

@@ -13,7 +13,7 @@ import keras_tuner
 from memtune.compat import tuner_hooks
 from memtune.core.result import Reason
 from memtune.executors.base import Executor
-from memtune.tuning import jobs
+from memtune.trial import jobs
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.trial_server import TrialServer
 

@@ -6,16 +6,16 @@ from typing import Any
 import keras_tuner
 
 from memtune import backends
+from memtune.budget import preflight
+from memtune.budget.limits import Budget
 from memtune.compat import tuner_hooks
-from memtune.core.budget import Budget
 from memtune.errors import ArgumentError
 from memtune.estimation.inputs import Inputs
-from memtune.executors import preflight
 from memtune.executors.base import Executor
 from memtune.executors.inline import InlineExecutor
 from memtune.executors.local import LocalExecutor
 from memtune.meters.machine import usable_cores
-from memtune.tuning import jobs
+from memtune.trial import jobs
 from memtune.tuning.options import Options
 from memtune.tuning.trial_server import TrialServer
 

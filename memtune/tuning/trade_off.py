@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune import backends
+from memtune.budget.deployment import COSTS, Deployment
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core import scores
-from memtune.core.budget import Budget
-from memtune.core.deployment import COSTS, Deployment
 from memtune.core.result import TrialResult
 from memtune.core.units import format_size
 from memtune.errors import ArgumentError, BudgetError
-from memtune.executors.budget_request import BudgetRequest
 from memtune.reporting import table, wording
 from memtune.tuning.oracles import objectives
 from memtune.tuning.oracles.base import Oracle

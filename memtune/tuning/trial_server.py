@@ -8,8 +8,8 @@ from typing import Any
 import keras_tuner
 from keras_tuner.engine.trial import Trial
 
+from memtune.budget.limits import Budget
 from memtune.compat import tuner_hooks
-from memtune.core.budget import Budget
 from memtune.core.result import TrialResult
 from memtune.core.units import to_mib
 from memtune.estimation.calibration import Calibration

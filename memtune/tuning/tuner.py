@@ -13,9 +13,10 @@ import keras_tuner
 import pandas as pd
 from keras_tuner.engine.trial import Trial
 
+from memtune.budget.deployment import Deployment
 from memtune.compat import chief_hooks, keras_state, tuner_files, tuner_hooks
 from memtune.core.arguments import parse_count, parse_flag
-from memtune.core.deployment import Deployment
+from memtune.descriptions import arguments
 from memtune.errors import ArgumentError, MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
 from memtune.reporting import live as live_view
@@ -23,16 +24,16 @@ from memtune.reporting import preview as preview_table
 from memtune.serialize import independent
 from memtune.storage import files, lock, overwriting, records, search_file
 from memtune.storage.search_file import SearchSettings
+from memtune.trial.recording import Recording
 from memtune.tuning import costs, notices, preview, search_space, setup, trade_off, tuner_arguments
 from memtune.tuning.clock import SearchClock
 from memtune.tuning.options import Default, Options, project_path
 from memtune.tuning.oracles.adoption import adopt
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.resuming import arguments, loading
+from memtune.tuning.resuming import loading
 from memtune.tuning.resuming.project import Project, version_of
 from memtune.tuning.resuming.rebuilding import Rebuilder
-from memtune.tuning.resuming.recording import Recording
 from memtune.tuning.search import Search
 from memtune.tuning.signatures import bind, refuse_unknown, split_arguments
 from memtune.tuning.tables import Tables

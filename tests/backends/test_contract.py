@@ -11,8 +11,8 @@ from keras import layers
 import memtune
 from memtune import backends
 from memtune.cli import main
-from memtune.core.budget import Gpu
 from memtune.meters import devices
+from memtune.meters.gpu import Gpu
 from tests.support import (
     BACKEND,
     MIB,

@@ -11,7 +11,8 @@ from keras import layers
 
 import memtune
 from memtune import backends
-from memtune.core.budget import Budget, Gpu
+from memtune.budget.limits import Budget
+from memtune.meters.gpu import Gpu
 from tests.estimated import compiled, trial_peak
 from tests.support import (
     BACKEND,
@@ -79,7 +80,8 @@ def test_jax_is_told_its_limit_in_one_way_only():
         """
         import os, jax
         from memtune.backends import named
-        from memtune.core.budget import Budget, Gpu
+        from memtune.budget.limits import Budget
+        from memtune.meters.gpu import Gpu
 
         os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION="0.9", XLA_PYTHON_CLIENT_ALLOCATOR="vmm")
         gpus = Gpu("GPU-a", "a", 4000), Gpu("GPU-b", "b", 8000)

@@ -10,12 +10,13 @@ import pytest
 
 import memtune
 from memtune import backends
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core import notes
-from memtune.core.budget import Budget, Gpu
 from memtune.errors import DeviceError
 from memtune.executors.admission import Admission
-from memtune.executors.budget_request import BudgetRequest
 from memtune.meters import devices, nvml
+from memtune.meters.gpu import Gpu
 from memtune.meters.machine import Machine
 from memtune.process import interpreter
 from tests.support import BACKEND, MIB, build_small, digits, only_on, run_cases, run_script
@@ -85,7 +86,7 @@ def test_tensorflow_keeps_a_plug_ins_gpu_unless_no_gpus_are_asked_for():
         import tensorflow as tf
         from tensorflow.python.eager import context
         from memtune import backends
-        from memtune.executors.budget_request import BudgetRequest
+        from memtune.budget.request import BudgetRequest
 
         tf.config.list_physical_devices()
         metal = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")

@@ -7,7 +7,7 @@ import pytest
 from keras import layers
 
 import memtune
-from memtune.core.known_gpus import KNOWN_GPUS
+from memtune.budget.known_gpus import KNOWN_GPUS
 from memtune.tools import target
 from tests.estimated import compiled, wide
 from tests.gpu_table import case_named, estimate_again

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 from memtune import backends
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import PrunedBeforeTraining
 from memtune.estimation.checks import MemoryChecks
 from tests.support import BACKEND, MIB, classifier, digits, only_on

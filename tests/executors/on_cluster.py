@@ -15,7 +15,7 @@ from ray.cluster_utils import Cluster
 
 import memtune
 from memtune import backends
-from memtune.executors.budget_request import BudgetRequest
+from memtune.budget.request import BudgetRequest
 from memtune.executors.ray import resources
 from memtune.executors.ray.executor import RayExecutor
 from tests import private_network

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import memtune
-from memtune.executors.budget_request import BudgetRequest
+from memtune.budget.request import BudgetRequest
 from tests import private_network
 from tests.support import MIB, ROOT, build_small, digits
 

@@ -3,7 +3,7 @@
 import pytest
 
 from memtune import backends
-from memtune.executors.budget_request import BudgetRequest
+from memtune.budget.request import BudgetRequest
 from memtune.executors.inline import InlineExecutor
 from memtune.executors.local import LocalExecutor
 from tests.executors.contract import ExecutorContract

@@ -11,13 +11,14 @@ import pytest
 import tensorflow as tf
 
 import memtune
+from memtune.budget.limits import Budget
 from memtune.cli import script_report
 from memtune.cli.self_test import training
-from memtune.core.budget import Budget, Gpu
 from memtune.core.result import Reason, TrialResult
 from memtune.executors import diagnosis
 from memtune.executors.admission import Admission
 from memtune.executors.diagnosis import Evidence, Report
+from memtune.meters.gpu import Gpu
 from memtune.process.output import Relay
 from memtune.process.plain import Failure
 from memtune.process.watchdog import Usage

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import memtune
-from memtune.executors.budget_request import BudgetRequest
-from memtune.executors.preflight import doubts_about_share
+from memtune.budget.preflight import doubts_about_share
+from memtune.budget.request import BudgetRequest
 from memtune.tools import fresh_process, progress
 from tests.basics import jumping_clock
 from tests.support import MIB, ROOT, classifier, digits, run_script, touch

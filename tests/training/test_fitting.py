@@ -10,8 +10,9 @@ from keras import layers
 
 import memtune
 from memtune import backends
+from memtune.budget.limits import Budget
 from memtune.cli import main
-from memtune.core.budget import Budget, Gpu
+from memtune.meters.gpu import Gpu
 from memtune.training import functions
 from tests.support import BACKEND, MIB, needs, only_on
 from tests.training.models import (

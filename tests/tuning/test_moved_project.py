@@ -8,7 +8,7 @@ import keras
 import pytest
 
 import memtune
-from memtune.core.deployment import Deployment, name_machine
+from memtune.budget.deployment import Deployment, name_machine
 from memtune.core.result import TrialResult
 from tests.support import classifier, digits
 

@@ -9,8 +9,8 @@ import jax
 
 from memtune.backends.base import Backend, Tracer
 from memtune.backends.jax.autotuning import peaks_between_compilations
+from memtune.budget.limits import Budget
 from memtune.compat.jax import runtime
-from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.errors import DeviceError
 from memtune.meters.nesting import GpuPeaks, GpuUse

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from memtune.backends.dataflow import Compiled
+from memtune.budget.known_gpus import KnownGpu
 from memtune.compat.jax import gpu_compiler
-from memtune.core.known_gpus import KnownGpu
 
 # A call of cuDNN or cuBLAS returns its workspace as the last of its results.
 _WORKSPACE = re.compile(r"[us]8\[(\d+)\]\{0\}\) custom-call\(")

@@ -10,9 +10,9 @@ import keras
 from memtune.backends.dataflow import Compiled, Runtime, Step, Untraceable
 from memtune.backends.deferral import DeferredWeights
 from memtune.backends.jax import executables, jaxprs
+from memtune.budget.known_gpus import KnownGpu
 from memtune.compat import keras_tracing
 from memtune.compat.jax import tracing
-from memtune.core.known_gpus import KnownGpu
 from memtune.core.patching import patched
 
 

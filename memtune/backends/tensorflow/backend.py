@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from memtune.backends.base import Backend, Tracer
 from memtune.backends.tensorflow.autotuning import SharedResults, StepPeaks
+from memtune.budget.limits import Budget
 from memtune.compat.tensorflow import runtime
-from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.core.units import MIB
 from memtune.meters.nesting import GpuPeaks, GpuUse

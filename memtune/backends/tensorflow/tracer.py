@@ -14,8 +14,8 @@ import tensorflow as tf
 from memtune.backends.dataflow import Compiled, Runtime, Step, Untraceable
 from memtune.backends.tensorflow import graphs
 from memtune.backends.tensorflow.weights import TensorFlowWeights
+from memtune.budget.known_gpus import KnownGpu
 from memtune.compat.tensorflow import tracing
-from memtune.core.known_gpus import KnownGpu
 
 _NOT_FIXED = "its inputs are ragged or sparse, or their shapes are not fixed"
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from memtune.backends.base import Backend, Tracer
+from memtune.budget.limits import Budget
 from memtune.compat.torch import runtime
-from memtune.core.budget import Budget
 from memtune.core.importing import Around
 from memtune.meters.nesting import GpuUse
 

@@ -11,10 +11,10 @@ import numpy as np
 import psutil
 
 from memtune import backends
+from memtune.budget.request import BudgetRequest
 from memtune.cli.self_test import MARK, Finding, training
 from memtune.core.result import Reason, TrialResult
 from memtune.core.units import MIB
-from memtune.executors.budget_request import BudgetRequest
 from memtune.meters import nvml
 from memtune.process.task import Task
 from memtune.tools import fresh_process

@@ -10,8 +10,8 @@ import jax
 import jax.extend
 from jax.experimental import topologies
 
+from memtune.budget.known_gpus import KnownGpu
 from memtune.compat.features import Feature
-from memtune.core.known_gpus import KnownGpu
 from memtune.core.units import MIB
 
 COMPILING = Feature(

@@ -12,11 +12,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import memtune
 from memtune.backends.base import Backend
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core.result import Reason
 from memtune.errors import MemtuneError
 from memtune.executors.base import Executor, OnStart, Run
-from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.child import WAKE_SECONDS
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.packing import TaskPacker

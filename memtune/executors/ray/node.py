@@ -17,9 +17,9 @@ from typing import IO, Any
 import ray
 
 import memtune
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.errors import DeviceError, TransferError
-from memtune.executors.budget_request import BudgetRequest
 from memtune.executors.child import WAKE_SECONDS, ChildProcess, PackedTask
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.ray.resources import other_version

@@ -9,10 +9,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import memtune
+from memtune.budget.request import BudgetRequest
 from memtune.core import overheads
 from memtune.core.units import format_size
 from memtune.errors import BudgetError, MemtuneError
-from memtune.executors.budget_request import BudgetRequest
 from memtune.meters import devices
 from memtune.meters.machine import Machine
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar, cast
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
+from memtune.budget.deployment import Deployment
+from memtune.budget.limits import Budget
 from memtune.core import scores
-from memtune.core.budget import Budget
-from memtune.core.deployment import Deployment
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.units import to_mib
 from memtune.errors import ProjectError

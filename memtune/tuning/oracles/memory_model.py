@@ -16,7 +16,7 @@ import keras_tuner
 import numpy as np
 from numpy.typing import NDArray
 
-from memtune.core.budget import Budget
+from memtune.budget.limits import Budget
 from memtune.core.result import Reason, TrialResult
 from memtune.tuning.oracles.base import Oracle
 

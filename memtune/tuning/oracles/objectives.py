@@ -8,7 +8,7 @@ import keras
 import keras_tuner
 from keras_tuner.engine.metrics_tracking import infer_metric_direction
 
-from memtune.core.deployment import COSTS
+from memtune.budget.deployment import COSTS
 from memtune.core.result import TrialResult
 from memtune.core.timeline import Reading
 from memtune.core.units import to_mib

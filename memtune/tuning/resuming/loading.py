@@ -12,10 +12,10 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune.compat import trial_hooks, tuner_hooks
+from memtune.descriptions import models
+from memtune.descriptions.differences import differences, lasting
 from memtune.errors import ProjectError
 from memtune.storage import project_record
-from memtune.tuning.resuming import models
-from memtune.tuning.resuming.differences import differences, lasting
 
 _MOST_BUILDS = 32
 

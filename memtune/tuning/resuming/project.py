@@ -10,13 +10,14 @@ from typing import Any
 
 import keras_tuner
 
+from memtune.descriptions import arguments, code
+from memtune.descriptions.differences import differences
 from memtune.errors import ProjectError
 from memtune.storage import files, lock, overwriting, project_record, records
 from memtune.storage.project_record import ProjectRecord
 from memtune.tuning import notices
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.resuming import arguments, code, named_values, rescoring
-from memtune.tuning.resuming.differences import differences
+from memtune.tuning.resuming import named_values, rescoring
 from memtune.tuning.resuming.rebuilding import Rebuilder
 from memtune.tuning.resuming.survey import Survey
 

@@ -17,16 +17,18 @@ from keras_tuner.engine.trial import Trial
 from memtune import backends
 from memtune.compat import keras_fit, keras_state, tuner_hooks
 from memtune.core.result import Reason
+from memtune.descriptions import models
+from memtune.descriptions.differences import differences, lasting
 from memtune.executors.base import Executor
 from memtune.executors.retry import Attempt
 from memtune.process.channel import Handle
 from memtune.process.task import Place
 from memtune.storage import project_record
 from memtune.storage.project_record import ModelRecord
-from memtune.tuning import jobs, search_space
-from memtune.tuning.resuming import loading, models
-from memtune.tuning.resuming.differences import differences, lasting
-from memtune.tuning.resuming.recording import Recorder, Recording
+from memtune.trial import jobs
+from memtune.trial.recording import Recorder, Recording
+from memtune.tuning import search_space
+from memtune.tuning.resuming import loading
 from memtune.tuning.trial_server import TrialServer
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune.compat import tuner_hooks
+from memtune.descriptions.differences import differences
 from memtune.storage import project_record
 from memtune.storage.project_record import ModelRecord
 from memtune.tuning.oracles import grid, space
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.resuming.differences import differences
 from memtune.tuning.resuming.rebuilding import Answer, Question, Rebuilder
 
 # A trial that fits no Keras model is rehearsed to its end only if it took no longer than this.

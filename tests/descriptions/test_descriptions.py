@@ -10,8 +10,8 @@ import pytest
 import scipy.sparse
 from keras import layers
 
-from memtune.tuning.resuming import arguments, models
-from memtune.tuning.resuming.differences import differences
+from memtune.descriptions import arguments, models
+from memtune.descriptions.differences import differences
 from tests.support import digits, needs
 
 X, Y = digits(64)

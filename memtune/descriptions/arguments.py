@@ -16,9 +16,9 @@ import keras_tuner
 import numpy as np
 
 from memtune.core.units import MIB
-from memtune.tuning.resuming import arrays, code, models
-from memtune.tuning.resuming.descriptions import LONGEST_LIST, Describer, counts
-from memtune.tuning.resuming.differences import UNKNOWN, Difference, differences
+from memtune.descriptions import arrays, code, models
+from memtune.descriptions.differences import UNKNOWN, Difference, differences
+from memtune.descriptions.values import LONGEST_LIST, Describer, counts
 
 PIPELINE = "#pipeline"
 _FIT = inspect.signature(keras.Model.fit)

@@ -16,8 +16,8 @@ from keras_tuner.engine.trial import Trial
 
 from memtune import backends
 from memtune.backends.keras_weights import model_bytes
+from memtune.budget.limits import Budget
 from memtune.compat import keras_2, keras_fit, trial_hooks, tuner_files, tuner_hooks
-from memtune.core.budget import Budget
 from memtune.core.units import MIB, format_mib
 from memtune.errors import ArgumentError
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
@@ -25,10 +25,11 @@ from memtune.estimation.result import Estimate
 from memtune.process.channel import Handle, Remote
 from memtune.process.task import Place
 from memtune.serialize import returning
-from memtune.tuning import callback_files, epoch_logs, full_disk, trial_server
+from memtune.trial import callback_files, epoch_logs, full_disk
+from memtune.trial.recording import Recording, in_trial
+from memtune.trial.rescue import Rescue, planning
+from memtune.tuning import trial_server
 from memtune.tuning.oracles.objectives import MemoryObjective
-from memtune.tuning.rescue import Rescue, planning
-from memtune.tuning.resuming.recording import Recording, in_trial
 
 _WAITING_SECONDS = 0.02
 

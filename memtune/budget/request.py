@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from memtune.backends.base import Backend
+from memtune.budget.known_gpus import KNOWN_GPUS
+from memtune.budget.limits import Budget
 from memtune.core.arguments import is_whole, parse_choice
-from memtune.core.budget import Budget, Gpu
-from memtune.core.known_gpus import KNOWN_GPUS
 from memtune.core.units import MIB, Size, format_size, parse_size
 from memtune.errors import ArgumentError, DeviceError
 from memtune.meters import devices as visibility
 from memtune.meters import nvml
+from memtune.meters.gpu import Gpu
 from memtune.meters.machine import Machine
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from memtune import backends
 from memtune.backends.steps import Mode
+from memtune.budget.limits import Budget
 from memtune.compat import keras_fit, tuner_files
-from memtune.core.budget import Budget
 from memtune.core.result import PrunedBeforeTraining
 from memtune.errors import NoPlanError
 from memtune.estimation.checks import MemoryChecks

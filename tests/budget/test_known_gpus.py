@@ -2,7 +2,7 @@
 
 import pytest
 
-from memtune.core.known_gpus import KNOWN_GPUS, parse_device
+from memtune.budget.known_gpus import KNOWN_GPUS, parse_device
 
 
 @pytest.mark.parametrize(

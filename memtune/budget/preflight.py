@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Iterator
 
+from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.core import notes
-from memtune.core.budget import Budget, Gpu
 from memtune.core.overheads import LARGEST_GPU_CONTEXT, LEAST_GPU_CONTEXT
 from memtune.core.units import MIB, Size, format_size
 from memtune.errors import BudgetError
-from memtune.executors.budget_request import BudgetRequest
 from memtune.meters import nvml
+from memtune.meters.gpu import Gpu
 
 # A share such as "25%" is probably meant for that many processes, and one of "2%" is not.
 _MOST_SHARERS = 5

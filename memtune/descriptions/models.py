@@ -13,9 +13,9 @@ import keras
 import numpy as np
 
 from memtune.compat import keras_models
-from memtune.tuning.resuming import arrays, code
-from memtune.tuning.resuming.descriptions import Describer
-from memtune.tuning.resuming.differences import UNKNOWN, Difference
+from memtune.descriptions import arrays, code
+from memtune.descriptions.differences import UNKNOWN, Difference
+from memtune.descriptions.values import Describer
 
 _LARGEST_CONSTANT = 10_000
 _DROPOUT = (

@@ -20,8 +20,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from memtune.tuning.resuming import arrays, code
-from memtune.tuning.resuming.differences import UNKNOWN
+from memtune.descriptions import arrays, code
+from memtune.descriptions.differences import UNKNOWN
 
 LONGEST_LIST = 32
 _LONGEST_TEXT = 32  # A longer one, or a URL, may hold data or a secret.

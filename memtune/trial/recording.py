@@ -10,10 +10,10 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune.compat import keras_fit, trial_hooks, tuner_hooks
+from memtune.descriptions import arguments, models
 from memtune.storage import project_record
 from memtune.storage.project_record import ModelRecord
 from memtune.tuning.oracles import space
-from memtune.tuning.resuming import arguments, models
 
 
 @dataclass(frozen=True)

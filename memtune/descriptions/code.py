@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from memtune.tuning.resuming import arrays
+from memtune.descriptions import arrays
 
 # Each version of Python compiles the same source differently, so only like is compared with like.
 _INSTRUCTIONS = "code in Python {}.{}".format(*sys.version_info)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from memtune.core.budget import Budget, Gpu
+from memtune.budget.limits import Budget
+from memtune.meters.gpu import Gpu
 
 GPUS = (Gpu("GPU-a", "T4", 1000), Gpu("GPU-b", "T4", 1000))
 

@@ -1,0 +1,1 @@
+"""What a run may take: the limits that a user asks for, and the one `Budget` that they give."""
