@@ -32,7 +32,6 @@ from memtune.core.result import Reason, TrialResult
 from memtune.process.launcher import shared_launcher
 from memtune.storage import records
 from memtune.tuning.oracles import optuna_space
-from memtune.tuning.oracles.base import send_record
 
 MIB = 2**20
 KEPT = Path(__file__).parent.parent / "build" / "budget_boundary.json"
@@ -179,7 +178,7 @@ def with_oracle(kind, problem, seed):
             if score is not None:
                 oracle.update_trial(trial.trial_id, {"score": score})
             if is_ours:
-                send_record(oracle, trial.trial_id, record)
+                oracle.take_record(trial.trial_id, record)
             trial.status = "FAILED" if score is None else "COMPLETED"
             oracle.end_trial(trial)
             yield score

@@ -24,13 +24,11 @@ MODELS = (
 def side(name):
     import published_models as models
 
-    from memtune.budget.limits import Budget
+    from memtune.budget.limits import AIM, Budget
     from memtune.errors import NoPlanError
     from memtune.meters.gpu import Gpu
     from memtune.tools import fitting
     from memtune.tools.examples import Example
-    from memtune.tools.target import Target
-    from memtune.training.plan import AIM
     from memtune.training.way import Way
 
     case = next(one for group in models.CASES.values() for one in group if one.name == name)
@@ -38,8 +36,8 @@ def side(name):
     # One planner serves every budget, so that the model is traced and checked once.
     whole = 2**40
     budget = Budget((Gpu("", GPU, None),), (0,), (whole,))
-    arguments = lambda: case.build("auto"), case.batch_size, example, True, False, budget
-    planner = fitting.planner_for(Target(GPU, Budget()), *arguments)
+    arguments = lambda: case.build("auto"), case.batch_size, example, True
+    planner = fitting.planner_for(budget, *arguments)
     plain, plans = planner.compiled(Way()).peak_bytes, []
     for share in SHARES:
         limit = share * plain / whole

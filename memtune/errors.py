@@ -23,6 +23,17 @@ class ArgumentError(MemtuneError, ValueError):
     """An argument has a value that memtune cannot use."""
 
 
+class UnreportedObjective(ArgumentError):
+    """An `Objective` that is named like a deployment cost is no metric of the user's."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(
+            f"The trial reported no metric named {names[0]}. For memtune's own figure, give this "
+            f'objective as plain text: "{names[0]}".'
+        )
+        self.names = names
+
+
 class TimeLimitError(MemtuneError, TimeoutError):
     """A function was stopped at its time limit."""
 

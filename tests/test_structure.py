@@ -1,6 +1,7 @@
 """Imports point down the list of layers, and other libraries' internals stay in `compat`."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -37,6 +38,37 @@ def test_imports_point_down():
         and rank(imported.split(".")[1]) < rank(name_of(path).split("/")[0].removesuffix(".py"))
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other():
+    names = {f"memtune.{name_of(path)[:-3]}".replace("/", "."): path for path in MODULES}
+    graph = {
+        name: {one if one in names else one.rpartition(".")[0] for one in imports_of(path)}
+        & {*names}
+        for name, path in names.items()
+        if not name.startswith("memtune.backends.")  # The interface names what it returns.
+    }
+    graphlib.TopologicalSorter(graph).prepare()  # It raises, and names the cycle.
+
+
+def test_no_module_names_a_higher_layer_in_text():
+    rank = LAYERS.split().index
+    upward = [
+        (name_of(path), node.value)
+        for path in MODULES
+        if "/" in name_of(path)
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if (named := re.match(rf"memtune\.({LAYERS.replace(' ', '|')})\b", node.value))
+        and rank(named[1]) < rank(name_of(path).split("/")[0])
+    ]
+    assert upward == []
+
+
+def test_running_a_task_does_not_depend_on_how_it_trains():
+    own = (path for path in MODULES if name_of(path).startswith("executors/"))
+    imported = {name for path in own for name in imports_of(path)}
+    assert not [one for one in imported if one.startswith(("memtune.training", "memtune.estim"))]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +129,7 @@ PRIVATE_MODULE = re.compile(
     rf"|({'|'.join(LIBRARIES)})(\.\w+)*\.{PRIVATE_NAME}"
 )
 # memtune's own objects, and the user's Optuna study.
-MAY_BE_PATCHED = ("self", "recorder", "self.study")
+MAY_BE_PATCHED = ("self", "in_use", "recorder", "self.study")
 ALLOWED = {
     "atexit._run_exitfuncs",
     "sys._base_executable",

@@ -20,21 +20,12 @@ def current() -> Backend:
     Raises:
         MemtuneError: If memtune does not support it, or `tf.keras` is a Keras 2 that is missing.
     """
-    backend = of_any_keras()
+    import keras
+
+    backend = named(keras.config.backend())
     if problem := keras_2.why_missing(backend.name):
         raise MemtuneError(problem)
     return backend
-
-
-def of_any_keras() -> Backend:
-    """Returns the same, for work that touches no model and so suits Keras 2 code too.
-
-    Raises:
-        MemtuneError: If memtune does not support it.
-    """
-    import keras
-
-    return named(keras.config.backend())
 
 
 def loaded() -> Backend | None:

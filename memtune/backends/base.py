@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from memtune.backends import autotuning
 from memtune.backends.dataflow import Step
 from memtune.budget.limits import Budget
 from memtune.compat.features import Feature
@@ -165,6 +164,10 @@ class Backend(abc.ABC):
         """Reads the allocator of each GPU that the backend has started on."""
 
     @abc.abstractmethod
+    def gpu_limits(self) -> list[int | None]:
+        """Returns the most that each GPU's allocator may take, whoever has set that."""
+
+    @abc.abstractmethod
     def reset_gpu_peaks(self) -> None:
         """Lowers each peak to what is in use now, if `can_reset_peaks`."""
 
@@ -182,8 +185,6 @@ class Backend(abc.ABC):
         """
         if budget.gpus or budget.hides_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in budget.gpus)
-        if not budget.autotunes:
-            autotuning.switch_off()
         self._take_over(settings, seed)
         self.take_gpus(dataclasses.replace(budget, gpu_indices=tuple(range(len(budget.gpus)))))
         self.check_usable(self._run_first_operation(), budget)

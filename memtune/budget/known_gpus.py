@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from memtune.core.overheads import LARGEST_GPU_CONTEXT
 from memtune.core.result import CPU
+from memtune.core.spelling import spelled
 from memtune.core.units import MIB
 from memtune.errors import ArgumentError
 
@@ -97,13 +98,13 @@ def parse_device(value: object) -> str | None:
     found = [gpu.name for gpu in KNOWN_GPUS.values() if given in _keys_of(gpu)]
     if len(found) > 1:
         raise ArgumentError(
-            f"device={value!r} is sold with different amounts of memory. Name one of "
+            f"The GPU {value!r} is sold with different amounts of memory. Name one of "
             f"{' and '.join(found)}."
         )
     if not found:
         raise ArgumentError(
-            f'device takes "cpu", "gpu" or one of the GPUs {", ".join(KNOWN_GPUS)}; got '
-            f'{value!r}. For any other GPU, pass device="gpu" and compare the peak with its memory.'
+            f'{spelled("device")} takes "cpu", "gpu" or one of the GPUs {", ".join(KNOWN_GPUS)}; '
+            f'got {value!r}. For any other GPU, give "gpu" and compare the peak with its memory.'
         )
     return found[0]
 

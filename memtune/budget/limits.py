@@ -6,27 +6,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from memtune.budget.known_gpus import is_absent
 from memtune.core.result import CPU, Reason, TrialResult
+from memtune.core.spelling import spelled
 from memtune.core.units import format_size
 from memtune.meters.gpu import Gpu
+
+AIM = 0.9
+"""The share of a budget that a plan aims at, since a prediction may be too low."""
+
+LEANER = 0.7
+"""After a plan has run out of memory, the next aims at this share of what that one was to take."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The devices, memory and time of one run. `BudgetRequest.resolve` makes it.
+    """The memory of one run, and the devices that it is on. `BudgetRequest.resolve` makes it.
 
     Attributes:
+        gpus: If one is only described, its size is what it has beside the CUDA context.
         gpu_indices: Each GPU's place among those that ``CUDA_VISIBLE_DEVICES`` leaves visible.
         gpu_limits: The allocator's limit on each GPU, in bytes; empty for no limit.
         reserve: Whether the limit, or with none the GPU, is taken at the start and not as needed.
-        autotunes: Whether the backend may try out kernels for the GPU, which takes memory.
         hides_gpus: Whether the run must stay on the CPU, though the machine may have accelerators.
-        ram_argument: The argument that `ram_bytes` comes from. Without a GPU the model lives in
-            host memory, so it may be ``max_gpu_mb``.
+        gpu_source, ram_source: What sets each limit. Without a GPU the model lives in host memory,
+            so that of RAM may be ``max_gpu_mb``.
         machine_bytes: All the host memory that the machine, or its container, has.
-        seconds: For how long the run may work before it fails.
-        deadline: The `time.monotonic()` at which it is ended, because its search has no time left.
-        threads: The run's share of the cores, if it has to share them.
+        is_enforced: Whether this process is already held to the limit, whatever it plans for.
     """
 
     gpus: tuple[Gpu, ...] = ()
@@ -35,12 +41,10 @@ class Budget:
     reserve: bool = False
     hides_gpus: bool = False
     ram_bytes: int | None = None
-    ram_argument: str = "max_ram_mb"
+    gpu_source: str = "max_gpu_mb"
+    ram_source: str = "max_ram_mb"
     machine_bytes: int | None = None
-    seconds: float | None = None
-    deadline: float = math.inf
-    threads: int | None = None
-    autotunes: bool = True
+    is_enforced: bool = False
 
     def share_used(
         self, *, model: int | None = None, gpus: Sequence[int | None] = (), ram: int | None = None
@@ -81,25 +85,39 @@ class Budget:
     @property
     def model_bytes(self) -> float:
         """The most that a model can have: its limit, or failing that the whole GPU or machine."""
-        return self._model_limit()[0]
+        whole = self.gpus[0].total_bytes if self.gpus else self.machine_bytes
+        return min(whole or math.inf, (self.gpu_bytes if self.gpus else self.ram_bytes) or math.inf)
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether its GPU is only described, so that nothing can run under it."""
+        return is_absent(self.device)
+
+    def describe_gpu_limit(self) -> str:
+        """Writes `gpu_bytes` for a message, as in "the 4096 MiB that max_gpu_mb allows"."""
+        return f"the {format_size(self.gpu_bytes or 0)} that {spelled(self.gpu_source)} allows"
+
+    def describe_ram_limit(self) -> str:
+        """Writes `ram_bytes` in that way."""
+        return f"the {format_size(self.ram_bytes or 0)} that {spelled(self.ram_source)} allows"
 
     def describe_model_limit(self) -> str:
-        """Writes `model_bytes` for a message, as in "the 4096 MiB that max_gpu_mb allows"."""
-        size, source = self._model_limit()
-        return f"the {format_size(int(size))} that {source}" if size < math.inf else "the budget"
+        """Writes `model_bytes` in that way."""
+        size = self.model_bytes
+        if size == (self.gpu_bytes if self.gpus else self.ram_bytes):
+            return self.describe_gpu_limit() if self.gpus else self.describe_ram_limit()
+        if size == math.inf:
+            return "the budget"
+        holder = "the GPU has" if self.gpus else "the machine has"
+        if self.is_absent:
+            holder = f"the {self.device} has beside its CUDA context"
+        return f"the {format_size(int(size))} that {holder}"
 
-    def _model_limit(self) -> tuple[float, str]:
-        if self.gpus:
-            limit, argument = self.gpu_bytes, "max_gpu_mb"
-            whole, holder = self.gpus[0].total_bytes or math.inf, "the GPU"
-        else:
-            limit, argument = self.ram_bytes, self.ram_argument
-            whole, holder = self.machine_bytes or math.inf, "the machine"
-        if limit and limit <= whole:
-            return limit, f"{argument} allows"
-        if self.gpus and not self.gpus[0].uuid:
-            return whole, f"the {self.device} has beside its CUDA context"
-        return whole, f"{holder} has"
+    def without_limits(self) -> Self:
+        """Returns that of a run which finds out what is needed. It uses the CPU if it has to."""
+        if self.is_absent:
+            return type(self)(hides_gpus=True, machine_bytes=self.machine_bytes)
+        return dataclasses.replace(self, gpu_limits=(), reserve=False, ram_bytes=None)
 
     def on_gpus(self, places: Sequence[int]) -> Self:
         """Returns the budget of a run that gets only some of the GPUs."""

@@ -1,5 +1,6 @@
 """Finding out, before the first run, that a budget cannot be met."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -8,8 +9,9 @@ from memtune.budget.limits import Budget
 from memtune.budget.request import BudgetRequest
 from memtune.core import notes
 from memtune.core.overheads import LARGEST_GPU_CONTEXT, LEAST_GPU_CONTEXT
+from memtune.core.spelling import spelled
 from memtune.core.units import MIB, Size, format_size
-from memtune.errors import BudgetError
+from memtune.errors import ArgumentError, BudgetError
 from memtune.meters import nvml
 from memtune.meters.gpu import Gpu
 
@@ -17,7 +19,7 @@ from memtune.meters.gpu import Gpu
 _MOST_SHARERS = 5
 
 
-def check_gpus(budget: Budget, *, all_gpus: bool, in_caller: bool) -> None:
+def check_gpus(budget: Budget, *, all_gpus: bool = False, in_caller: bool = False) -> None:
     """Checks that the GPUs have room for the budget.
 
     Args:
@@ -42,7 +44,7 @@ def keep_usable_gpus(budget: Budget) -> Budget:
     usable, errors = [], []
     for place in range(len(budget.gpus)):
         try:
-            check_gpus(budget.on_gpus([place]), all_gpus=False, in_caller=False)
+            check_gpus(budget.on_gpus([place]))
         except BudgetError as error:
             errors.append(error)
         else:
@@ -72,7 +74,7 @@ def doubts_about_share(budget: Budget, size: Size | None) -> Iterator[str]:
             who = f"{sharers} processes" if sharers > 1 else "a process"
             yield (
                 f"{gpu.name} has no room for {who} of {format_size(limit)}, since {context}. "
-                f'Try max_gpu_mb="{most}%".'
+                f'Try {spelled("max_gpu_mb")}="{most}%".'
             )
         elif free is not None and limit + LEAST_GPU_CONTEXT > free:
             yield (
@@ -84,13 +86,23 @@ def doubts_about_share(budget: Budget, size: Size | None) -> Iterator[str]:
 def say_if_ram_is_limited(request: BudgetRequest, budget: Budget) -> None:
     """Says, once in a process, that `max_gpu_mb` means something else here."""
     if request.max_gpu and not budget.gpus:
-        notes.say_once("No GPU, so max_gpu_mb limits RAM instead.")
+        notes.say_once(f"No GPU, so {spelled('max_gpu_mb')} limits RAM instead.")
+
+
+def require_size(budget: Budget) -> None:
+    """For an answer from estimates alone: raises `ArgumentError` if nothing limits the model."""
+    if math.isinf(budget.model_bytes):
+        cause = "There is no GPU here" if budget.is_absent else "The driver does not tell its size"
+        raise ArgumentError(
+            f"The GPU's memory is unknown. {cause}, so give {spelled('max_gpu_mb')} in MiB, or "
+            f'name the GPU as {spelled("device")}, such as "T4".'
+        )
 
 
 def _check_size(gpu: Gpu, limit: int, reserve: bool) -> None:
     if gpu.total_bytes and limit + reserve * LEAST_GPU_CONTEXT > gpu.total_bytes:
         raise BudgetError(
-            f"max_gpu_mb is {format_size(limit)}, but {gpu.name} has only "
+            f"{spelled('max_gpu_mb')} is {format_size(limit)}, but {gpu.name} has only "
             f"{format_size(gpu.total_bytes)}, of which the CUDA context takes some. Lower it, or "
             'give a share such as "90%".'
         )
@@ -105,12 +117,13 @@ def _check_gpu(gpu: Gpu, limit: int, reserve: bool, in_caller: bool) -> None:
     if in_caller:
         room, own = room + own, 0
     if gpu.is_crowded(limit, room):
-        wanted = f"{format_size(limit)} for max_gpu_mb and " if limit else ""
+        name = spelled("max_gpu_mb")
+        wanted = f"{format_size(limit)} for {name} and " if limit else ""
         most = (room - LEAST_GPU_CONTEXT) // MIB
         raise BudgetError(
             f"A trial needs {wanted}about {format_size(LEAST_GPU_CONTEXT)} for its CUDA context, "
             f"but {gpu.name} ({gpu.uuid}) has only {format_size(room)} free. {_blame(own, holders)}"
-            + (f" Or lower max_gpu_mb to {most}." if most > 0 else "")
+            + (f" Or lower {name} to {most}." if most > 0 else "")
         )
     if not limit and own > room:
         warnings.warn(
@@ -125,7 +138,7 @@ def _blame(own: int, neighbours: dict[int, int]) -> str:
     )
     if own > sum(neighbours.values()):
         return f"This process itself holds {format_size(own)}: {keep_off}."
-    move = "wait for it, or choose another GPU with gpus="
+    move = "wait for it, or choose another GPU with gpus= or CUDA_VISIBLE_DEVICES"
     if neighbours:
         pid = max(neighbours, key=neighbours.__getitem__)
         return f"Process {pid} holds {format_size(neighbours[pid])}: {move}."
@@ -143,8 +156,8 @@ def check_data(budget: Budget, copied_bytes: int, likely_copies: int) -> None:
     again = "usually twice, " * (likely_copies > 1)
     facts = (
         f"Keras copies {format_size(copied_bytes)} of input arrays into each trial's host memory, "
-        f"{again}and {budget.ram_argument} allows {format_size(budget.ram_bytes)}. Raise "
-        f"{budget.ram_argument}, or pass a keras.utils.PyDataset that reads batches from them."
+        f"{again}and {budget.ram_source} allows {format_size(budget.ram_bytes)}. Raise "
+        f"{budget.ram_source}, or pass a keras.utils.PyDataset that reads batches from them."
     )
     if not budget.fits(ram=copied_bytes):
         raise BudgetError(f"The data alone is over the budget: {facts}")

@@ -1,19 +1,44 @@
-"""From the budget that the user asked for to the `Budget` on this machine."""
+"""From the limits that the user asked for to the `Budget` on this machine."""
 
-from collections.abc import Iterable
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
-from memtune.backends.base import Backend
-from memtune.budget.known_gpus import KNOWN_GPUS
+from memtune.budget.known_gpus import ANY_GPU, KNOWN_GPUS, is_absent, parse_device
 from memtune.budget.limits import Budget
 from memtune.core.arguments import is_whole, parse_choice
+from memtune.core.spelling import spelled
 from memtune.core.units import MIB, Size, format_size, parse_size
 from memtune.errors import ArgumentError, DeviceError
-from memtune.meters import devices as visibility
-from memtune.meters import nvml
+from memtune.meters import devices, nvml
 from memtune.meters.gpu import Gpu
 from memtune.meters.machine import Machine
+
+_enforced: list[Budget] = []
+
+
+@contextlib.contextmanager
+def enforced(budget: Budget) -> Iterator[None]:
+    """Covers the time in which a watchdog holds this process to a budget."""
+    _enforced.append(budget)
+    try:
+        yield
+    finally:
+        _enforced.remove(budget)
+
+
+class Allocator(Protocol):
+    """What a budget depends on of a backend. See `Backend`."""
+
+    title: str
+    can_reserve: bool
+
+    def visible_gpus(self) -> list[int] | None: ...
+
+    def gpu_limits(self) -> list[int | None]: ...
 
 
 @dataclass(frozen=True)
@@ -24,7 +49,7 @@ class BudgetRequest:
     max_ram: Size | None = None
     reserve: bool = False
     gpus: tuple[int | str, ...] | None = None
-    seconds: float | None = None
+    device: str | None = None
 
     @classmethod
     def parse(
@@ -34,7 +59,7 @@ class BudgetRequest:
         max_ram_mb: object = None,
         allocation: object = "growth",
         gpus: object = None,
-        seconds: float | None = None,
+        device: object = None,
     ) -> Self:
         """Checks the arguments of the same names.
 
@@ -44,70 +69,56 @@ class BudgetRequest:
         max_gpu = parse_size("max_gpu_mb", max_gpu_mb)
         reserve = parse_choice("allocation", allocation, ("growth", "reserve")) == "reserve"
         if reserve and max_gpu is None:
+            reserving, growth, limit = _spellings()
             raise ArgumentError(
-                'allocation="reserve" takes the whole of max_gpu_mb at the start, so it needs one. '
-                'Set max_gpu_mb, or use allocation="growth".'
+                f"{reserving} takes the whole of {limit} at the start, so it needs one. Set "
+                f"{limit}, or use {growth}."
             )
+        if device is not None and gpus is not None:
+            raise ArgumentError("device and gpus both say where the model runs. Pass only one.")
         max_ram = parse_size("max_ram_mb", max_ram_mb)
-        return cls(max_gpu, max_ram, reserve, _parse_gpus(gpus), seconds)
+        return cls(max_gpu, max_ram, reserve, _parse_gpus(gpus), parse_device(device))
 
-    def resolve(self, backend: Backend | None) -> Budget:
-        """Finds the GPUs, and turns shares into bytes. The backend is not started.
+    def resolve(self, backend: Allocator | None, in_this_process: bool = False) -> Budget:
+        """Finds the GPUs, and turns shares into bytes.
 
         Args:
-            backend: `None` if it is not known yet.
+            backend: `None` if it is not known yet. It is started only for `in_this_process`.
+            in_this_process: Whether the work stays here, so that the limits in force apply too.
 
         Raises:
-            ArgumentError: If `gpus` names a GPU that is not visible, or nothing can be reserved.
+            ArgumentError: If `gpus` names a GPU that is not visible, nothing can be reserved, or a
+                GPU that is named has less than the limit.
             DeviceError: If a budget is a share of a GPU whose size the driver does not tell.
         """
         if self.reserve and backend and not backend.can_reserve:
+            reserving, growth, limit = _spellings()
             raise ArgumentError(
-                f'allocation="reserve" is not possible on {backend.title}, whose limit sets '
-                'nothing aside. Use allocation="growth": max_gpu_mb still holds.'
+                f"{reserving} is not possible on {backend.title}, whose limit sets nothing aside. "
+                f"Use {growth}: {limit} still holds."
             )
-        visible = [] if self.gpus == () else visibility.visible_gpus()
+        avoids_gpus = self.gpus == () or self.device not in (None, ANY_GPU)
+        visible = [] if avoids_gpus else devices.visible_gpus()
         indices = self._choose(visible, backend.visible_gpus() if backend else None)
         gpus = tuple(visible[index] for index in indices)
-        host_sizes = {"max_ram_mb": self.max_ram, "max_gpu_mb": None if gpus else self.max_gpu}
+        if not gpus and self.device and is_absent(self.device):
+            known = KNOWN_GPUS.get(self.device)
+            gpus, indices = (Gpu("", self.device, known.room_bytes if known else None),), (0,)
         total = Machine().total_bytes
-        budgets = [(size.bytes_of(total), name) for name, size in host_sizes.items() if size]
-        ram_bytes, ram_argument = min(budgets) if budgets else (None, "max_ram_mb")
-        limits = tuple(_limit(self.max_gpu, gpu) for gpu in gpus) if self.max_gpu else ()
-        are_hidden = not gpus and (self.gpus == () or bool(visible or nvml.list_gpus()))
-        return Budget(
+        on_host = {"max_ram_mb": self.max_ram, "max_gpu_mb": None if gpus else self.max_gpu}
+        host_limits = ((size.bytes_of(total), name) for name, size in on_host.items() if size)
+        ram_bytes, ram_source = min(host_limits, default=(None, "max_ram_mb"))
+        budget = Budget(
             gpus,
             indices,
-            limits,
+            tuple(_limit(self.max_gpu, gpu) for gpu in gpus) if self.max_gpu else (),
             reserve=self.reserve and bool(gpus),
-            hides_gpus=are_hidden,
+            hides_gpus=not gpus and (avoids_gpus or bool(visible or nvml.list_gpus())),
             ram_bytes=ram_bytes,
-            ram_argument=ram_argument,
+            ram_source=ram_source,
             machine_bytes=total,
-            seconds=self.seconds,
         )
-
-    def for_absent_gpu(self, device: str) -> Budget:
-        """Returns the budget of a GPU that this machine does not have.
-
-        Raises:
-            ArgumentError: If its size is unknown, or `max_gpu` is more than that.
-        """
-        known = KNOWN_GPUS.get(device)
-        if not known and (self.max_gpu is None or self.max_gpu.is_percent):
-            raise ArgumentError(
-                'There is no GPU here, so device="gpu" needs max_gpu_mb in MiB. Or name the GPU, '
-                'as in device="T4".'
-            )
-        limit = self.max_gpu.bytes_of(known.total_bytes if known else 0) if self.max_gpu else 0
-        if known and limit > known.total_bytes:
-            raise ArgumentError(
-                f"max_gpu_mb is {format_size(limit)}, but the {device} offers only "
-                f"{format_size(known.total_bytes)}. Lower it, or leave it out to use the whole GPU."
-            )
-        gpu = Gpu("", device, known.room_bytes if known else None)
-        ram_bytes = self.max_ram.bytes_of(Machine().total_bytes) if self.max_ram else None
-        return Budget((gpu,), (0,), (limit,) if limit else (), ram_bytes=ram_bytes)
+        return _within_limits_in_force(budget, backend) if in_this_process and backend else budget
 
     def _choose(self, visible: list[Gpu], left_visible: list[int] | None) -> tuple[int, ...]:
         allowed = [i for i in range(len(visible)) if left_visible is None or i in left_visible]
@@ -115,7 +126,7 @@ class BudgetRequest:
             return tuple(allowed)
         chosen = []
         for name in self.gpus:
-            gpu = visibility.find_gpu(name, visible)
+            gpu = devices.find_gpu(name, visible)
             if gpu is None or visible.index(gpu) not in allowed:
                 choices = ", ".join(f"{i} ({visible[i].name}, {visible[i].uuid})" for i in allowed)
                 raise ArgumentError(
@@ -127,13 +138,42 @@ class BudgetRequest:
         return tuple(dict.fromkeys(chosen))
 
 
+def _spellings() -> Iterator[str]:
+    return map(spelled, ('allocation="reserve"', 'allocation="growth"', "max_gpu_mb"))
+
+
 def _limit(size: Size, gpu: Gpu) -> int:
-    if size.is_percent and gpu.total_bytes is None:
-        raise DeviceError(
-            f"max_gpu_mb is a share of the GPU, but the driver does not tell the size of "
-            f"{gpu.name}. Give max_gpu_mb in MiB."
+    known, name = KNOWN_GPUS.get(gpu.name), spelled("max_gpu_mb")
+    total = known.total_bytes if known else gpu.total_bytes
+    if size.is_percent and total is None:
+        error = ArgumentError if is_absent(gpu.name) else DeviceError
+        raise error(f"{name} is a share of a GPU whose size is unknown. Give {name} in MiB.")
+    limit = max(MIB, size.bytes_of(total or 0) // MIB * MIB)
+    if known and limit > known.total_bytes:
+        raise ArgumentError(
+            f"{name} is {format_size(limit)}, but the {gpu.name} offers only "
+            f"{format_size(known.total_bytes)}. Lower it, or leave it out to use the whole GPU."
         )
-    return max(MIB, size.bytes_of(gpu.total_bytes or 0) // MIB * MIB)
+    return limit
+
+
+def _within_limits_in_force(budget: Budget, backend: Allocator) -> Budget:
+    """Lowers each limit to that of the watchdogs, and to what the backend's allocator may take."""
+    on_gpu = [(outer.gpu_bytes, outer.gpu_source) for outer in _enforced]
+    if budget.gpus:  # A model goes to the first.
+        on_gpu += [(limit, f"{backend.title}'s allocator") for limit in backend.gpu_limits()[:1]]
+    for limit, source in on_gpu:
+        if limit and budget.gpus and limit < budget.model_bytes:
+            limits = (limit,) * len(budget.gpus)
+            budget = dataclasses.replace(
+                budget, gpu_limits=limits, gpu_source=source, is_enforced=True
+            )
+    for outer in _enforced:
+        if outer.ram_bytes and outer.ram_bytes < (budget.ram_bytes or math.inf):
+            budget = dataclasses.replace(
+                budget, ram_bytes=outer.ram_bytes, ram_source=outer.ram_source, is_enforced=True
+            )
+    return budget
 
 
 def _parse_gpus(value: object) -> tuple[int | str, ...] | None:

@@ -9,18 +9,31 @@ from collections.abc import Sequence
 from typing import Any
 
 from memtune.cli.parser import make_parser
-from memtune.cli.streams import FlagNamingStream
+from memtune.core import spelling
 from memtune.errors import MemtuneError
 
 # A shell reports these exit codes after SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
+_FLAGS = {
+    "max_gpu_mb": "--max-gpu-mb",
+    "max_ram_mb": "--max-ram-mb",
+    "device": "--device",
+    "directory": "--directory",
+    "input_shape=": "--input-shape",
+    "training=False": "--inference",
+    "approximate=True": "--approximate",
+    'allocation="growth"': "--allocation growth",
+    'allocation="reserve"': "--allocation reserve",
+    'method="compile"': "--method compile",
+    'method="estimate"': "--method estimate",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code."""
     arguments = make_parser().parse_args(argv)
-    stream: Any = FlagNamingStream(arguments.command.__name__, sys.stderr)
-    with contextlib.redirect_stderr(stream):
+    with spelling.using(_FLAGS):
         return _run_command(arguments)
 
 

@@ -1,6 +1,5 @@
 """What each command does. Each imports only what it needs, since most need no backend."""
 
-import dataclasses
 import importlib
 import json
 import math
@@ -12,7 +11,6 @@ from typing import Any
 
 from memtune.budget.known_gpus import parse_device
 from memtune.cli.streams import quiet_unless_failing
-from memtune.core.flags import in_flags
 from memtune.core.text import as_text
 from memtune.errors import ArgumentError
 
@@ -129,8 +127,6 @@ def estimate(arguments: Namespace) -> int:
         "method": arguments.method,
     }
     result = estimating.estimate(build, **shared)
-    if result.reason:
-        result = dataclasses.replace(result, reason=in_flags("estimate", result.reason))
     deployed = result
     if not arguments.inference or rows != batch_size:
         deployed = estimating.estimate(build, **{**shared, "batch_size": rows, "training": False})
@@ -159,7 +155,6 @@ def doctor(arguments: Namespace) -> int:
     if not arguments.json:
         print(doctor.in_words(findings) + "\nSelf-test" * arguments.self_test, flush=True)
     for result in self_test.results() if arguments.self_test else ():
-        result["seen"] = in_flags("doctor", result["seen"])
         findings.setdefault("self_test", []).append(result)
         if not arguments.json:
             print(self_test.in_words(result), flush=True)

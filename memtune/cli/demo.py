@@ -1,7 +1,6 @@
 """A real search, and a model that is too large, under a budget on scikit-learn's digits."""
 
 import tempfile
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,7 +10,6 @@ import keras_tuner
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-from memtune.core.flags import in_flags
 from memtune.errors import BudgetError
 from memtune.tools import fitting
 from memtune.tools.isolated import run_isolated
@@ -51,7 +49,7 @@ def _show_fit(x: Any, y: Any, max_gpu_mb: str) -> None:
         budget: dict[str, Any] = {"max_gpu_mb" if plain.peak_gpu_mb else "max_ram_mb": max_gpu_mb}
         lean = run_isolated(_train_large_model, x, y, budget, **budget)
     except BudgetError as error:
-        print(in_flags("demo", str(error)))
+        print(error)
         return
     for name, run in {"model.fit": plain, "memtune.fit": lean}.items():
         print(f"{name} took {run.peak_gpu_mb or run.peak_ram_mb:.0f} MiB.")
@@ -64,8 +62,7 @@ class _BriefTuner(Tuner):
 
     def on_trial_end(self, trial: Any) -> None:
         super().on_trial_end(trial)
-        line = describe(trial, self.oracle.memory_records[trial.trial_id])
-        print(in_flags("demo", line), flush=True)
+        print(describe(trial, self.oracle.memory_records[trial.trial_id]), flush=True)
 
 
 def run(
@@ -95,10 +92,7 @@ def run(
         tuner.memory_summary()
         with starting():
             keras.ops.zeros(1)
-        with warnings.catch_warnings():
-            # keras-tuner loads the weights without the optimizer's state, and Keras says so.
-            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-            [best] = tuner.get_best_models()
+        [best] = tuner.get_best_models()
         _, accuracy = best.evaluate(x_test, y_test, verbose=0)
     print(f"\nThe best model's accuracy on {len(x_test)} unseen digits: {accuracy:.1%}")
     _show_fit(x, y, max_gpu_mb)

@@ -1,30 +1,10 @@
-"""Adjusts what a command writes to standard error."""
+"""Keeps a backend's start-up noise off a command's standard error."""
 
 import contextlib
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any, TextIO
-
-from memtune.core.flags import in_flags
-
-
-class FlagNamingStream:
-    """A stream that rewrites keywords in memtune's messages as flags, such as --max-gpu-mb."""
-
-    def __init__(self, command: str, stream: TextIO) -> None:
-        self._command = command
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        """Writes text. Text that is not memtune's own, such as a model's output, is not changed."""
-        is_own = text.startswith("memtune: ")
-        self._stream.write(in_flags(self._command, text) if is_own else text)
-        return len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -18,6 +20,73 @@ _BETWEEN_BATCHES = (
 )
 
 
+@dataclass
+class Call:
+    """A call of a model's `fit`, `evaluate` or `predict`, whose arguments a listener may change.
+
+    Attributes:
+        name: That of the method.
+        is_keras_own: False if a subclass's method comes first, whose parameters may differ.
+        result: What it has returned, once it has.
+    """
+
+    name: str
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_keras_own: bool = True
+    result: Any = None
+
+    @property
+    def names(self) -> list[str]:
+        """The parameters of Keras's own method, in order."""
+        return list(inspect.signature(getattr(keras.Model, self.name)).parameters)[1:]
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The arguments by name."""
+        return dict(zip(self.names, self.args, strict=False)) | self.kwargs
+
+    def set(self, **values: Any) -> None:
+        """Changes or adds some arguments."""
+        self.args = (
+            tuple(values.pop(name, one) for name, one in zip(self.names, self.args, strict=False))
+            + self.args[len(self.names) :]
+        )
+        self.kwargs = self.kwargs | values
+
+
+Listener = Callable[[Call], AbstractContextManager[object]]
+"""Returns the context in which a call is to be made."""
+
+_listeners: dict[str, list[Listener]] = {"fit": [], "evaluate": [], "predict": []}
+
+
+@contextlib.contextmanager
+def listening(listener: Listener, name: str = "fit") -> Iterator[None]:
+    """Within the block, a listener hears of each call of a method, before the earlier ones do.
+
+    The method is replaced once, however many listen.
+    """
+    listeners, method = _listeners[name], getattr(keras.Model, name)
+
+    @functools.wraps(method)
+    def intercept(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(name, model, args, kwargs)
+        with contextlib.ExitStack() as stack:
+            for one in listeners[::-1]:
+                stack.enter_context(one(call))
+            call.result = method(model, *call.args, **call.kwargs)
+        return call.result
+
+    with contextlib.nullcontext() if listeners else patched(keras.Model, name, intercept):
+        listeners.append(listener)
+        try:
+            yield
+        finally:
+            listeners.remove(listener)
+
+
 def _before(owner: object, name: str, act: Callable[..., None]) -> AbstractContextManager[None]:
     method = getattr(owner, name)
 
@@ -26,21 +95,6 @@ def _before(owner: object, name: str, act: Callable[..., None]) -> AbstractConte
         return method(*args, **kwargs)
 
     return patched(owner, name, act_and_call)
-
-
-def around_fit(wrapper: Callable[..., Any], name: str = "fit") -> AbstractContextManager[None]:
-    """Turns every `model.fit(*args, **kwargs)` into `wrapper(fit, model, *args, **kwargs)`.
-
-    Args:
-        name: Another method to wrap instead, such as "evaluate".
-    """
-    method = getattr(keras.Model, name)
-
-    @functools.wraps(method)
-    def wrapped(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(method, model, *args, **kwargs)
-
-    return patched(keras.Model, name, wrapped)
 
 
 def before_test_step(

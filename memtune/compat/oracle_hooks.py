@@ -8,58 +8,12 @@ from typing import Any
 
 import keras_tuner
 from keras_tuner.engine.trial import Trial
+from keras_tuner.src.engine.oracle import Display
 
-from memtune.compat.features import Feature
 from memtune.core.patching import patched
-
-try:
-    from keras_tuner.src.engine.oracle import Display
-except ImportError:  # `DISPLAY` reports it.
-    Display = object
 
 Bracket = dict[str, Any]
 """One of Hyperband's brackets. It has "rounds" of entries, each with an "id" and a "past_id"."""
-
-# Only an instance has the attributes that its constructor sets, so these are what is probed.
-ORACLE = keras_tuner.Oracle(seed=1)
-HYPERBAND_ORACLE = keras_tuner.oracles.HyperbandOracle(seed=1)
-
-BOOKKEEPING = Feature(
-    "keep track of an oracle's trials",
-    (
-        "keras_tuner:Oracle._set_project_dir",
-        "keras_tuner:Oracle._save_trial",
-        "keras_tuner:Oracle._check_consecutive_failures",
-        "keras_tuner:Oracle._record_values",
-        "keras_tuner:Oracle._random_values",
-        "keras_tuner:Oracle._duplicate",
-        f"{__name__}:ORACLE._retry_queue",
-        f"{__name__}:ORACLE._tried_so_far",
-        f"{__name__}:ORACLE._id_to_hash",
-        f"{__name__}:ORACLE._seed_state",
-    ),
-)
-BRACKETS = Feature(
-    "replace pruned trials in Hyperband's brackets",
-    (
-        "keras_tuner.oracles:HyperbandOracle._get_size",
-        "keras_tuner.oracles:HyperbandOracle._remove_completed_brackets",
-        f"{__name__}:HYPERBAND_ORACLE._brackets",
-    ),
-)
-DISPLAY = Feature(
-    "print each trial's id and peak during a search",
-    (
-        "keras_tuner.src.engine.oracle:Display.on_trial_begin",
-        "keras_tuner.src.engine.oracle:Display.on_trial_end",
-        "keras_tuner.src.engine.oracle:Display.show_hyperparameter_table",
-        f"{__name__}:ORACLE._display.search_start",
-        f"{__name__}:ORACLE._display.trial_start",
-        f"{__name__}:ORACLE._display.trial_number",
-    ),
-    "keras-tuner prints its own reports, which count trials from one. The peaks are in "
-    "memory_summary().",
-)
 
 
 class OracleHooks(keras_tuner.Oracle):
@@ -72,18 +26,10 @@ class OracleHooks(keras_tuner.Oracle):
     show_ending: Callable[[Trial, Callable[[], None]], None]
 
     def connect_hooks(self) -> None:
-        """Probes the hooks, and takes over the reports of trials.
-
-        Raises:
-            MemtuneError: If keras-tuner lacks one that this oracle cannot do without.
-        """
-        BOOKKEEPING.is_available()
-        if isinstance(self, keras_tuner.oracles.HyperbandOracle):
-            BRACKETS.is_available()
-        if DISPLAY.is_available():
-            display = _Display(self, self.verbose)
-            display.set_state(self._display.get_state())
-            self._display: Any = display
+        """Takes over the reports of trials."""
+        display = _Display(self, self.verbose)
+        display.set_state(self._display.get_state())
+        self._display: Any = display
 
     @property
     def queued_trial_ids(self) -> list[str]:

@@ -12,6 +12,7 @@ from memtune.core.patching import patched
 
 Wrapper = Callable[..., Any]
 """Takes a method and then its arguments, and is called in the method's place."""
+Notify = Callable[[Any], None]
 
 
 def _around(owner: object, name: str, wrapper: Wrapper) -> AbstractContextManager[None]:
@@ -29,6 +30,27 @@ def around_build(tuner: keras_tuner.Tuner, wrapper: Wrapper) -> AbstractContextM
 def around_execution(tuner: keras_tuner.Tuner, wrapper: Wrapper) -> AbstractContextManager[None]:
     """Wraps the hypermodel's `fit`."""
     return _around(tuner.hypermodel, "fit", wrapper)
+
+
+def after_build(tuner: keras_tuner.Tuner, notify: Notify) -> AbstractContextManager[None]:
+    """Passes on what the hypermodel's `build` returns."""
+    return around_build(tuner, functools.partial(_call_and_notify, notify))
+
+
+def after_execution(tuner: keras_tuner.Tuner, notify: Notify) -> AbstractContextManager[None]:
+    """Passes on what the hypermodel's `fit` returns."""
+    return around_execution(tuner, functools.partial(_call_and_notify, notify))
+
+
+def _call_and_notify(notify: Notify, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    notify(result)
+    return result
+
+
+def around_update(oracle: keras_tuner.Oracle, wrapper: Wrapper) -> AbstractContextManager[None]:
+    """Wraps an oracle's `update_trial`."""
+    return _around(oracle, "update_trial", wrapper)
 
 
 def around_epoch_end(tuner: keras_tuner.Tuner, wrapper: Wrapper) -> AbstractContextManager[None]:

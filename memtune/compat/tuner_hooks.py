@@ -1,17 +1,15 @@
-"""The private names of keras-tuner's tuner that memtune uses to build models and run trials."""
+"""The private names of keras-tuner's tuner that memtune uses. Its version is pinned."""
 
 import contextlib
-import os
-import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import keras
 import keras_tuner
 from keras_tuner.engine.trial import Trial
+from keras_tuner.src.engine import tuner_utils
 
-from memtune.compat import keras_2, keras_files, keras_state, tuner_files
-from memtune.compat.features import Feature
+from memtune.compat import keras_2, keras_state, tuner_files
 from memtune.core.patching import patched
 from memtune.errors import MemtuneError
 
@@ -20,71 +18,6 @@ if keras.config.backend() == "tensorflow":
     if _problem := keras_2.why_missing("tensorflow"):
         raise MemtuneError(_problem)
     import tensorboard.plugins.hparams.api  # noqa: F401
-
-_TUNER_UTILS = "keras_tuner.src.engine.tuner_utils"
-
-SPACE = keras_tuner.HyperParameters()  # Only an instance has what its constructor sets.
-
-TRIALS = Feature(
-    "build and train a tuner's models under the budget",
-    ("keras_tuner:Tuner._populate_initial_space", "keras_tuner:Tuner._run_and_update_trial"),
-)
-SETTINGS = Feature(
-    "keep Keras's settings when keras-tuner builds a model",
-    ("keras_tuner:Tuner._try_build",),
-    "The dtype policy is reset before each build, as in keras-tuner, so set it inside build.",
-)
-DATA_CHECK = Feature(
-    "check before the search that the training data fits the budget",
-    ("keras_tuner:Tuner._build_and_fit_model",),
-    "If it does not, each trial is pruned instead.",
-)
-DECLARATIONS = Feature(
-    "learn of each hyperparameter as a trial declares it",
-    ("keras_tuner:HyperParameters._register",),
-    "Those that only a killed trial declared stay out of the search space.",
-)
-READINGS = Feature(
-    "learn which hyperparameters a trial reads",
-    (
-        "keras_tuner:HyperParameters._retrieve",
-        "keras_tuner:HyperParameters._get_name",
-        f"{__name__}:SPACE._hps",
-    ),
-)
-ANY_RESULT = Feature(
-    "accept any result from a trial whose only objective is memory",
-    (f"{_TUNER_UTILS}:validate_trial_results",),
-    "Such a trial must return a number or a History.",
-)
-SPARSE_HISTORY = Feature(
-    "find the best epoch of a fit that does not validate after every epoch",
-    (f"{_TUNER_UTILS}:_get_best_value_and_best_epoch_from_history",),
-    "A trial that returns the History of such a fit fails, as in keras-tuner.",
-)
-
-
-def check() -> None:
-    """Probes the hooks that trials use, so that a warning comes once and not from every trial.
-
-    Raises:
-        MemtuneError: If keras-tuner lacks one that a tuner cannot do without.
-    """
-    for_files = (tuner_files.CHECKPOINTS, tuner_files.BUILD_CONFIGS, keras_files.LOADING)
-    for_space = (DECLARATIONS, READINGS)
-    for feature in (TRIALS, SETTINGS, *for_space, ANY_RESULT, SPARSE_HISTORY, *for_files):
-        feature.is_available()
-
-
-def is_chief() -> bool:
-    """Tells whether this process only serves the oracle to keras-tuner's workers."""
-    has_chief = "KERASTUNER_ORACLE_IP" in os.environ
-    return has_chief and "chief" in os.environ.get("KERASTUNER_TUNER_ID", "")
-
-
-def is_worker() -> bool:
-    """Tells whether this process runs trials for a chief."""
-    return "KERASTUNER_ORACLE_IP" in os.environ and not is_chief()
 
 
 class TunerHooks(keras_tuner.Tuner):
@@ -117,8 +50,6 @@ def checks_models(tuner: keras_tuner.Tuner) -> bool:
 
 def passes_arguments_to_fit(tuner: keras_tuner.Tuner) -> bool:
     """Tells whether the arguments of `search` reach `Model.fit` with no user's code between."""
-    if not DATA_CHECK.is_available():
-        return False
     steps = [tuner.run_trial, tuner._build_and_fit_model, getattr(tuner.hypermodel, "fit", None)]
     return all(getattr(step, "__module__", "").startswith("keras_tuner.") for step in steps)
 
@@ -133,21 +64,32 @@ def run_and_report(
     trial: Trial,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    check_results: bool,
 ) -> None:
     """Calls `run_trial` and gives its results to the oracle. Files are replaced in one step."""
-    with (
-        tuner_files.replacing_files(),
-        tuner_files.naming_damaged_files(),
-        contextlib.nullcontext() if check_results else _accepting_any_result(),
-    ):
+    with tuner_files.replacing_files(), tuner_files.naming_damaged_files():
         tuner._run_and_update_trial(trial, *args, **kwargs)
 
 
-def _accepting_any_result() -> contextlib.AbstractContextManager[None]:
-    if ANY_RESULT.missing:
-        return contextlib.nullcontext()
-    return patched(pkgutil.resolve_name(_TUNER_UTILS), "validate_trial_results", lambda *_: None)
+def checking_results(
+    require: Callable[[Collection[str]], None] | None,
+) -> contextlib.AbstractContextManager[None]:
+    """Wherever keras-tuner needs the objective in a result, first passes on its metrics' names.
+
+    Args:
+        require: With `None`, any result is accepted.
+    """
+    validate = tuner_utils.validate_trial_results
+
+    def check(results: Any, objective: keras_tuner.Objective, returned_by: str) -> None:
+        if require is None:
+            return
+        if isinstance(results, dict):
+            require(results)
+        elif isinstance(results, keras.callbacks.History) and returned_by == "Tuner.run_trial()":
+            require(results.history)
+        validate(results, objective, returned_by)
+
+    return patched(tuner_utils, "validate_trial_results", check)
 
 
 def reading_histories(
@@ -161,10 +103,7 @@ def reading_histories(
     Args:
         epochs_of: Returns the logs of each epoch of a `History`, by their place in it.
     """
-    if SPARSE_HISTORY.missing:
-        return contextlib.nullcontext()
-    utils = pkgutil.resolve_name(_TUNER_UTILS)
-    find_best = utils._get_best_value_and_best_epoch_from_history
+    find_best = tuner_utils._get_best_value_and_best_epoch_from_history
 
     def find_best_of_scored(history: Any, objective: keras_tuner.Objective) -> Any:
         epochs = epochs_of(history)
@@ -177,15 +116,13 @@ def reading_histories(
         metrics, index = find_best(dense, objective)
         return metrics, list(scored)[index]
 
-    return patched(utils, "_get_best_value_and_best_epoch_from_history", find_best_of_scored)
+    return patched(tuner_utils, "_get_best_value_and_best_epoch_from_history", find_best_of_scored)
 
 
 def on_declaration(
     hp: keras_tuner.HyperParameters, notify: Callable[[], None]
 ) -> contextlib.AbstractContextManager[None]:
     """Within the block, calls `notify` each time that a new hyperparameter is declared on `hp`."""
-    if DECLARATIONS.missing:
-        return contextlib.nullcontext()
     register = keras_tuner.HyperParameters._register
 
     def register_and_notify(self: Any, *args: Any, **kwargs: Any) -> Any:

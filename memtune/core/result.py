@@ -3,11 +3,17 @@
 import dataclasses
 import enum
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
+
+import msgspec
 
 from memtune.core.timeline import Point
 
 CPU = "cpu"
+
+# A saved record with any other number is damaged.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Figure = Annotated[float, msgspec.Meta(ge=0, le=2.0**64)]
 
 
 class Status(enum.StrEnum):
@@ -95,40 +101,40 @@ class TrialResult:
     reason: Reason | None = None
     counts: bool = True
     message: str | None = None
-    peak_gpu_bytes: int | None = None
-    peak_ram_bytes: int | None = None
+    peak_gpu_bytes: Count | None = None
+    peak_ram_bytes: Count | None = None
     peak_is_lower_bound: bool = False
-    gpu_process_bytes: int | None = None
-    predicted_gpu_bytes: int | None = None
-    predicted_ram_bytes: int | None = None
-    estimated_gpu_bytes: int | None = None
-    estimated_ram_bytes: int | None = None
-    least_bytes: int | None = None
-    leanest_bytes: int | None = None
+    gpu_process_bytes: Count | None = None
+    predicted_gpu_bytes: Count | None = None
+    predicted_ram_bytes: Count | None = None
+    estimated_gpu_bytes: Count | None = None
+    estimated_ram_bytes: Count | None = None
+    least_bytes: Count | None = None
+    leanest_bytes: Count | None = None
     rescue: bool = False
     plan: str | None = None
     no_prediction: str | None = None
     device: str | None = None
-    gpu_budget_bytes: int | None = None
-    ram_budget_bytes: int | None = None
-    parameters: int | None = None
-    model_mb: float | None = None
-    inference_mb: float | None = None
-    latency_ms: float | None = None
-    max_model_mb: float | None = None
-    max_inference_mb: float | None = None
-    max_latency_ms: float | None = None
-    inference_batch_size: int | None = None
+    gpu_budget_bytes: Count | None = None
+    ram_budget_bytes: Count | None = None
+    parameters: Count | None = None
+    model_mb: Figure | None = None
+    inference_mb: Figure | None = None
+    latency_ms: Figure | None = None
+    max_model_mb: Figure | None = None
+    max_inference_mb: Figure | None = None
+    max_latency_ms: Figure | None = None
+    inference_batch_size: Count | None = None
     latency_machine: str | None = None
-    seconds: float | None = None
-    epochs: int | None = None
-    search_seconds: float | None = None
-    scored_executions: int | None = None
+    seconds: Figure | None = None
+    epochs: Count | None = None
+    search_seconds: Figure | None = None
+    scored_executions: Count | None = None
     score_formulas: str | None = None
-    scored_fits: int | None = None
+    scored_fits: Count | None = None
     signal: str | None = None
     crowded_out: bool = False
-    unfinished_runs: int = 0
+    unfinished_runs: Count = 0
     timeline: tuple[Point, ...] = dataclasses.field(default=(), repr=False)
 
     def ended_by(self, reason: Reason, message: str | None) -> Self:

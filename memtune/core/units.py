@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import overload
 
 from memtune.core.arguments import is_number
+from memtune.core.spelling import spelled
 from memtune.errors import ArgumentError
 
 MIB = 2**20
@@ -41,7 +42,7 @@ def parse_size(name: str, value: object) -> Size | None:
     """
     if value is None:
         return None
-    size = _read(value, takes_kib=False)
+    name, size = spelled(name), _read(value, takes_kib=False)
     if size is not None and size.is_percent and 0 < size.amount <= 100:
         return size
     if size is not None and not size.is_percent:

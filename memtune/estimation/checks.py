@@ -11,6 +11,7 @@ import gc
 import logging
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -20,6 +21,7 @@ from memtune.backends.dataflow import Step, Untraceable
 from memtune.backends.steps import as_symbolic
 from memtune.budget.limits import Budget
 from memtune.compat import keras_fit, keras_steps
+from memtune.compat.keras_fit import Call
 from memtune.core.result import PrunedBeforeTraining
 from memtune.core.text import describe_error
 from memtune.estimation import forecast
@@ -67,7 +69,7 @@ class MemoryChecks:
             PrunedBeforeTraining: If the last of them cannot fit, even if the block caught that.
         """
         try:
-            with self._tracer.deferring(), keras_fit.around_fit(self._fit):
+            with self._tracer.deferring(), keras_fit.listening(self._on_fit):
                 yield
         except Exception:
             if self._too_large is None:
@@ -78,15 +80,12 @@ class MemoryChecks:
             untraced = "its call of Model.fit came to no training step that could be traced"
             self.say_why_not(untraced if self._has_seen_fit else CUSTOM_LOOP)
 
-    def _fit(
-        self, fit: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _on_fit(self, call: Call) -> AbstractContextManager[None]:
         self._has_seen_fit = True
         self.check_weights()
-        if keras_steps.has_replaced_functions(model):  # A plan runs instead of the plain step.
-            return fit(model, *args, **kwargs)
-        with self._watching(model, Inputs.of_fit(args, kwargs, self._savers)):
-            return fit(model, *args, **kwargs)
+        if keras_steps.has_replaced_functions(call.model):  # A plan runs instead of the plain step.
+            return contextlib.nullcontext()
+        return self._watching(call.model, Inputs.of_fit(call.args, call.kwargs, self._savers))
 
     def check_weights(self) -> None:
         """The first check, of every variable that exists by now."""

@@ -44,10 +44,12 @@ class Executor(abc.ABC):
 
     Attributes:
         budget: What each task may take. On a cluster, each node works out its own.
+        seconds: For how long each may work.
         slots: How many tasks it can run at once.
     """
 
     budget: Budget
+    seconds: float | None
     slots = 1
 
     @property

@@ -20,7 +20,7 @@ from memtune.executors.diagnosis import Evidence, Outcome, Report
 from memtune.meters.host import HostMeter
 from memtune.process import channel, lifeline
 from memtune.process.environment import Environment
-from memtune.process.launcher import Child, PastDeadline, shared_launcher
+from memtune.process.launcher import Child, PastDeadline, Program, shared_launcher
 from memtune.process.lifeline import Lifeline
 from memtune.process.output import Relay
 from memtune.process.task import Place
@@ -28,6 +28,8 @@ from memtune.process.watchdog import Usage, Watchdog
 
 WAKE_SECONDS = 0.2
 """The longest to wait for news. On Windows, Ctrl-C does not interrupt a wait."""
+
+_MODULES = f"{__package__}.worker", f"{__package__}.fork_server"
 
 # How long a trial that has reported may take over its exit handlers, and how long past a deadline.
 _EXIT_SECONDS = 10.0
@@ -78,7 +80,6 @@ class ChildProcess:
         self._life: Generator[bool, None, None] | None = None
         self._packed = packed
         self._place = place
-        self._budget = place.budget
         self._answer_others: Callable[[bytes], bytes] | None = answer
         self._events: collections.deque[Callable[[], None]] = collections.deque()
         self._news = news
@@ -147,7 +148,9 @@ class ChildProcess:
             try:
                 child = self._launch(arrays, cleanup)
             except PastDeadline:
-                self.outcome = Outcome(self._budget.blank_result().ended_by(Reason.DEADLINE, None))
+                self.outcome = Outcome(
+                    self._place.budget.blank_result().ended_by(Reason.DEADLINE, None)
+                )
                 return
             try:
                 self._send(pickle.dumps((self._packed.environment, self._place)))
@@ -155,7 +158,7 @@ class ChildProcess:
                 self._send(self._packed.task)
                 yield from self._serve(until=lambda: self._is_over or self._report is not None)
                 if self._report is not None:
-                    left = max(self._budget.deadline - time.monotonic(), _LEAST_EXIT_SECONDS)
+                    left = max(self._place.time.deadline - time.monotonic(), _LEAST_EXIT_SECONDS)
                     patience = min(left, _EXIT_SECONDS)
                     yield from self._serve(lambda: "requests" not in self._open_pipes, patience)
             finally:
@@ -167,7 +170,7 @@ class ChildProcess:
         report = self._report
         evidence = Evidence(report, usage, exit_code, self._relay.log, self._relay.last_lines())
         error = report.failure.rebuild() if report and report.failure else None
-        outcome = diagnosis.judge(self._budget, evidence, error)
+        outcome = diagnosis.judge(self._place, evidence, error)
         if error and report and not report.started and not outcome.result.is_pruned:
             raise error
         self.outcome = outcome
@@ -179,10 +182,9 @@ class ChildProcess:
         cleanup.callback(os.close, self._replies)
         far_ends = [*map(self._listen, ("stdout", "stderr", "requests")), replies_end, line.far_end]
         try:
-            packed = self._packed
-            child = shared_launcher().launch(
-                packed.backend_name, [*far_ends, arrays], packed.imports, self._budget.deadline
-            )
+            program = Program(*_MODULES, self._packed.backend_name, self._packed.imports)
+            deadline = self._place.time.deadline
+            child = shared_launcher().launch(program, [*far_ends, arrays], deadline)
         finally:
             for descriptor in far_ends:
                 os.close(descriptor)
@@ -258,7 +260,8 @@ class ChildProcess:
     def start(self) -> None:
         """The trial is idle, with its device started: from here on, memory is its own."""
         if self._usage is None:
-            self._watchdog = Watchdog(HostMeter(self._pid), self._budget, self._end_now)
+            place = self._place
+            self._watchdog = Watchdog(HostMeter(self._pid), place.budget, place.time, self._end_now)
 
     def sample(self) -> None:
         """The trial resets its high-water mark."""

@@ -8,10 +8,12 @@ from typing import Any
 
 from memtune.budget.limits import Budget
 from memtune.core.result import PrunedBeforeTraining, Reason, TrialResult
+from memtune.core.spelling import spelled
 from memtune.core.units import MIB, format_size
 from memtune.process import oom
 from memtune.process.oom import Pool, Shortage
 from memtune.process.plain import Failure
+from memtune.process.task import Place
 from memtune.process.watchdog import Usage
 
 
@@ -75,9 +77,9 @@ class Outcome:
     planned_share: float | None = None
 
 
-def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Outcome:
+def judge(place: Place, evidence: Evidence, error: BaseException | None) -> Outcome:
     """Decides how a run ended. A crash is called out-of-memory only on evidence."""
-    report, usage = evidence.report, evidence.usage
+    budget, report, usage = place.budget, evidence.report, evidence.usage
     result = dataclasses.replace(
         budget.blank_result(),
         peak_gpu_bytes=max(report.gpu_peaks, default=None) if report else None,
@@ -90,13 +92,13 @@ def judge(budget: Budget, evidence: Evidence, error: BaseException | None) -> Ou
         return Outcome(_end(result, Reason.PREDICTED, str(error)))
     on_gpu = may_fit_reserved = may_be_scratch = False
     if usage.breach:
-        result = _stopped(result, usage.breach, budget, evidence)
+        result = _stopped(result, usage.breach, place, evidence)
     elif report and not budget.fits(gpus=report.gpu_peaks):
         result = _over_gpu_budget(result, None)
     elif shortage := _find_shortage(evidence):
         if on_gpu := result.on_gpu and shortage.pool is not Pool.HOST:
             may_fit_reserved = _may_be_fragmentation(budget, shortage)
-            may_be_scratch = budget.autotunes and shortage.may_be_scratch
+            may_be_scratch = place.autotunes and shortage.may_be_scratch
             result = _gpu_ran_out(result, shortage, evidence, may_fit_reserved)
         else:
             result = _ran_out(result, "peak_ram_bytes", shortage, usage.host_crowded)
@@ -146,21 +148,19 @@ def _end(result: TrialResult, reason: Reason, message: str) -> TrialResult:
     return dataclasses.replace(result, peak_is_lower_bound=True).ended_by(reason, message)
 
 
-def _stopped(
-    result: TrialResult, breach: Reason, budget: Budget, evidence: Evidence
-) -> TrialResult:
+def _stopped(result: TrialResult, breach: Reason, place: Place, evidence: Evidence) -> TrialResult:
     held = f"{format_size(result.peak_ram_bytes or 0)} of host memory"
     if breach is Reason.OVER_BUDGET:
-        limit = format_size(budget.ram_bytes or 0)
-        just = "just " * held.startswith(limit)  # Rounded, the two can be the same.
-        over = f"{just}more than the {limit} that {budget.ram_argument} allows"
-        return _end(result, breach, f"Stopped on reaching {held}, {over}.")
+        # Rounded, the two can be the same.
+        just = "just " * held.startswith(format_size(place.budget.ram_bytes or 0))
+        over = f"{just}more than {place.budget.describe_ram_limit()}"
+        return _end(result, breach, f"Ended on reaching {held}, {over}.")
     if breach is Reason.OUT_OF_MEMORY:
         result = dataclasses.replace(result, crowded_out=evidence.usage.host_crowded)
-        return _end(result, breach, f"Stopped on reaching {held}, all that the machine had left.")
+        return _end(result, breach, f"Ended on reaching {held}, all that the machine had left.")
     if breach is Reason.DEADLINE:
-        return _end(result, breach, "Stopped at the search's time limit.")
-    message = f"Stopped at its time limit of {budget.seconds:g} s."
+        return _end(result, breach, "Ended at the search's time limit.")
+    message = f"Ended at its time limit of {place.time.seconds:g} s."
     return _end(result, breach, _with_output(message, evidence))
 
 
@@ -195,10 +195,10 @@ def _refused_growth(result: TrialResult, shortage: Shortage) -> TrialResult:
     """For a script, which cannot be run again, this is the last word. Its need is not known."""
     need = max(result.peak_gpu_bytes or 0, shortage.request_bytes or 0) or None
     least = f"at least {format_size(need)}" if need else "GPU memory"
+    reserving = spelled('allocation="reserve"')
     message = (
-        f"Needed {least}, and was refused under the {format_size(result.gpu_budget_bytes or 0)} "
-        "that max_gpu_mb allows. GPU memory that is taken as needed can fragment, so it may yet "
-        f'fit with allocation="reserve". The refusal: {shortage.detail}'
+        f"Needed {least}, and was refused under {_gpu_limit(result)}. GPU memory that is taken as "
+        f"needed can fragment, so it may yet fit with {reserving}. The refusal: {shortage.detail}"
     )
     return _end(dataclasses.replace(result, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
 
@@ -207,9 +207,13 @@ def _over_gpu_budget(result: TrialResult, shortage: Shortage | None) -> TrialRes
     # The allocator's own peak stops short of the request that it refused.
     budget = result.gpu_budget_bytes or 0
     need = max(budget, result.peak_gpu_bytes or 0, (shortage and shortage.request_bytes) or 0)
-    message = f"Needed more GPU memory than the {format_size(budget)} that max_gpu_mb allows"
+    message = f"Needed more GPU memory than {_gpu_limit(result)}"
     message += f": {shortage.detail}" if shortage else "."
     return _end(dataclasses.replace(result, peak_gpu_bytes=need), Reason.OVER_BUDGET, message)
+
+
+def _gpu_limit(result: TrialResult) -> str:
+    return Budget(gpu_limits=(result.gpu_budget_bytes or 0,)).describe_gpu_limit()
 
 
 def _crashed(result: TrialResult, evidence: Evidence) -> TrialResult:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from memtune.backends import cleanup
 from memtune.backends.base import Backend
 from memtune.budget.limits import Budget
+from memtune.budget.request import enforced
 from memtune.compat import keras_fit, keras_state
 from memtune.core.result import PrunedBeforeTraining, Reason
 from memtune.core.timeline import Reading
@@ -37,7 +38,7 @@ class _Stop(BaseException):
 @dataclass
 class _InlineRun(Run):
     task: Task | None
-    deadline: float
+    place: Place
     on_start: OnStart
 
     def close(self) -> None:
@@ -47,8 +48,8 @@ class _InlineRun(Run):
 class InlineExecutor(Executor):
     """See `Executor`."""
 
-    def __init__(self, backend: Backend, budget: Budget) -> None:
-        self._backend, self.budget = backend, budget
+    def __init__(self, backend: Backend, budget: Budget, seconds: float | None = None) -> None:
+        self._backend, self.budget, self.seconds = backend, budget, seconds
         self._queue: list[_InlineRun] = []
 
     def close(self) -> None:
@@ -58,7 +59,7 @@ class InlineExecutor(Executor):
         """Accepts every task, since none has to be sent."""
 
     def submit(self, task: Task, attempt: Attempt, on_start: OnStart) -> Run:
-        self._queue.append(_InlineRun(task, attempt.deadline, on_start))
+        self._queue.append(_InlineRun(task, attempt.place(self.budget, self.seconds), on_start))
         return self._queue[-1]
 
     def wait(self) -> None:
@@ -66,12 +67,12 @@ class InlineExecutor(Executor):
             time.sleep(_IDLE_SECONDS)
         elif task := (run := self._queue.pop(0)).task:
             run.on_start(self.budget)
-            outcome = self._call(task, dataclasses.replace(self.budget, deadline=run.deadline))
+            outcome = self._call(task, run.place)
             # This process's allocator has started, and cannot be set up in another way.
             run.outcome = dataclasses.replace(outcome, may_fit_reserved=False, may_be_scratch=False)
 
-    def _call(self, task: Task, budget: Budget) -> Outcome:
-        backend = self._backend
+    def _call(self, task: Task, place: Place) -> Outcome:
+        backend, budget = self._backend, place.budget
         backend.start_in_caller(budget)
         cleanup.freeze(backend)
         cleanup.clean(backend)
@@ -86,15 +87,16 @@ class InlineExecutor(Executor):
             return peaks.added_to(watchdog.read()) if budget.gpus else watchdog.read()
 
         value, error, failure, was_stopped = None, None, None, False
-        watchdog = Watchdog(host.HostMeter(os.getpid()), budget)
+        watchdog = Watchdog(host.HostMeter(os.getpid()), budget, place.time)
         try:
             with (
+                enforced(budget),
                 keras_state.preserved(),
                 backend.arrays_on_host(),
                 keras_fit.between_batches(stop_if_over),
                 measuring as peaks,  # It must see the end of a step before `stop_if_over` does.
             ):
-                value = task.call(Place(budget, read=read))
+                value = task.call(dataclasses.replace(place, read=read))
         except _Stop:
             was_stopped = True
         except (Exception, PrunedBeforeTraining) as raised:
@@ -107,4 +109,4 @@ class InlineExecutor(Executor):
         gpu_peaks = peaks.exactly() if budget.fits(gpus=peaks.at_least()) else peaks.at_least()
         evidence = Evidence(Report(value, failure, gpu_peaks if budget.gpus else ()), usage)
         cleanup.clean(backend)
-        return diagnosis.judge(budget, evidence, error)
+        return diagnosis.judge(place, evidence, error)

@@ -16,7 +16,7 @@ from memtune.executors.retry import Attempt
 from memtune.executors.scheduler import Ticket
 from memtune.meters.machine import usable_cores
 from memtune.process.launcher import ForkServerLease
-from memtune.process.task import Place, Task
+from memtune.process.task import Task
 
 
 class LocalExecutor(Executor):
@@ -27,13 +27,16 @@ class LocalExecutor(Executor):
     """
 
     def __init__(
-        self, backend: Backend, budget: Budget, slots: int = 1, uses_all_gpus: bool = False
+        self,
+        backend: Backend,
+        budget: Budget,
+        seconds: float | None = None,
+        slots: int = 1,
+        uses_all_gpus: bool = False,
     ) -> None:
-        self.budget, self.slots = budget, slots
-        self._admission = None
-        if slots > 1:
-            self.budget = dataclasses.replace(budget, threads=max(1, usable_cores() // slots))
-            self._admission = Admission(self.budget, slots, uses_all_gpus)
+        self.budget, self.seconds, self.slots = budget, seconds, slots
+        self._admission = Admission(budget, slots, uses_all_gpus) if slots > 1 else None
+        self._threads = max(1, usable_cores() // slots) if slots > 1 else None
         self._packer = TaskPacker(backend, is_local=True)
         self._runs: list[_LocalRun] = []
         self._news = threading.Event()
@@ -87,13 +90,13 @@ class LocalExecutor(Executor):
 
     def _start(self, run: "_LocalRun") -> None:
         budget = self.budget.on_gpus(run.ticket.gpus) if run.ticket else self.budget
-        budget = run.attempt.applied_to(budget)
-        if run.task.is_timed:
-            budget = dataclasses.replace(budget, threads=None)
-        run.on_start(budget)
+        threads = None if run.task.is_timed else self._threads
+        place = run.attempt.place(budget, self.seconds, threads)
+        if self._autotuning:
+            place = dataclasses.replace(place, autotuning_folder=self._autotuning.name)
+        run.on_start(place.budget)
         is_alone = not any(other.child for other in self._runs)
-        packed, answer = self._packer.pack(run.task, budget.threads, may_overwrite=is_alone)
-        place = Place(budget, autotuning_folder=self._autotuning.name if self._autotuning else None)
+        packed, answer = self._packer.pack(run.task, threads, may_overwrite=is_alone)
         run.child = ChildProcess(packed, place, answer, self._news)
         run.child.begin(self._packer.packer.arrays.fileno())
 

@@ -7,10 +7,11 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from memtune.budget.limits import Budget
+from memtune.budget.limits import LEANER, Budget
+from memtune.core.clock import TimeLimit
 from memtune.core.result import Reason
 from memtune.executors.diagnosis import Outcome
-from memtune.training.plan import LEANER
+from memtune.process.task import Place
 
 # The time that another program gets to finish in, after it has taken a trial's memory.
 _NEIGHBOUR_SECONDS = 2.0
@@ -24,14 +25,14 @@ class Attempt:
 
     Attributes:
         reserve: Whether it takes its GPU memory in one piece, whatever the budget says.
-        autotunes: See `Budget`.
+        autotunes: See `Place`.
         own_gpu: Whether no other trial may share its GPU meanwhile; `own_ram` likewise.
         delay: The seconds to wait first.
         crowded_retries: How often it may yet run again because another process took its memory.
         lost_retries: How often it may yet run again because its node was lost.
         aim: The share of the budget that its plan may take, if an earlier plan took too much.
         leaner_retries: How often it may yet run again for that reason.
-        deadline: See `Budget`.
+        deadline: See `TimeLimit`.
     """
 
     reserve: bool = False
@@ -45,12 +46,10 @@ class Attempt:
     leaner_retries: int = 2
     deadline: float = math.inf
 
-    def applied_to(self, budget: Budget) -> Budget:
-        """Returns the budget of this attempt."""
-        reserve = budget.reserve or self.reserve
-        return dataclasses.replace(
-            budget, reserve=reserve, autotunes=self.autotunes, deadline=self.deadline
-        )
+    def place(self, budget: Budget, seconds: float | None, threads: int | None = None) -> Place:
+        """Returns where this attempt runs, with a budget and a time limit of its own."""
+        budget = dataclasses.replace(budget, reserve=budget.reserve or self.reserve)
+        return Place(budget, TimeLimit(seconds, self.deadline), threads, self.autotunes)
 
 
 def first_attempt(unfinished_runs: int) -> Attempt:

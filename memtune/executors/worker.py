@@ -19,7 +19,9 @@ from typing import Any, NoReturn
 import numpy as np
 import threadpoolctl
 
+from memtune.backends import autotuning
 from memtune.backends.base import Backend
+from memtune.budget.request import enforced
 from memtune.compat.mlflow_state import MlflowState
 from memtune.core.timeline import Reading
 from memtune.executors.diagnosis import Report
@@ -86,7 +88,9 @@ def _run(
     backend = setup.backend
     backend.warm_up()
     heap.return_large_blocks()
-    folder = place.budget.autotunes and place.autotuning_folder
+    if not place.autotunes:
+        autotuning.switch_off()
+    folder = place.autotunes and place.autotuning_folder
     sharing = backend.share_autotuning(folder) if folder else None
     backend.start(place.budget, setup.settings, setup.seed)
     random.seed(setup.seed)
@@ -96,8 +100,8 @@ def _run(
     if setup.mlflow:
         with _without_notices():  # The caller has had them.
             setup.mlflow.take_over()
-    if place.budget.threads:
-        threadpoolctl.threadpool_limits(place.budget.threads)
+    if place.threads:
+        threadpoolctl.threadpool_limits(place.threads)
     shared_arrays.attach(arrays, setup.shared_bytes)
     peaks = _after_task.enter_context(backend.peaks_of_run(sharing)) if place.budget.gpus else None
     output.mark_start()
@@ -113,7 +117,7 @@ def _run(
     copies = Copies(payload, Proxy(channel.ORIGINALS))
     environment.report_to(Proxy(channel.INBOX))
     try:
-        with _after_task, backend.arrays_on_host():
+        with _after_task, enforced(place.budget), backend.arrays_on_host():
             afterwards(copies.report)
             try:
                 value = copies.task.call(dataclasses.replace(place, read=read))

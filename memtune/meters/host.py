@@ -24,7 +24,8 @@ from memtune.meters import mappings
 from memtune.meters.procfs import read_fields, read_text
 from memtune.meters.shared_memory import SharedMemory
 
-FORK_SERVER_MODULE = "memtune.executors.fork_server"
+FORK_SERVER_LABEL = "memtune-fork-server"
+"""The last word of a fork server's command line."""
 MARK = "MEMTUNE_MEASURED_PID"
 """The variable in which a measured process leaves its id to the programs that it starts."""
 
@@ -321,7 +322,7 @@ def _is_fork_server(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         family = (process, psutil.Process(process.ppid()))
-        own, parents = (FORK_SERVER_MODULE in " ".join(one.cmdline()) for one in family)
+        own, parents = (FORK_SERVER_LABEL in one.cmdline() for one in family)
         return own and not parents
     return False
 

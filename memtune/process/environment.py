@@ -12,6 +12,7 @@ from typing import Any, Self, TextIO
 
 import numpy as np
 
+from memtune.core import spelling
 from memtune.process import channel, library_settings, plain
 from memtune.process.channel import Handle
 from memtune.process.plain import Lineage
@@ -31,6 +32,7 @@ class Environment:
     logging_disabled: int
     numpy_errors: Mapping[str, Any]
     of_libraries: dict[str, dict[str, bytes]]
+    spellings: dict[str, str]
 
     @classmethod
     def capture(cls) -> Self:
@@ -51,6 +53,7 @@ class Environment:
             logging.root.manager.disable,
             {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")},
             library_settings.capture(),
+            dict(spelling.in_use),
         )
 
     def moved_here(self, backend_name: str) -> Self:
@@ -69,6 +72,7 @@ class Environment:
         sys.argv[:] = self.argv
         sys.path[:] = self.path
         sys.setrecursionlimit(self.recursion_limit)
+        spelling.in_use.update(self.spellings)
 
     def report_to(self, caller: Handle) -> None:
         """Takes over the filters and levels, and sends what passes them to the caller's `Inbox`."""

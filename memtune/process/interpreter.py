@@ -27,11 +27,13 @@ def start(
     backend_name: str,
     stdout: int | IO[bytes],
     stderr: int | IO[bytes],
+    *labels: str,
 ) -> "subprocess.Popen[bytes]":
     """Runs `module.main(*descriptors)` in a process that Ctrl-C at the terminal does not reach."""
     return start_attached(
         module,
         descriptors,
+        *labels,
         # On PyTorch, importing Keras looks for a GPU. Through CUDA, no fork could then use one.
         env={**os.environ, "KERAS_BACKEND": backend_name, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
         stdin=subprocess.DEVNULL,
@@ -43,7 +45,7 @@ def start(
 
 
 def start_attached(
-    module: str, descriptors: Sequence[int], **options: Any
+    module: str, descriptors: Sequence[int], *labels: str, **options: Any
 ) -> "subprocess.Popen[bytes]":
     """Runs `module.main(*descriptors)`, by default with this process's terminal and streams."""
     if sys.platform == "win32":
@@ -62,5 +64,5 @@ def start_attached(
         # As `multiprocessing` does, so that the process that is watched is the one that computes.
         options["env"] = {**options.get("env", os.environ), "__PYVENV_LAUNCHER__": python}
         python = real
-    command = [python, *flags, "-c", _BOOT, json.dumps([module, path, handles])]
+    command = [python, *flags, "-c", _BOOT, json.dumps([module, path, handles]), *labels]
     return subprocess.Popen(command, **options)

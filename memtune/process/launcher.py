@@ -16,7 +16,7 @@ from typing import Any
 
 from memtune.core.arguments import parse_choice
 from memtune.errors import MemtuneError
-from memtune.meters.host import FORK_SERVER_MODULE
+from memtune.meters.host import FORK_SERVER_LABEL
 from memtune.process import channel, interpreter
 from memtune.process.lifeline import Lifeline
 
@@ -36,6 +36,22 @@ class Child:
     reap: Callable[[], int | None]
 
 
+@dataclass(frozen=True)
+class Program:
+    """What a fresh process runs.
+
+    Attributes:
+        worker: The module whose `main` it calls.
+        fork_server: The module whose `main` forks such processes.
+        imports: What it will import, which a fork server can import once for all.
+    """
+
+    worker: str
+    fork_server: str
+    backend_name: str
+    imports: list[str]
+
+
 class PastDeadline(Exception):
     """The fork server was still importing when the time for a trial ran out."""
 
@@ -47,7 +63,7 @@ class _ForkServerGone(Exception):
 class ForkServer:
     """The caller's side of one fork server."""
 
-    def __init__(self, backend_name: str) -> None:
+    def __init__(self, program: Program) -> None:
         self.environment = _import_environment()
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
@@ -56,7 +72,12 @@ class ForkServer:
         with far_end, open(self._lifeline.far_end, "rb") as line:
             descriptors = [far_end.fileno(), line.fileno()]
             self._process = interpreter.start(
-                FORK_SERVER_MODULE, descriptors, backend_name, self._log, self._log
+                program.fork_server,
+                descriptors,
+                program.backend_name,
+                self._log,
+                self._log,
+                FORK_SERVER_LABEL,
             )
 
     def fork(self, descriptors: Sequence[int], modules: list[str], deadline: float) -> Child | None:
@@ -158,37 +179,31 @@ class Launcher:
         with self._lock:
             self._expected.append(name)
 
-    def launch(
-        self, backend_name: str, descriptors: Sequence[int], modules: list[str], deadline: float
-    ) -> Child:
-        """Starts `worker.main` in a fresh process.
+    def launch(self, program: Program, descriptors: Sequence[int], deadline: float) -> Child:
+        """Starts a program in a fresh process.
 
         Args:
-            descriptors: Its standard output and error, then the arguments of `worker.main`.
-            modules: What it will import, which a fork server can import once for all.
+            descriptors: Its standard output and error, then the arguments of its `main`.
 
         Raises:
             PastDeadline: If `time.monotonic()` passes `deadline` first.
         """
         with self._lock:
-            modules = [*modules, *self._expected]
             can_fork = start_method() == "fork" and self._may_fork
-            if can_fork and (child := self._fork(backend_name, descriptors, modules, deadline)):
+            if can_fork and (child := self._fork(program, descriptors, deadline)):
                 return child
         stdout, stderr, *rest = descriptors
-        process = interpreter.start("memtune.executors.worker", rest, backend_name, stdout, stderr)
+        process = interpreter.start(program.worker, rest, program.backend_name, stdout, stderr)
         return Child(process.pid, process.wait)
 
-    def _fork(
-        self, backend_name: str, descriptors: Sequence[int], modules: list[str], deadline: float
-    ) -> Child | None:
+    def _fork(self, program: Program, descriptors: Sequence[int], deadline: float) -> Child | None:
         if self._fork_server and self._fork_server.environment != _import_environment():
             self._discard()
         log = ""
         for _ in range(3):
-            self._fork_server = self._fork_server or ForkServer(backend_name)
+            self._fork_server = self._fork_server or ForkServer(program)
             try:
-                preloaded = modules if self._may_preload else []
+                preloaded = [*program.imports, *self._expected] if self._may_preload else []
                 if child := self._fork_server.fork(descriptors, preloaded, deadline):
                     return child
                 if not self._may_preload:  # Importing Keras alone has started the driver.

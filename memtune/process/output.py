@@ -132,8 +132,6 @@ def _show(stream: str, text: str) -> None:
     target = getattr(sys, stream)
     if target is None:
         return
-    try:
-        target.write(text)
-    except UnicodeEncodeError as error:
-        target.write(text.encode(error.encoding, "replace").decode(error.encoding))
+    encoding = getattr(target, "encoding", None) or "utf-8"
+    target.write(text.encode(encoding, "replace").decode(encoding))
     target.flush()

@@ -3,6 +3,8 @@
 Unpickling a tensor, a model or a backend's exception would start the backend in the caller.
 """
 
+import dataclasses
+import enum
 import inspect
 import io
 import pickle
@@ -35,29 +37,28 @@ _PLAIN_PACKAGES = frozenset(
     }
 )
 BACKEND_PACKAGES = frozenset({"keras", "tensorflow", "jax", "jaxlib", "torch"})
-_OWN_MODULES = (
-    "memtune.core.",
-    "memtune.estimation.result",
-    "memtune.executors.",
-    "memtune.process.",
-    "memtune.serialize.libraries",
-    "memtune.training.plan",
-)
 
 
 class PlainPickler(pickle.Pickler):
-    """Pickles containers, numbers, text, arrays and tables; a tensor becomes an array."""
+    """Pickles containers, numbers, text, arrays, tables and records; a tensor becomes an array."""
 
     def reducer_override(self, value: Any) -> Any:
         is_named = isinstance(value, type) or inspect.isroutine(value)  # Cython's too.
         is_named = is_named and not inspect.ismethod(value)
-        module = getattr(value if is_named else type(value), "__module__", None) or "builtins"
-        if module.partition(".")[0] in _PLAIN_PACKAGES or module.startswith(_OWN_MODULES):
+        named = value if is_named else type(value)
+        package = (getattr(named, "__module__", None) or "builtins").partition(".")[0]
+        if package in _PLAIN_PACKAGES or (package == "memtune" and _is_record(named)):
             return NotImplemented
         if not is_named and is_tensor(value):
             on_host = value.detach().cpu() if hasattr(value, "detach") else value
             return np.asarray, (np.asarray(on_host),)
         raise pickle.PicklingError(f"{type(value).__name__} is not plain data")
+
+
+def _is_record(kind: Any) -> bool:
+    """Tells a named tuple, an enumeration or a frozen data class."""
+    is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[union-attr]
+    return isinstance(kind, type) and (is_frozen or issubclass(kind, tuple | enum.Enum))
 
 
 class ValuePickler(PlainPickler):

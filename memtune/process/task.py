@@ -5,21 +5,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memtune.budget.limits import Budget
+from memtune.core.clock import TimeLimit
 from memtune.core.timeline import Reading
 from memtune.process.folder import Folder
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a task runs.
+    """Where a task runs, and under which limits.
 
     Attributes:
+        threads: Its share of the cores, if it has to share them.
+        autotunes: Whether the backend may try out kernels for the GPU, which takes memory.
         folder: On another machine, what stands in for the task's own `folder`.
         read: Measures the task, from inside it.
         autotuning_folder: Where the runs of one search share their autotuning results.
     """
 
     budget: Budget
+    time: TimeLimit = field(default_factory=TimeLimit)
+    threads: int | None = None
+    autotunes: bool = True
     folder: str | None = None
     read: Callable[[], Reading] = Reading
     autotuning_folder: str | None = None

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from memtune.budget.limits import Budget
+from memtune.core.clock import Clock, TimeLimit
 from memtune.core.result import Reason
 from memtune.core.timeline import Point, Reading, Timeline
 from memtune.core.units import MIB
@@ -71,6 +72,7 @@ class Watchdog:
         self,
         meter: HostMeter,
         budget: Budget,
+        time_limit: TimeLimit | None = None,
         on_end: Callable[[], None] = lambda: None,
         read_gpu: Callable[[], int | None] | None = None,
         points: int = 64,
@@ -87,7 +89,8 @@ class Watchdog:
         self._read_gpu = read_gpu or (lambda: self._gpus.held_bytes)
         self._lock = threading.Lock()
         self.held_bytes = 0
-        self.clock = _Clock()
+        self.clock = Clock()
+        self._time_limit = time_limit or TimeLimit()
         self._finished = threading.Event()
         jobs = [self._watch_host, self._watch_gpus] if budget.gpus else [self._watch_host]
         self._threads = [threading.Thread(target=job, name="memtune", daemon=True) for job in jobs]
@@ -115,17 +118,17 @@ class Watchdog:
             if held is not None:
                 self.held_bytes = held
                 highest = self.peak_bytes if self.peak_bytes > before else held
-                self.timeline.add(Point(self.clock.seconds(), highest, self._read_gpu()))
+                self.timeline.add(Point(self.clock.seconds, highest, self._read_gpu()))
             return held
 
     def read(self) -> Reading:
         """Takes a sample, and returns the time and the host memory."""
         held = self.sample()
-        return Reading(round(self.clock.seconds(), 3), held, self.peak_bytes)
+        return Reading(round(self.clock.seconds, 3), held, self.peak_bytes)
 
     def finish(self) -> Usage:
         """Takes a last sample, and stops watching."""
-        seconds = self.clock.seconds()
+        seconds = self.clock.seconds
         self._finished.set()
         for thread in self._threads:
             thread.join()
@@ -151,9 +154,7 @@ class Watchdog:
             return Reason.OVER_BUDGET
         if room <= 0:
             return Reason.OUT_OF_MEMORY
-        if self.clock.seconds() > (self.budget.seconds or math.inf):
-            return Reason.TIMEOUT
-        return Reason.DEADLINE if time.monotonic() > self.budget.deadline else None
+        return self._time_limit.breach(self.clock.seconds)
 
     def _watch_host(self) -> None:
         while (held := self.sample()) is not None:
@@ -169,7 +170,7 @@ class Watchdog:
 
     def _pause(self, held: int, room: int) -> float:
         if self._is_relaxed and not self.children:
-            return min(_RELAXED_PAUSE, max(_LONGEST_PAUSE, self.clock.seconds() / 2))
+            return min(_RELAXED_PAUSE, max(_LONGEST_PAUSE, self.clock.seconds / 2))
         headroom = min(room, (self.budget.ram_bytes or math.inf) - held)
         return min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, headroom / _FASTEST_BYTES_PER_SECOND))
 
@@ -177,23 +178,6 @@ class Watchdog:
         # In a thread of its own, since a busy driver can take long to answer.
         while not self._finished.wait(_GPU_SECONDS):
             self._gpus.sample()
-
-
-class _Clock:
-    """The seconds since it was made, less those for which it was paused."""
-
-    def __init__(self) -> None:
-        # In one pair, since another thread reads them: the seconds so far, and since when.
-        self._state: tuple[float, float | None] = 0.0, time.monotonic()
-        self._reasons: set[str] = set()
-
-    def seconds(self) -> float:
-        counted, since = self._state
-        return counted if since is None else counted + time.monotonic() - since
-
-    def pause(self, reason: str, holds: bool) -> None:
-        self._reasons = self._reasons | {reason} if holds else self._reasons - {reason}
-        self._state = self.seconds(), None if self._reasons else time.monotonic()
 
 
 class _FreeMemory:

@@ -13,8 +13,8 @@ Curve = list[tuple[int, float]]
 
 
 def score_of(epoch: Epoch, objective: str) -> float | None:
-    """Returns an epoch's score if it has a finite one. Format 1 has it only in the logs."""
-    score = epoch.logs.get(objective) if epoch.score is None else epoch.score
+    """Returns an epoch's score if it has a finite one. A sum of objectives is not in its logs."""
+    score = epoch.logs.get(objective, epoch.score)
     return score if isinstance(score, int | float) and math.isfinite(score) else None
 
 
@@ -32,14 +32,10 @@ def curves(project: Project) -> list[tuple[SavedTrial, Curve]]:
 
 
 def scores_over_time(project: Project) -> list[tuple[float, float]]:
-    """Returns the seconds of searching after which each score was known, and that score.
-
-    Format 1 has only each trial's own seconds, so its trials are taken to have run in turn.
-    """
-    points, total, behind = [], 0.0, ranked_behind(project.trials)
-    for trial in project.trials:
-        total += trial.record.seconds or 0
-        is_ranked = trial.trial_id not in behind
-        if trial.score is not None and trial.record.seconds is not None and is_ranked:
-            points.append((trial.record.search_seconds or total, trial.score))
-    return sorted(points)
+    """Returns the seconds of searching after which each score was known, and that score."""
+    behind = ranked_behind(project.trials)
+    return sorted(
+        (trial.record.search_seconds, trial.score)
+        for trial in project.trials
+        if trial.score is not None and trial.record.search_seconds and trial.trial_id not in behind
+    )

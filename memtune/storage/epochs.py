@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from memtune.core.timeline import Reading
 from memtune.storage.files import StrPath, cannot_write
 
@@ -70,15 +72,16 @@ def read_trial(trial_dir: StrPath, warn: Callable[[str], None] = _warn) -> Itera
     for number, line in enumerate(_lines(trial_dir), start=1):
         try:
             data = json.loads(line)
-            keys = int(data["execution"]), int(data["epoch"]), dict(data["logs"])
-            score, *figures = (_number(data.get(name)) for name in ("score", *Reading._fields))
-        except (ValueError, LookupError, TypeError):
+            reading = [data.get(name) for name in Reading._fields]
+            fields = data["execution"], data["epoch"], data["logs"], data.get("score"), reading
+            epoch = msgspec.convert(fields, Epoch)
+        except (ValueError, LookupError, AttributeError):
             # A last line without its end is being written, or was when the search was killed.
             if line.endswith(b"\n") and line.strip():
                 path = Path(trial_dir, _NAME)
                 warn(f"Line {number} of {path} is damaged, so that epoch is left out.")
         else:
-            yield Epoch(*keys, score, Reading(*figures))
+            yield epoch
 
 
 def _lines(trial_dir: StrPath) -> list[bytes]:
@@ -86,9 +89,3 @@ def _lines(trial_dir: StrPath) -> list[bytes]:
         return Path(trial_dir, _NAME).read_bytes().splitlines(keepends=True)
     except FileNotFoundError:
         return []
-
-
-def _number(value: Any) -> Any:
-    if not isinstance(value, int | float | None):
-        raise TypeError(f"{value!r} is not a number")
-    return value

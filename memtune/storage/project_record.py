@@ -1,19 +1,23 @@
 """The two files that say what a project was searched on: its own, and one for each trial."""
 
+import hashlib
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from memtune.errors import ProjectError
-from memtune.storage import files, records
+from memtune.storage import files
 from memtune.storage.files import StrPath
+from memtune.storage.migration import FORMAT_VERSION
 
 PROJECT_FILE = "memtune-project.json"
 COPIES_FOLDER = "memtune-checkpoints"
 MODEL_FILE = "memtune-model.json"
 
+_Record = TypeVar("_Record")
 _REMEDY = "Restore it, or delete it to go on without comparing what it records."
 
 
@@ -54,15 +58,20 @@ class ModelRecord:
     fit: dict[str, Any] | None = None
 
 
+def checkpoint_copy(path: str, trial_dir: StrPath) -> Path:
+    """Returns where a trial keeps a copy of a file. Keras tells the format by the name's end."""
+    key = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    return Path(trial_dir, COPIES_FOLDER, key + "".join(Path(path).suffixes[-2:]))
+
+
 def write(project_dir: StrPath, record: ProjectRecord) -> None:
     """Replaces a project's record."""
     _write(Path(project_dir, PROJECT_FILE), record)
 
 
 def read(project_dir: StrPath) -> ProjectRecord:
-    """Reads a project's record. It is empty in keras-tuner's projects, and before format 3."""
-    kinds = {"id": str, "objective": dict, "arguments": dict, "code": dict}
-    return ProjectRecord(**_read(Path(project_dir, PROJECT_FILE), kinds))
+    """Reads a project's record. It is empty if there is none, as in keras-tuner's projects."""
+    return _read(Path(project_dir, PROJECT_FILE), ProjectRecord) or ProjectRecord()
 
 
 def write_model(trial_dir: StrPath, record: ModelRecord) -> None:
@@ -72,23 +81,17 @@ def write_model(trial_dir: StrPath, record: ModelRecord) -> None:
 
 def read_model(project_dir: StrPath, trial_id: str) -> ModelRecord | None:
     """Reads a trial's record, if it has one."""
-    kinds = dict.fromkeys(("read", "read_in_build", "read_before_fit"), list)
-    path = Path(project_dir, f"trial_{trial_id}", MODEL_FILE)
-    fields = _read(path, {**kinds, **dict.fromkeys(("built", "fitted", "fit"), dict)})
-    return ModelRecord(**{**fields, "read": fields["read"] or []}) if fields else None
+    return _read(Path(project_dir, f"trial_{trial_id}", MODEL_FILE), ModelRecord)
 
 
 def _write(path: Path, record: object) -> None:
-    files.write_json(path, {"format": records.FORMAT_VERSION, **vars(record)})
+    files.write_json(path, {"format": FORMAT_VERSION, **vars(record)})
 
 
-def _read(path: Path, kinds: Mapping[str, type]) -> dict[str, Any]:
+def _read(path: Path, kind: type[_Record]) -> _Record | None:
     if not os.path.lexists(path):
-        return {}
+        return None
     with files.reading_json(path, _REMEDY) as data:
-        if (version := data["format"]) <= records.FORMAT_VERSION:
-            for name, kind in kinds.items():
-                if data[name] is not None and not isinstance(data[name], kind):
-                    raise TypeError(f"{name} cannot be {type(data[name]).__name__}")
-            return {name: data[name] for name in kinds}
+        if (version := data["format"]) <= FORMAT_VERSION:
+            return msgspec.convert(data, kind)
     raise ProjectError(f"{path} has format {version}. Upgrade memtune to open this project.")

@@ -12,16 +12,16 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
+
+import msgspec
 
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
-from memtune.core.timeline import Point
 from memtune.errors import ProjectError
 from memtune.storage import epochs, lock, restoring
 from memtune.storage.files import StrPath, reading_json, write_json
-
-FORMAT_VERSION = 3
+from memtune.storage.migration import FORMAT_VERSION, Migration
 
 CHECKPOINT_FILE = "checkpoint.weights.h5"
 TRIAL_FILE = "trial.json"
@@ -35,7 +35,33 @@ ORACLE_REMEDY = (
 FINISHED = ("COMPLETED", "STOPPED", "FAILED")
 
 _RECORD_NAME = "memtune.json"
-_NUMBER = int | float
+
+
+class _Space(TypedDict):
+    values: dict[str, Any]
+
+
+@dataclass
+class _TrialFile:
+    """What memtune relies on in a ``trial.json``."""
+
+    trial_id: str
+    status: Literal["COMPLETED", "STOPPED", "FAILED", "RUNNING", "IDLE", "INVALID"] | None
+    score: float | None
+    hyperparameters: _Space
+    message: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.status == "COMPLETED" and self.score is None:
+            raise ValueError("a completed trial has no score")
+
+
+@dataclass
+class _OracleFile:
+    """The same for ``oracle.json``."""
+
+    hyperparameters: dict[str, Any]
+    start_order: tuple[str, ...] = ()
 
 
 def to_json(record: TrialResult) -> dict[str, Any]:
@@ -45,28 +71,7 @@ def to_json(record: TrialResult) -> dict[str, Any]:
 
 def from_json(data: Mapping[str, Any]) -> TrialResult:
     """Reads a stored result. Fields that it does not know are additions, and are skipped."""
-    kinds = {field.name: field.type for field in dataclasses.fields(TrialResult)}
-    values = {name: value for name, value in data.items() if name in kinds}
-    for name, words in (("status", Status), ("reason", Reason)):
-        if values.get(name) is not None:
-            values[name] = words(values[name])
-    timeline = tuple(map(Point._make, values.pop("timeline", ())))
-    for name, value in values.items():
-        _check(name, value, _NUMBER | None if kinds[name] == float | None else kinds[name])
-        if isinstance(value, _NUMBER) and not 0 <= value < 2**64:
-            raise ValueError(f"{name} cannot be {value!r}")
-    for point in timeline:
-        for figure in (point.seconds, point.ram_bytes or 0, point.gpu_bytes or 0):
-            _check("a figure of the timeline", figure, _NUMBER)
-    record = TrialResult(**values, timeline=timeline)
-    if record.reason and "status" not in values:  # A file may give only the reason.
-        return record.ended_by(record.reason, record.message)
-    return record
-
-
-def _check(name: str, value: object, kind: Any) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} cannot be {value!r}")
+    return msgspec.convert(data, TrialResult)
 
 
 @dataclass(frozen=True)
@@ -104,13 +109,18 @@ def forget_record(trial_dir: StrPath) -> None:
         Path(trial_dir, _RECORD_NAME).unlink()
 
 
-def read_record(trial_dir: StrPath, warn: Warn = warn) -> TrialResult:
+def read_record(
+    trial_dir: Path, state: dict[str, Any], migration: Migration, warn: Warn = warn
+) -> TrialResult:
     """Reads a trial's record. It is empty for keras-tuner's trials, and if the file is damaged.
+
+    Args:
+        state: The contents of its ``trial.json``, which `migration` may correct.
 
     Raises:
         ProjectError: If a newer memtune wrote it.
     """
-    path = Path(trial_dir, _RECORD_NAME)
+    path = trial_dir / _RECORD_NAME
     if not os.path.lexists(path):
         return TrialResult()
     remedy = (
@@ -120,7 +130,7 @@ def read_record(trial_dir: StrPath, warn: Warn = warn) -> TrialResult:
     try:
         with reading_json(path, remedy) as data:
             if (version := data["format"]) <= FORMAT_VERSION:
-                return from_json(data)
+                return migration.upgraded(version, from_json(data), state, trial_dir)
     except ProjectError as error:
         warn(error)
         return TrialResult()
@@ -128,6 +138,26 @@ def read_record(trial_dir: StrPath, warn: Warn = warn) -> TrialResult:
         f"{path} has format {version}, and this memtune reads formats up to {FORMAT_VERSION}. "
         "Upgrade memtune to open this project."
     )
+
+
+def upgrade_files(project_dir: StrPath) -> None:
+    """Saves older trials in the present format, before either of a trial's files changes alone.
+
+    The caller holds the project's lock. Damaged files stay as they are.
+    """
+    migration = Migration()
+    for path in trial_files(project_dir):
+        upgraded = None
+        with (
+            contextlib.suppress(ProjectError),
+            reading_json(path.parent / _RECORD_NAME, "") as data,
+        ):
+            if (version := data["format"]) < FORMAT_VERSION:
+                with reading_trial(path) as state:
+                    upgraded = migration.upgraded(version, from_json(data), state, path.parent)
+        if upgraded:
+            write_json(path, state)  # If only this is written, the migration gives the same again.
+            write_record(path.parent, upgraded)
 
 
 def trial_files(project_dir: StrPath) -> list[Path]:
@@ -145,13 +175,7 @@ def reading_trial(path: Path) -> Iterator[dict[str, Any]]:
     """
     remedy = f"Restore it, or delete {path.parent}{os.sep} to go on without that trial."
     with reading_json(path, remedy) as state:
-        _check("trial_id", state["trial_id"], str)
-        _check("message", state.get("message"), str | None)
-        if state["status"] not in (*FINISHED, "RUNNING", "IDLE", "INVALID", None):
-            raise ValueError(f"status cannot be {state['status']!r}")
-        is_scored = state["status"] == "COMPLETED"
-        _check("score", state["score"], _NUMBER if is_scored else _NUMBER | None)
-        _check("values", state["hyperparameters"]["values"], dict)
+        msgspec.convert(state, _TrialFile)
         yield state
 
 
@@ -182,10 +206,10 @@ def read_trials(project_dir: StrPath, warn: Warn = warn) -> list[SavedTrial]:
     """
     unfinished = Status.RUNNING if lock.is_searching(project_dir) else Status.INTERRUPTED
     lost_trials(project_dir, _started_trials(project_dir, warn), warn)
-    trials = []
+    trials, migration = [], Migration()
     for path in trial_files(project_dir):
         try:
-            trials.append(read_trial(path, unfinished, warn))
+            trials.append(read_trial(path, unfinished, warn, migration))
         except ProjectError as error:
             warn(error)
     return trials
@@ -203,9 +227,7 @@ def _started_trials(project_dir: StrPath, warn: Warn) -> list[str]:
     elif os.path.exists(path):
         try:
             with reading_json(path, ORACLE_REMEDY) as state:
-                _check("hyperparameters", state["hyperparameters"], dict)
-                _check("start_order", state.get("start_order", []), list)
-                return list(map(str, state.get("start_order", [])))
+                return list(msgspec.convert(state, _OracleFile).start_order)
         except ProjectError as error:
             warn(error)
     return []
@@ -237,7 +259,9 @@ def reconcile(record: TrialResult, keras_tuner_status: str | None) -> TrialResul
     return record
 
 
-def read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
+def read_trial(
+    path: Path, unfinished: Status, warn: Warn, migration: Migration | None = None
+) -> SavedTrial:
     """Reads the trial of a ``trial.json``. If it is not over, its status is `unfinished`.
 
     Raises:
@@ -245,7 +269,7 @@ def read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
     """
     with reading_trial(path) as state:
         try:
-            record = read_record(path.parent, warn)
+            record = read_record(path.parent, state, migration or Migration(), warn)
         except ProjectError as error:
             warn(error)
             record = TrialResult()

@@ -4,6 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from memtune.errors import ProjectError
 from memtune.storage import files
 from memtune.storage.files import StrPath
@@ -35,11 +37,5 @@ def read(project_dir: StrPath) -> SearchSettings | None:
         contextlib.suppress(ProjectError),
         files.reading_json(Path(project_dir, _NAME), "") as data,
     ):
-        most, ends_at = data["max_trials"], data["ends_at"]
-        return SearchSettings(
-            str(data["objective"]),
-            str(data["direction"]),
-            int(most) if most else None,
-            float(ends_at) if ends_at else None,
-        )
+        return msgspec.convert([data[name] for name in SearchSettings._fields], SearchSettings)
     return None

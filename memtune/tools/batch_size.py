@@ -23,11 +23,10 @@ from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
 from memtune.meters.machine import Machine
 from memtune.process.task import Task
-from memtune.tools import size_search
+from memtune.tools import compiling, size_search
 from memtune.tools.estimating import Build, estimate_sizes, model_from, parse_build
 from memtune.tools.examples import Example
 from memtune.tools.progress import OutOfTime, Progress
-from memtune.tools.target import Target
 
 if TYPE_CHECKING:
     from memtune.tools.hypermodels import Hypermodel, Hyperparameters
@@ -88,10 +87,14 @@ def max_batch_size(
     build = parse_build(build, hyperparameters)
     training = parse_flag("training", training)
     example = Example.parse(input_shape, x, y)
-    request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus)
-    target, budget, runs = _target_and_budget(request, device, method)
+    request = BudgetRequest.parse(
+        max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus, device=device
+    )
+    budget = _within_what_is_free(request.resolve(backends.current()))
+    way = _parse_method(method, budget)
+    runs, compiles = way == "run", way == "compile"
     inputs = Inputs(Inputs.of_fit((x, y), {}).training_bytes, saves_weights=training)
-    search = _Search(build, example, inputs, training, target, budget, progress)
+    search = _Search(build, example, inputs, training, compiles, budget, progress)
     try:
         search.by_running() if runs else search.by_estimating()
     except OutOfTime:
@@ -107,47 +110,33 @@ def max_batch_size(
             f"Not even a batch of one fits. {search.failure}{search.provenance} Raise the budget, "
             "or make the model smaller."
         )
-    how = "" if runs else ", by the compiler" if target.compiles else ", by its estimate"
+    how = "" if runs else ", by the compiler" if compiles else ", by its estimate"
     progress.say(f"The largest batch is {search.largest}{how}.{search.provenance}")
     return search.largest
 
 
-def _target_and_budget(
-    request: BudgetRequest, device: object, method: object
-) -> tuple[Target, Budget, bool]:
-    """Also tells whether steps are run."""
-    if method is not None:
-        method = parse_choice("method", method, ("run", "estimate", "compile"))
-    if device is not None and request.gpus is not None:
-        raise ArgumentError("device and gpus both say where the model runs. Pass only one.")
-    target = Target.parse(device, "compile" if method == "compile" else "estimate")
-    if target.is_absent and method == "run":
+def _parse_method(method: object, budget: Budget) -> str:
+    if method is None:
+        method = "estimate" if budget.is_absent else "run"
+    way = parse_choice("method", method, ("run", "estimate", "compile"))
+    if way != "run":
+        compiling.is_asked_for(way, budget.device)
+        preflight.require_size(budget)
+    elif budget.is_absent:
         raise ArgumentError(
-            f'method="run" needs a GPU of this machine, and device={device!r} is only described. '
-            "Leave method out to estimate, or leave device out to run here."
+            f'method="run" needs a GPU of this machine, and device={budget.device!r} is only '
+            "described. Leave method out to estimate, or leave device out to run here."
         )
-    if target.is_absent:
-        return target, request.for_absent_gpu(target.device), False
-    if device is not None and not target.here.gpus:
-        request = dataclasses.replace(request, gpus=())
-    budget = _budget(request, runs := method != "estimate")
-    return Target(budget.device, budget), budget, runs
+    return way
 
 
-def _budget(request: BudgetRequest, runs: bool) -> Budget:
-    budget = request.resolve(backends.current())
-    preflight.check_gpus(budget, all_gpus=False, in_caller=False)
-    if budget.gpus:
-        if not runs and math.isinf(budget.model_bytes):
-            raise ArgumentError(
-                f'The driver does not tell the size of {budget.device}, so method="estimate" '
-                "needs max_gpu_mb."
-            )
-        return budget
+def _within_what_is_free(budget: Budget) -> Budget:
+    if not budget.is_absent:
+        preflight.check_gpus(budget)
     machine = Machine()
-    if budget.ram_bytes is None or budget.ram_bytes > machine.total_bytes:
-        return dataclasses.replace(budget, ram_bytes=machine.free_bytes() * 9 // 10)
-    return budget
+    if budget.gpus or (budget.ram_bytes or math.inf) <= machine.total_bytes:
+        return budget
+    return dataclasses.replace(budget, ram_bytes=machine.free_bytes() * 9 // 10)
 
 
 class _Search:
@@ -168,13 +157,13 @@ class _Search:
         example: Example,
         inputs: Inputs,
         training: bool,
-        target: Target,
+        compiles: bool,
         budget: Budget,
         progress: Progress,
     ) -> None:
         self.largest, self.failure, self.provenance = 0, "", ""
         self._build, self._example, self._inputs, self._training = build, example, inputs, training
-        self._target, self._budget, self._progress = target, budget, progress
+        self._compiles, self._budget, self._progress = compiles, budget, progress
         self._seconds: dict[int, float] = {}
 
     def by_estimating(self) -> None:
@@ -190,7 +179,7 @@ class _Search:
         on_host = not self._budget.gpus
         # On the host, two small runs correct the estimate. A GPU's peaks of two steps may
         # include scratch, but there too a search that is cut short needs an answer.
-        parts = (16, 4) if on_host else (4,) if self._progress.seconds else ()
+        parts = (16, 4) if on_host else (4,) if self._progress.clock.limit else ()
         shares = {}
         for rows in sorted({guess // part for part in parts if slope} - {0}):
             share = self._measured_share(rows)
@@ -210,18 +199,17 @@ class _Search:
         size_search.find_largest(share_of, guess, slope, stride, fits=self.largest, **known)
 
     def _estimate(self, sizes: Sequence[int], compiles: bool = False) -> list[Estimate]:
-        target = dataclasses.replace(self._target, compiles=compiles)
-        arguments = self._example, self._inputs, self._training, target
+        arguments = self._example, self._inputs, self._training, self._budget, compiles
         return estimate_sizes(self._build, sizes, *arguments, probe=self._progress.probe)
 
     def _estimated_share(self, rows: int) -> float:
         with warnings.catch_warnings(action="ignore"):  # The first build has given them.
-            estimate = _known(self._estimate([rows], self._target.compiles)[0])
+            estimate = _known(self._estimate([rows], self._compiles)[0])
         self.provenance = f" {estimate.provenance() or ''}".rstrip()
         peak, host = estimate.peak_bytes or 0, estimate.host_bytes or 0
         shares = self._budget.share_used(model=peak), self._budget.share_used(ram=host)
         needs = host if shares[1] > shares[0] else peak
-        verb = "compiles to" if self._target.compiles else "is estimated at"
+        verb = "compiles to" if self._compiles else "is estimated at"
         return self._note(rows, max(shares), _HEADROOM, f"{verb} {format_size(needs)}")
 
     def _measured_share(self, rows: int) -> float | None:

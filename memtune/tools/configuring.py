@@ -39,7 +39,7 @@ def configure(
     """
     global _in_force
     request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, allocation=allocation, gpus=gpus)
-    backend = backends.of_any_keras()
+    backend = backends.current()
     if request == _in_force:
         return
     if _in_force is not None:

@@ -1,5 +1,6 @@
 """A model's memory, before it is trained."""
 
+import contextlib
 import gc
 import inspect
 import sys
@@ -12,8 +13,10 @@ from memtune import backends
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.keras_weights import Weight, has_all_weights, model_bytes, state_of
 from memtune.budget.limits import Budget
+from memtune.budget.request import BudgetRequest
 from memtune.compat import keras_2, keras_xla
 from memtune.core.arguments import parse_count, parse_flag
+from memtune.core.spelling import spelled
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError
 from memtune.estimation import forecast
@@ -21,9 +24,8 @@ from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
 from memtune.executors.diagnosis import Outcome
 from memtune.process.task import Task
-from memtune.tools import examples, fresh_process
+from memtune.tools import compiling, examples, fresh_process
 from memtune.tools.examples import Example
-from memtune.tools.target import Target
 
 if TYPE_CHECKING:
     from memtune.tools.hypermodels import Hypermodel, Hyperparameters
@@ -82,10 +84,11 @@ def estimate(
     rows = parse_count("batch_size", batch_size)
     training = parse_flag("training", training)
     example = Example.parse(input_shape, x, y)
-    target = Target.parse(device, method)
+    budget = BudgetRequest.parse(device=device).resolve(backends.current())
+    compiles = compiling.is_asked_for(method, budget.device)
     copied = Inputs.of_fit((x, y), {}).training_bytes
     inputs = Inputs(copied, saves_weights=training)
-    return estimate_sizes(build, [rows], example, inputs, training, target)[0]
+    return estimate_sizes(build, [rows], example, inputs, training, budget, compiles)[0]
 
 
 def parse_build(build: Any, hyperparameters: object) -> Build:
@@ -136,15 +139,17 @@ def estimate_sizes(
     example: Example,
     inputs: Inputs,
     training: bool,
-    target: Target,
+    budget: Budget,
+    compiles: bool,
     probe: Callable[[Task, Budget], Outcome] = fresh_process.probe,
 ) -> list[Estimate]:
     """Returns an estimate for each batch size, from one build in one fresh process."""
-    backend, device = backends.current(), target.device
+    backend, device = backends.current(), budget.device
     if not backend.can_predict():
         return [Estimate(device, reason=backend.why_no_prediction())] * len(sizes)
-    arguments = {"example": example, "inputs": inputs, "training": training, "target": target}
-    outcome = probe(Task(_estimate, {"build": build, "sizes": sizes, **arguments}), target.here)
+    arguments = {"example": example, "inputs": inputs, "training": training, "budget": budget}
+    task = Task(_estimate, {"build": build, "sizes": sizes, "compiles": compiles, **arguments})
+    outcome = probe(task, budget.without_limits())
     if outcome.result.reason is None:
         estimates: list[Estimate] = outcome.value
         return estimates
@@ -154,20 +159,17 @@ def estimate_sizes(
     return [Estimate(device, reason=reason)] * len(sizes)
 
 
-def model_for(target: Target, build: Build, training: bool) -> keras.Model:
-    """Like `model_from`, and the model is compiled as it would be on the target.
+def model_for(budget: Budget, build: Build, training: bool, compiles: bool) -> keras.Model:
+    """Like `model_from`, and the model is compiled as it would be on the budget's device.
 
     Raises:
         ArgumentError: If XLA is to be asked about a model that it would not get.
     """
-    if not target.is_absent:
+    if not budget.is_absent:
         return model_from(build, training)
     model: keras.Model = keras_xla.build_as_on_a_gpu(lambda: model_from(build, training))
-    if target.compiles and (reason := forecast.why_not_xla(model)):
-        raise ArgumentError(
-            f'method="compile" cannot answer for this model, because {reason}. Pass '
-            'method="estimate" for an uncalibrated figure.'
-        )
+    if compiles and (reason := forecast.why_not_xla(model)):
+        raise compiling.refusal(reason)
     return model
 
 
@@ -180,7 +182,7 @@ def model_from(build: Build, training: bool) -> keras.Model:
     if training and not model.compiled:
         raise ArgumentError(
             "The model is not compiled, so its loss and optimizer are unknown. Call model.compile, "
-            "or pass training=False."
+            f"or pass {spelled('training=False')}."
         )
     return model
 
@@ -191,9 +193,10 @@ def _estimate(
     example: Example,
     inputs: Inputs,
     training: bool,
-    target: Target,
+    budget: Budget,
+    compiles: bool,
 ) -> list[Estimate]:
-    device = target.device
+    device = budget.device
     gc.disable()  # All that tracing allocates stays, until this process ends in a moment.
     tracer = backends.current().tracer(lambda: None, need_values=False)
 
@@ -213,13 +216,11 @@ def _estimate(
             return Estimate(
                 device, least_bytes=least, reason=_why(error, example), model_bytes=size
             )
-        with target.naming_failures():
-            return forecast.of_step(
-                model, weights(), step, inputs, device, compiles=target.compiles
-            )
+        with compiling.naming_failures(device) if compiles else contextlib.nullcontext():
+            return forecast.of_step(model, weights(), step, inputs, device, compiles=compiles)
 
     with tracer.deferring():
-        model = model_for(target, build, training)
+        model = model_for(budget, build, training, compiles)
         return list(map(for_size, sizes))
 
 
@@ -228,5 +229,5 @@ def _why(error: Exception, example: Example) -> str:
         return str(error)
     reason = f"tracing its step raised {describe_error(error)}"
     if example.y is None and isinstance(error, ValueError):
-        reason += ". If the data is to blame, pass arrays as x= and y=, or a dataset of batches"
+        reason += ". If the data is to blame, give memtune.estimate arrays as x= and y=, or batches"
     return reason

@@ -10,6 +10,7 @@ import numpy as np
 
 from memtune.compat import keras_inputs
 from memtune.core.arguments import is_whole
+from memtune.core.spelling import spelled
 from memtune.errors import ArgumentError
 
 
@@ -73,8 +74,9 @@ class Example:
                 f"has inputs of shape {', '.join(map(str, shapes))}" if shapes else "has no Input"
             )
             raise ArgumentError(
-                f"The model {what}, so the size of a batch is unknown. Pass input_shape=, without "
-                "the batch's own dimension, or some data as x=."
+                f"The model {what}, so the size of a batch is unknown. Pass "
+                f"{spelled('input_shape=')}, without the batch's own dimension, or in Python some "
+                "data as x=."
             )
         return keras.tree.map_structure(lambda one: blank(one.shape[1:], one.dtype), declared)
 

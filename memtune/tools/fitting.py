@@ -13,14 +13,14 @@ from memtune.budget import preflight
 from memtune.budget.limits import Budget
 from memtune.budget.request import BudgetRequest
 from memtune.compat import keras_2, keras_tracing
+from memtune.compat.keras_fit import Call
 from memtune.core.arguments import parse_count, parse_flag
 from memtune.errors import ArgumentError, BudgetError, MemtuneError
 from memtune.estimation.inputs import Inputs
 from memtune.process.task import Task
-from memtune.tools import examples, fresh_process
+from memtune.tools import compiling, examples, fresh_process
 from memtune.tools.estimating import Build, model_for, parse_build
 from memtune.tools.examples import Example
-from memtune.tools.target import Target
 from memtune.training import functions
 from memtune.training.plan import Plan
 from memtune.training.planner import Planner
@@ -53,7 +53,7 @@ def fit(
     Args:
         args, kwargs: As for `model.fit`.
         max_gpu_mb, max_ram_mb: For the model, its optimizer and its step, written as for `Tuner`.
-            With neither, the budget is the whole GPU or machine.
+            A limit that is in force applies too. Without any, it is the whole GPU or machine.
         approximate: Whether batch statistics may be those of a micro-batch.
 
     Raises:
@@ -108,16 +108,14 @@ def _call(
         if plan.summary and kwargs.get("verbose", "auto") != 0:
             print(f"memtune: {_DOING[mode]} with {plan.summary}.", file=sys.stderr)
 
-    budget = _budget(BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb))
-    request = functions.Request(budget, approximate, on_plan=announce)
+    backend = backends.current()
+    asked = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb)
+    budget = asked.resolve(backend, in_this_process=True)
+    preflight.say_if_ram_is_limited(asked, budget)
     method = getattr(type(model), name)
-    return functions.call(backends.current(), request, name, method, model, args, kwargs)
-
-
-def _budget(request: BudgetRequest) -> Budget:
-    budget = request.resolve(backends.current())
-    preflight.say_if_ram_is_limited(request, budget)
-    return budget
+    call = Call(name, model, args, kwargs, is_keras_own=method is getattr(keras.Model, name))
+    with functions.planned(backend, functions.Request(budget, approximate, on_plan=announce), call):
+        return method(model, *call.args, **call.kwargs)
 
 
 def plan(
@@ -160,12 +158,13 @@ def plan(
         "training": parse_flag("training", training),
         "approximate": parse_flag("approximate", approximate),
     }
-    target = Target.parse(device, method)
-    gpus = None if target.here.gpus or device is None else ()
-    request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus)
-    budget = request.for_absent_gpu(target.device) if target.is_absent else _budget(request)
-    task = Task(_plan, {**arguments, "budget": budget, "target": target})
-    outcome = fresh_process.probe(task, target.here)
+    request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, device=device)
+    budget = request.resolve(backends.current())
+    compiles = compiling.is_asked_for(method, budget.device)
+    preflight.require_size(budget)
+    preflight.say_if_ram_is_limited(request, budget)
+    task = Task(_plan, {**arguments, "budget": budget, "compiles": compiles})
+    outcome = fresh_process.probe(task, budget.without_limits())
     if outcome.result.is_pruned:
         raise BudgetError(f"The model is too large to be built here. {outcome.result.message}")
     if outcome.result.reason is not None:
@@ -174,24 +173,26 @@ def plan(
     return found
 
 
-def _plan(target: Target, **arguments: Any) -> Plan:
+def _plan(budget: Budget, compiles: bool, **arguments: Any) -> Plan:
     with backends.current().steps().freeing_at_once():
-        planner = planner_for(target, **arguments)
-        with target.naming_failures():
-            return planner.choose_by_compiling() if target.compiles else planner.choose()[1]
+        planner = planner_for(budget, compiles=compiles, **arguments)
+        if not compiles:
+            return planner.choose()[1]
+        with compiling.naming_failures(budget.device):
+            return planner.choose_by_compiling()
 
 
 def planner_for(
-    target: Target,
+    budget: Budget,
     build: Build,
     rows: int,
     example: Example,
     training: bool,
-    approximate: bool,
-    budget: Budget,
+    approximate: bool = False,
+    compiles: bool = False,
 ) -> Planner:
     """Builds a model in this process, and makes up a batch to plan its step for."""
-    steps, model = backends.current().steps(), model_for(target, build, training)
+    steps, model = backends.current().steps(), model_for(budget, build, training, compiles)
     if reason := functions.why_not(steps, model):
         raise ArgumentError(f"memtune cannot run this model in less memory, because {reason}.")
     row = example.one_row(model, training)

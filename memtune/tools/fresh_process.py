@@ -1,15 +1,14 @@
 """One task in a fresh process, for a caller that has no search to keep an executor open."""
 
 import dataclasses
-import math
 import random
 import sys
-import time
 
 import numpy as np
 
 from memtune import backends
 from memtune.budget.limits import Budget
+from memtune.core.clock import TimeLimit
 from memtune.executors import retry
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.local import LocalExecutor
@@ -18,19 +17,16 @@ from memtune.process.task import Task
 
 # Such calls come in loops, and a new fork server costs seconds.
 _WARM_SECONDS = 60.0
-_SHORTEST_SECONDS = 0.001
+_NO_LIMIT = TimeLimit()
 
 
-def run(task: Task, budget: Budget, deadline: float = math.inf) -> Outcome:
-    """Runs a task. Its seeds are drawn from this process's random generators.
-
-    Args:
-        deadline: By `time.monotonic`. Unlike the time limit, it holds for a second run too.
-    """
+def run(task: Task, budget: Budget, time: TimeLimit = _NO_LIMIT) -> Outcome:
+    """Runs a task. Its seeds are drawn from this process's random generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    attempt = retry.Attempt(crowded_retries=0)  # The user is there to read the error.
+    # If another process has taken the memory, the user is there to read the error.
+    attempt = retry.Attempt(crowded_retries=0, deadline=time.deadline)
     while True:
-        with LocalExecutor(backends.current(), _until(deadline, budget)) as executor:
+        with LocalExecutor(backends.current(), budget, time.seconds) as executor:
             try:
                 outcome = executor.run(task, attempt)
             finally:
@@ -46,12 +42,6 @@ def run(task: Task, budget: Budget, deadline: float = math.inf) -> Outcome:
         np.random.set_state(numpy_state)
 
 
-def probe(task: Task, budget: Budget, deadline: float = math.inf) -> Outcome:
+def probe(task: Task, budget: Budget, time: TimeLimit = _NO_LIMIT) -> Outcome:
     """Runs a task that only asks a question, and so leaves those generators as they were."""
-    return run(dataclasses.replace(task, is_probe=True), budget, deadline)
-
-
-def _until(deadline: float, budget: Budget) -> Budget:
-    left = max(deadline - time.monotonic(), _SHORTEST_SECONDS)
-    is_sooner = left < (budget.seconds or math.inf)
-    return dataclasses.replace(budget, seconds=left) if is_sooner else budget
+    return run(dataclasses.replace(task, is_probe=True), budget, time)

@@ -9,9 +9,9 @@ from typing import Any, Generic, Literal, TypeVar
 
 from memtune import backends
 from memtune.budget import preflight
-from memtune.budget.limits import Budget
 from memtune.budget.request import BudgetRequest
 from memtune.core.arguments import parse_choice, parse_seconds
+from memtune.core.clock import TimeLimit
 from memtune.core.result import Reason
 from memtune.core.units import MIB, Size, format_size, to_mib
 from memtune.errors import ArgumentError, BudgetError, MemtuneError, TimeLimitError, TransferError
@@ -64,13 +64,12 @@ def run_isolated(
         TimeoutError: If it is too slow. That is a `MemtuneError` too, as a crash is.
         Exception: Whatever `fn` raises.
     """
-    seconds = parse_seconds("timeout", timeout)
-    request = BudgetRequest.parse(
-        max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus, seconds=seconds
-    )
-    task, budget = _task(fn, args, returns=True), _budget(request)
+    time = TimeLimit(parse_seconds("timeout", timeout))
+    request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, gpus=gpus)
+    task, budget = _task(fn, args, returns=True), request.resolve(backends.current())
+    preflight.check_gpus(budget)
     preflight.say_if_ram_is_limited(request, budget)
-    outcome = fresh_process.run(task, budget)
+    outcome = fresh_process.run(task, budget, time)
     _raise_unless_completed(outcome)
     record = outcome.result
     peaks = to_mib(record.peak_gpu_bytes), to_mib(record.peak_ram_bytes)
@@ -113,17 +112,22 @@ def min_budget(
     """
     progress = Progress("min_budget", verbose, search_timeout)
     is_gpu = parse_choice("memory", memory, ("gpu", "ram")) == "gpu"
-    request = BudgetRequest.parse(gpus=gpus, seconds=parse_seconds("timeout", timeout))
+    request, seconds = BudgetRequest.parse(gpus=gpus), parse_seconds("timeout", timeout)
     task = _task(fn, args, returns=False)
     worked: list[int] = []
+
+    def run_under(size: Size | None) -> Outcome:
+        limit: dict[str, Any] = {"max_gpu" if is_gpu else "max_ram": size}
+        budget = dataclasses.replace(request, **limit).resolve(backends.current())
+        preflight.check_gpus(budget)
+        return progress.probe(task, budget, seconds)
 
     def works(times: int) -> float | None:
         if times > _WHOLE_MIB:
             return None
         mib = _WHOLE_MIB // times
         progress.say(f"Running it under {mib} MiB.")
-        size: dict[str, Any] = {"max_gpu" if is_gpu else "max_ram": Size(mib)}
-        outcome = progress.probe(task, _budget(dataclasses.replace(request, **size)))
+        outcome = run_under(Size(mib))
         if outcome.result.is_pruned:
             progress.say(f"{mib} MiB is too little.")
             return None
@@ -134,7 +138,7 @@ def min_budget(
 
     try:
         progress.say("Running the function without a budget.")
-        unlimited = progress.probe(task, _budget(request))
+        unlimited = run_under(None)
     except OutOfTime:
         shorter = ", or make the function shorter: a few steps need as much memory as many"
         raise progress.no_answer("the function had finished once", shorter) from None
@@ -158,12 +162,6 @@ def min_budget(
         return least
     progress.say(f"The smallest budget is {least} MiB.")
     return least
-
-
-def _budget(request: BudgetRequest) -> Budget:
-    budget = request.resolve(backends.current())
-    preflight.check_gpus(budget, all_gpus=False, in_caller=False)
-    return budget
 
 
 def _task(fn: object, args: tuple[Any, ...], returns: bool) -> Task:

@@ -1,14 +1,13 @@
 """The runs of a search for a size: what each tried, and the time that is left for the rest."""
 
-import math
 import sys
-import time
 import warnings
 
 import keras
 
 from memtune.budget.limits import Budget
 from memtune.core.arguments import parse_seconds
+from memtune.core.clock import Clock, TimeLimit
 from memtune.core.result import Reason
 from memtune.errors import ArgumentError, TimeLimitError
 from memtune.executors.diagnosis import Outcome
@@ -33,24 +32,22 @@ class Progress:
     def __init__(self, name: str, verbose: object, search_timeout: object) -> None:
         self._name = name
         self._is_shown = _parse_verbose(verbose)
-        self.seconds = parse_seconds("search_timeout", search_timeout)
-        self._began = time.monotonic()
+        self.clock = Clock(parse_seconds("search_timeout", search_timeout))
 
     def say(self, text: str) -> None:
         """Prints a line of progress."""
         if self._is_shown:
-            print(f"{self._name} [{self._elapsed():3.0f} s] {text}", file=sys.stderr, flush=True)
+            print(f"{self._name} [{self.clock.seconds:3.0f} s] {text}", file=sys.stderr, flush=True)
 
-    def probe(self, task: Task, budget: Budget) -> Outcome:
+    def probe(self, task: Task, budget: Budget, seconds: float | None = None) -> Outcome:
         """Runs a task as `fresh_process.probe` does, for at most the time that is left.
 
         Raises:
             OutOfTime: If that was too little.
         """
-        deadline = self._began + (self.seconds or math.inf)
-        if time.monotonic() < deadline:
-            outcome = fresh_process.probe(task, budget, deadline)
-            if outcome.result.reason is not Reason.TIMEOUT or time.monotonic() < deadline:
+        if self.clock.left > 0:
+            outcome = fresh_process.probe(task, budget, TimeLimit(seconds, self.clock.deadline))
+            if outcome.result.reason is not Reason.DEADLINE:
                 return outcome
         raise OutOfTime
 
@@ -65,10 +62,7 @@ class Progress:
         )
 
     def _stopped(self) -> str:
-        return f"{self._name} stopped at its search_timeout of {self.seconds:g} s"
-
-    def _elapsed(self) -> float:
-        return time.monotonic() - self._began
+        return f"{self._name} stopped at its search_timeout of {self.clock.limit:g} s"
 
 
 def _parse_verbose(value: object) -> bool:

@@ -15,12 +15,14 @@ from collections.abc import Iterator, Sequence
 
 from memtune.budget.limits import Budget
 from memtune.budget.request import BudgetRequest
+from memtune.core import spelling
 from memtune.core.result import Reason, TrialResult
 from memtune.errors import ArgumentError
 from memtune.executors import diagnosis
 from memtune.executors.diagnosis import Evidence, Report
 from memtune.meters.host import HostMeter
 from memtune.process import channel, interpreter, lifeline
+from memtune.process.task import Place
 from memtune.process.watchdog import Usage, Watchdog
 
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -48,7 +50,7 @@ def run(
         cleanup.callback(os.close, requests)
         cleanup.callback(os.close, replies)
         with contextlib.suppress(EOFError, OSError):
-            job = list(argv), is_module, _path(), request, budget.ram_bytes is not None
+            job = list(argv), is_module, _path(), request, budget, spelling.in_use
             channel.send(replies, pickle.dumps(job))
             while monitor.report is None:
                 channel.send(replies, channel.answer(channel.receive(requests), [monitor]))
@@ -60,7 +62,7 @@ def run(
         usage = dataclasses.replace(usage, breach=None)
     # A script may end by `os._exit`, and whatever its code, that is no crash.
     report = monitor.report or (Report() if code >= 0 else None)
-    return code, diagnosis.judge(monitor.budget, Evidence(report, usage, code), None).result
+    return code, diagnosis.judge(Place(monitor.budget), Evidence(report, usage, code), None).result
 
 
 def _path() -> list[str]:

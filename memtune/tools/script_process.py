@@ -12,18 +12,16 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import TracebackType
 from typing import Any, NoReturn
 
 from memtune import backends
 from memtune.backends.base import Backend, hide_gpus_from_tensorflow
-from memtune.budget.request import BudgetRequest
-from memtune.core import importing
-from memtune.core.flags import in_flags
+from memtune.budget.request import BudgetRequest, enforced
+from memtune.core import importing, spelling
 from memtune.core.text import as_text
-from memtune.errors import MemtuneError
 from memtune.executors.diagnosis import Report
 from memtune.meters import heap
 from memtune.meters.nesting import GpuPeaks
@@ -37,16 +35,17 @@ def main(requests: int, replies: int) -> None:
         os.set_inheritable(descriptor, False)
     channel.connect(requests, replies)
     lifeline.follow_parent()
-    argv, is_module, sys.path[:], request, has_host_budget = pickle.loads(channel.receive(replies))
-    script = _Script(request)
+    argv, is_module, sys.path[:], request, budget, flags = pickle.loads(channel.receive(replies))
+    script = _Script(request, flags)
     for name in (*backends.NAMES, "keras"):
         importing.around_import(name, functools.partial(script.importing, name))
-    if has_host_budget:  # It steadies the peak, at some cost in time.
+    if budget.ram_bytes:  # It steadies the peak, at some cost in time.
         heap.return_large_blocks()
     measured.begin()
     atexit.register(script.finish)
     try:
-        _execute(argv, is_module)
+        with enforced(budget):
+            _execute(argv, is_module)
     except (Exception, KeyboardInterrupt) as error:
         script.failure = Failure.of(error)
         sys.excepthook = functools.partial(_show_without_own_frames, sys.excepthook)
@@ -114,22 +113,18 @@ def _refuse(name: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _naming_flags() -> Iterator[None]:
+def _as_the_command(flags: Mapping[str, str]) -> Iterator[None]:
     """For memtune's own work in the script's process, whose streams are the script's."""
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            yield
-    except MemtuneError as error:
-        error.args = (in_flags("run", str(error)),)
-        raise
+    with spelling.using(flags), warnings.catch_warnings(record=True) as caught:
+        yield
     for one in caught:
-        print(f"memtune: warning: {in_flags('run', str(one.message))}", file=sys.stderr)
+        print(f"memtune: warning: {one.message}", file=sys.stderr)
 
 
 class _Script:
-    def __init__(self, request: BudgetRequest) -> None:
+    def __init__(self, request: BudgetRequest, flags: Mapping[str, str]) -> None:
         self.failure: Failure | None = None
-        self._request = request
+        self._request, self._flags = request, flags
         self._peaks: GpuPeaks | None = None
 
     @contextlib.contextmanager
@@ -147,7 +142,7 @@ class _Script:
                 hide_gpus_from_tensorflow()
                 yield
                 return
-            with _naming_flags():
+            with _as_the_command(self._flags):
                 budget = self._request.resolve(backend)
                 measured.tell("set_budget", pickle.dumps(budget))
                 backend.limit(budget)

@@ -7,11 +7,10 @@ each batch is replaced, so the plan is made from the real first batch.
 import contextlib
 import dataclasses
 import functools
-import inspect
 import math
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,14 +20,15 @@ import numpy as np
 from memtune.backends.base import Backend
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, map_tensors
-from memtune.budget.limits import Budget
+from memtune.budget.limits import AIM, LEANER, Budget
 from memtune.compat import keras_copying, keras_steps
+from memtune.compat.keras_fit import Call
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError, BudgetError, MemtuneError, NoPlanError
 from memtune.estimation.inputs import Inputs
 from memtune.process import oom
 from memtune.training.independence import NotIndependent
-from memtune.training.plan import AIM, LEANER, Plan
+from memtune.training.plan import Plan
 from memtune.training.planner import Planner
 from memtune.training.streaming import Arrays
 from memtune.training.undoing import saving_state
@@ -37,6 +37,8 @@ from memtune.training.way import Way
 _MOST_RETRIES = 3
 _STREAMED_FROM = 0.02  # Of the budget.
 _MUCH_LARGER = 1.1
+# Where the budget is enforced, a plan that is over it by less than a usual error is tried.
+_MOST_IF_ENFORCED = 1.15
 _METHODS = {Mode.TRAIN: "fit", Mode.TEST: "evaluate", Mode.PREDICT: "predict"}
 
 
@@ -54,7 +56,6 @@ class Request:
 
     Attributes:
         aim: The share of the budget that a plan should take at most.
-        most: The share beyond which even the leanest plan is not tried.
         retries: Whether a first step that runs out of GPU memory is repeated with a leaner plan.
         savers: See `Inputs.of_fit`.
         on_plan: Is told of each plan before it runs.
@@ -64,7 +65,6 @@ class Request:
     budget: Budget
     approximate: bool = False
     aim: float = AIM
-    most: float = 1.0
     retries: bool = True
     savers: tuple[type, ...] = ()
     on_plan: Callable[[Mode, Plan], None] = lambda mode, plan: None
@@ -78,34 +78,28 @@ def why_not(steps: Steps, model: Any) -> str | None:
     return steps.why_not(model)
 
 
-def call(
-    backend: Backend,
-    request: Request,
-    name: str,
-    method: Callable[..., Any],
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Returns `method(model, *args, **kwargs)`, whose `name` is fit, evaluate or predict.
+@contextlib.contextmanager
+def planned(backend: Backend, request: Request, call: Call) -> Iterator[None]:
+    """Has a call that is made in the block follow a plan. Its arguments may change first.
 
     Raises:
         ArgumentError: If the model cannot follow a plan.
         NoPlanError: If no plan fits. Nothing has been trained.
     """
-    steps = backend.steps()
+    steps, model = backend.steps(), call.model
     if keras_steps.has_replaced_functions(model):  # This is validation, or a callback's call.
-        return method(model, *args, **kwargs)
+        yield
+        return
     if reason := why_not(steps, model):
         raise ArgumentError(
             f"memtune cannot run this model in less memory, because {reason}. Change that, or "
-            f"call model.{name} itself."
+            f"call model.{call.name} itself."
         )
     arrays, inputs = Arrays(), Inputs()
-    if name == "fit":
-        inputs = Inputs.of_fit(args, kwargs, request.savers)
-    if streamed := _streamed(backend, request.budget, arrays, name, method, args, kwargs):
-        args, kwargs = (), streamed
+    if call.name == "fit":
+        inputs = Inputs.of_fit(call.args, call.kwargs, request.savers)
+    if backend.array_copies and (streamed := _streamed(request.budget, arrays, call)):
+        call.args, call.kwargs = (), streamed
         inputs = dataclasses.replace(inputs, training_bytes=0, validation_bytes=0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(backend.arrays_on_host())
@@ -114,35 +108,21 @@ def call(
         for mode in Mode:
             own = inputs if mode is Mode.TRAIN else Inputs()
             function = _Function(steps, model, mode, request, own, arrays)
-            function.may_refuse = name == _METHODS[mode]
+            function.may_refuse = call.name == _METHODS[mode]
             stack.enter_context(keras_steps.replacing_function(model, mode, function))
-        return method(model, *args, **kwargs)
+        yield
 
 
-def _streamed(
-    backend: Backend,
-    budget: Budget,
-    arrays: Arrays,
-    name: str,
-    method: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> dict[str, Any] | None:
+def _streamed(budget: Budget, arrays: Arrays, call: Call) -> dict[str, Any] | None:
     """Returns the arguments with their arrays streamed, if Keras's copies of those would matter."""
-    if not (backend.array_copies and budget.ram_bytes):
+    given = call.given
+    # A subclass's own method may read the data, and Keras explains arguments that make no sense.
+    is_keras_own = call.is_keras_own and len(given) == len(call.args) + len(call.kwargs)
+    size = sum(one.nbytes for one in keras.tree.flatten(given) if isinstance(one, np.ndarray))
+    if not (is_keras_own and budget.ram_bytes) or size < _STREAMED_FROM * budget.ram_bytes:
         return None
-    names = list(inspect.signature(getattr(keras.Model, name)).parameters)[1:]
-    if str(getattr(method, "__module__", "")).partition(".")[0] != "keras" or len(args) > len(
-        names
-    ):
-        return None  # A subclass's own method may read the data.
-    given = dict(zip(names, args, strict=False))
-    leaves = keras.tree.flatten([given, kwargs])
-    size = sum(one.nbytes for one in leaves if isinstance(one, np.ndarray))
-    if given.keys() & kwargs.keys() or size < _STREAMED_FROM * budget.ram_bytes:
-        return None
-    replaced = arrays.replace_in(given | kwargs)
-    return replaced if replaced.get("x") is not (given | kwargs).get("x") else None
+    replaced = arrays.replace_in(given)
+    return replaced if replaced.get("x") is not given.get("x") else None
 
 
 @dataclass(frozen=True)
@@ -256,8 +236,9 @@ class _Function:
 
     def _choose(self, planner: Planner) -> tuple[Way, Plan]:
         may_refuse, self.may_refuse = self.may_refuse, False
+        most = _MOST_IF_ENFORCED if self._request.budget.is_enforced else 1.0
         try:
-            return planner.choose(self._request.aim, self._request.most)
+            return planner.choose(self._request.aim, most)
         except NoPlanError as error:
             if may_refuse:
                 raise

@@ -10,7 +10,6 @@ from typing import Any
 from memtune.backends.dataflow import Buffer, Runtime, Step
 from memtune.backends.keras_weights import Weight, optimizer_state
 from memtune.backends.steps import Steps
-from memtune.budget.known_gpus import is_absent
 from memtune.budget.limits import Budget
 from memtune.core.result import CPU
 from memtune.core.units import MIB
@@ -63,7 +62,7 @@ class Peaks:
         self._needed = self._without_idle_outputs() if steps.is_eager else self._events
         self._turn = self._end_of_forward_pass(self._needed)
         self._compiled_share: float | None = None
-        is_here = not is_absent(budget.device)
+        is_here = not budget.is_absent
         if step.ask_compiler and is_here and self.share(self.estimate()) > _CLEARLY_FITTING:
             compiled = step.ask_compiler(None)
             size = compiled and compiled.size - compiled.scratch

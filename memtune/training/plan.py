@@ -6,12 +6,6 @@ from memtune.core.text import as_text
 from memtune.core.units import format_size
 from memtune.estimation.result import Estimate
 
-AIM = 0.9
-"""The share of the budget that a plan aims at, since a prediction may be too low."""
-
-LEANER = 0.7
-"""After a plan has run out of memory, the next aims at this share of what that one was to take."""
-
 
 @dataclass(frozen=True, repr=False)
 class Plan:

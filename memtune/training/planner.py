@@ -11,7 +11,8 @@ from typing import Any
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, as_symbolic, map_tensors, rows_of
 from memtune.budget.known_gpus import KNOWN_GPUS
-from memtune.budget.limits import Budget
+from memtune.budget.limits import AIM, Budget
+from memtune.core.spelling import spelled
 from memtune.core.text import as_text, describe_error
 from memtune.core.units import format_size
 from memtune.errors import NoPlanError
@@ -22,7 +23,7 @@ from memtune.training import averages, compiling
 from memtune.training.equivalence import Check, varied_rows
 from memtune.training.independence import Independence, NotIndependent
 from memtune.training.peaks import Peaks
-from memtune.training.plan import AIM, Plan
+from memtune.training.plan import Plan
 from memtune.training.recomputing import Recomputer
 from memtune.training.splitting import OnePass, WholeLoss, micro_batches, take
 from memtune.training.undoing import undone
@@ -324,14 +325,14 @@ class Planner:
         peak, limit = estimate.peak_bytes or 0, budget.describe_model_limit()
         if budget.fits(model=peak):
             peak = estimate.host_bytes or 0
-            limit = f"the {format_size(budget.ram_bytes or 0)} that {budget.ram_argument} allows"
+            limit = budget.describe_ram_limit()
         part, mb = max(estimate.breakdown.items(), key=lambda item: item[1])
         way = f"with {plan.summary}" if plan.summary else "as it is"
         remedy = "Raise the budget, or use a smaller model or batch."
         if self._mode is Mode.TEST:
             remedy += " In fit, validation_batch_size sets the size of this batch."
         if self._has_batch_statistics and not self._approximate:
-            remedy += " With approximate=True, batch statistics may be split too."
+            remedy += f" With {spelled('approximate=True')}, batch statistics may be split too."
         facts = (
             f"A batch of {plan.batch_size} does not fit {limit}. The smallest peak that can be "
             f"reached is about {format_size(peak)}, {way}, and its largest part is the {part}, "

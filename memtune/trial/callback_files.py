@@ -5,7 +5,7 @@
 - `CSVLogger` writes a trial's rows together, even if other trials run meanwhile.
 - `TensorBoard` gets a folder for each execution, which keras-tuner gives it only on TensorFlow.
 
-`shared_checkpoints` is the caller's side.
+`tuning.shared_checkpoints` is the caller's side.
 """
 
 import contextlib
@@ -21,11 +21,11 @@ import keras
 import keras_tuner
 from keras.callbacks import BackupAndRestore, CSVLogger, ModelCheckpoint, TensorBoard
 
-from memtune.compat import keras_files, trial_hooks, tuner_hooks
+from memtune.compat import keras_files, trial_hooks
 from memtune.errors import ProjectError, TransferError
 from memtune.process.channel import Handle
 from memtune.storage import files
-from memtune.tuning import shared_checkpoints
+from memtune.storage.project_record import checkpoint_copy
 
 
 @contextlib.contextmanager
@@ -37,7 +37,6 @@ def kept_apart(
     Args:
         monitor: The trial's `EpochMonitor`.
     """
-    is_parallel = is_parallel or tuner_hooks.is_worker()
     with contextlib.ExitStack() as stack:
         run = _Run(Path(tuner.get_trial_dir(trial_id)).absolute(), trial_id, stack)
         backups, checkpoints = _Backups(run), _Checkpoints(run, is_parallel, monitor)
@@ -179,7 +178,7 @@ class _Checkpoints:
         own = self._run.new_folder() / Path(filepath).name
         result = save(os.fspath(own))
         self._run.publish(own, path)
-        kept = shared_checkpoints.copy_of(path, self._run.folder) if is_best else own
+        kept = checkpoint_copy(path, self._run.folder) if is_best else own
         kept = self._saved.setdefault(path, kept)
         kept.parent.mkdir(exist_ok=True)
         if kept != own:

@@ -19,12 +19,11 @@ import keras_tuner
 import numpy as np
 
 from memtune.compat import keras_fit, trial_hooks, tuner_files, tuner_hooks
+from memtune.compat.keras_fit import Call
 from memtune.core.timeline import Reading
 from memtune.errors import TransferError
 from memtune.process import plain
 from memtune.process.channel import Handle
-
-_PLACE_OF_VERBOSE = 5  # Among the arguments of `fit`, after x, y, batch_size and epochs.
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def reporting(
     with (
         contextlib.suppress(_Stopped),
         trial_hooks.around_execution(tuner, reporter.execute),
-        keras_fit.around_fit(reporter.fit),
+        keras_fit.listening(reporter.on_fit),
         trial_hooks.around_epoch_end(tuner, reporter.end_epoch_in_tuner),
         tuner_files.around_checkpoints(reporter.save_checkpoint),
         keras_fit.after_epoch(reporter.report, reporter.stop_if_told),
@@ -104,20 +103,21 @@ class _Reporter:
         self._monitor.call("end_execution")
         return results
 
-    def fit(self, fit: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def on_fit(self, call: Call) -> Iterator[None]:
+        given = call.given
         # After a warm-up that saved nothing, the trial needs one more epoch to have weights.
-        if self._has_saved or not _has_checkpoint(kwargs):
+        if self._has_saved or not _has_checkpoint(given):
             self._refuse_more_training()
-        if self._settings.is_quiet and len(args) < _PLACE_OF_VERBOSE:
-            kwargs.setdefault("verbose", 0)
-        self._open_fits.append(this := _Fit(kwargs.get("validation_freq", 1) != 1, {}))
+        if self._settings.is_quiet and "verbose" not in given:
+            call.set(verbose=0)
+        self._open_fits.append(this := _Fit(given.get("validation_freq", 1) != 1, {}))
         try:
-            history = fit(model, *args, **kwargs)
+            yield
         finally:
             self._open_fits.pop()
-        if this.skips_validation and isinstance(history, keras.callbacks.History):
-            self._histories[history] = this.epochs
-        return history
+        if this.skips_validation and isinstance(call.result, keras.callbacks.History):
+            self._histories[call.result] = this.epochs
 
     def read_history(self, history: Any) -> dict[int, dict[str, Any]]:
         """Returns the logs of each epoch of a `History` with gaps, as keras-tuner scores it."""
@@ -197,8 +197,8 @@ class _Reporter:
 
 
 def _has_checkpoint(kwargs: Mapping[str, Any]) -> bool:
-    savers = tuner_files.checkpoint_callbacks()
-    return any(isinstance(one, savers) for one in keras.tree.flatten(kwargs.get("callbacks")))
+    callbacks = keras.tree.flatten(kwargs.get("callbacks"))
+    return any(isinstance(one, tuner_files.SAVERS) for one in callbacks)
 
 
 def _as_json(value: Any) -> Any:

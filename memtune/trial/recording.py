@@ -10,10 +10,10 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune.compat import keras_fit, trial_hooks, tuner_hooks
-from memtune.descriptions import arguments, models
+from memtune.compat.keras_fit import Call
+from memtune.descriptions import arguments, declarations, models
 from memtune.storage import project_record
 from memtune.storage.project_record import ModelRecord
-from memtune.tuning.oracles import space
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Recorder:
             stack.enter_context(tuner_hooks.on_reading(self._hp, self._read))
             stack.enter_context(trial_hooks.around_build(tuner, self._build))
             if self._recording.has_own_fit:
-                stack.enter_context(keras_fit.around_fit(self._fit))
+                stack.enter_context(keras_fit.listening(self._on_fit))
             yield
 
     def _read(self, name: str) -> None:
@@ -85,13 +85,14 @@ class Recorder:
         self._on_note("built")
         return model
 
-    def _fit(self, fit: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def _on_fit(self, call: Call) -> Iterator[None]:
         record = self.record
         if record.fit is None and self._read_in_build is None:
-            record.read_before_fit, record.fitted = sorted(record.read), _described(model)
-            record.fit = arguments.of_fit(args, kwargs)
+            record.read_before_fit, record.fitted = sorted(record.read), _described(call.model)
+            record.fit = arguments.of_fit(call.args, call.kwargs)
             self._on_note("fitted")
-        return fit(model, *args, **kwargs)
+        yield
 
 
 def _described(model: object) -> dict[str, Any] | None:
@@ -110,15 +111,21 @@ def in_trial(tuner: keras_tuner.Tuner, trial: Trial, recording: Recording) -> It
             project_record.write_model(folder, recorder.record)
 
     def confirm(declared: Any) -> None:
-        if declared.name not in recording.unconfirmed or (key := space.key_of(declared)) in seen:
+        if (
+            declared.name not in recording.unconfirmed
+            or (key := declarations.key_of(declared)) in seen
+        ):
             return
         seen.add(key)
-        if any(space.key_of(one) == key and not space.is_same(one, declared) for one in hp.space):
-            alone = space.space_of([declared])
+        if any(
+            declarations.key_of(one) == key and not declarations.is_same(one, declared)
+            for one in hp.space
+        ):
+            alone = declarations.space_of([declared])
             alone.values = dict(hp.values)
             if (value := tuner.oracle.redeclare(trial.trial_id, alone)) is not None:
                 hp.values[declared.name] = value
-            own = [declared if space.key_of(one) == key else one for one in hp.space]
+            own = [declared if declarations.key_of(one) == key else one for one in hp.space]
             tuner_hooks.replace_space(hp, own)
 
     recorder = Recorder(hp, recording, save)

@@ -1,25 +1,25 @@
 """Has each `fit`, `evaluate` and `predict` in a trial follow a plan, as `memtune.fit` does."""
 
 import contextlib
-import functools
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from memtune import backends
 from memtune.backends.steps import Mode
-from memtune.budget.limits import Budget
+from memtune.budget.limits import AIM, Budget
 from memtune.compat import keras_fit, tuner_files
+from memtune.compat.keras_fit import Call
+from memtune.core import spelling
 from memtune.core.result import PrunedBeforeTraining
 from memtune.errors import NoPlanError
 from memtune.estimation.checks import MemoryChecks
 from memtune.process.channel import Handle
 from memtune.training import functions
-from memtune.training.plan import AIM, Plan
+from memtune.training.plan import Plan
 
-# The budget is enforced here, so a plan that is over it by less than a usual error is tried.
-_MOST_SHARE = 1.15
+_SPELLINGS = {"approximate=True": 'rescue="approximate"'}
 
 
 @dataclass(frozen=True)
@@ -51,30 +51,29 @@ def planning(
         wait_for_memory()
 
     request = functions.Request(
-        budget,
+        dataclasses.replace(budget, is_enforced=True),
         rescue.approximate,
         rescue.aim,
-        _MOST_SHARE,
         retries=False,  # The whole trial runs again instead, in a fresh process.
-        savers=tuner_files.checkpoint_callbacks(),
+        savers=tuner_files.SAVERS,
         on_plan=on_plan,
         on_no_plan=checks.say_why_not,
     )
 
-    def call(
-        name: str, method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if reason := functions.why_not(backend.steps(), model):
-            warnings.warn(f"rescue= has no effect on this model, because {reason}.", stacklevel=2)
-            return method(model, *args, **kwargs)
+    @contextlib.contextmanager
+    def on_call(call: Call) -> Iterator[None]:
+        if reason := functions.why_not(backend.steps(), call.model):
+            warnings.warn(f"rescue= has no effect on this model, because {reason}.", stacklevel=1)
+            yield
+            return
         try:
-            return functions.call(backend, request, name, method, model, args, kwargs)
+            with spelling.using(_SPELLINGS), functions.planned(backend, request, call):
+                yield
         except NoPlanError as error:
             checks.report(error.estimate)
-            message = str(error).replace("approximate=True", 'rescue="approximate"')
-            raise PrunedBeforeTraining(message) from None
+            raise PrunedBeforeTraining(str(error)) from None
 
     with contextlib.ExitStack() as stack:
         for name in ("fit", "evaluate", "predict"):
-            stack.enter_context(keras_fit.around_fit(functools.partial(call, name), name))
+            stack.enter_context(keras_fit.listening(on_call, name))
         yield

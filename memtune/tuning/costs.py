@@ -1,95 +1,94 @@
-"""Finding what a candidate would cost once deployed, in a run of its own before it trains.
+"""When a candidate's deployment costs are found, and what follows. `trial.costs` finds them."""
 
-A forward pass in the trial's own process would add to its peak, use up its random numbers, and be
-timed with only its share of the cores.
-"""
-
-import contextlib
 import dataclasses
-import functools
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import keras
-import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune import backends
-from memtune.backends.keras_weights import has_all_weights, model_bytes
-from memtune.budget.deployment import OF_A_PASS, Deployment, name_machine
-from memtune.budget.limits import Budget
-from memtune.compat import keras_fit, keras_steps, trial_hooks, tuner_hooks
+from memtune.budget.deployment import COSTS, OF_A_PASS, Deployment, name_machine
 from memtune.core.result import Reason, TrialResult
-from memtune.core.units import to_mib
-from memtune.errors import ArgumentError
 from memtune.executors.base import Executor
 from memtune.executors.diagnosis import Outcome
 from memtune.executors.retry import Attempt
 from memtune.meters.latency import host_id
-from memtune.process.channel import Handle
-from memtune.process.task import Place, Task
-from memtune.tools.examples import Example, blank
-from memtune.tools.inference import ForwardPass
-from memtune.trial import jobs
-from memtune.tuning.clock import SearchClock
+from memtune.process.task import Task
+from memtune.trial.costs import find
+from memtune.tuning.setup import SearchCall
 from memtune.tuning.trial_server import TrialServer
 
-Costs = dict[str, float | None]
 
-_BUSY = (
-    "A latency_ms may be too high, because other programs kept the CPU busy in every attempt to "
-    "time it. For figures that can be compared, search while the machine is otherwise idle."
-)
+class Candidate:
+    """The costs of one trial, under the oracle's deployment budgets and objectives.
 
-
-def on_this_machine(deployment: Deployment, budget: Budget, on_cluster: bool) -> Deployment:
-    """Returns the same budgets, for a search that is about to find costs here or on its cluster."""
-    if tuner_hooks.is_chief():  # Its workers find them, wherever they are.
-        return deployment
-    device = "a cluster" if on_cluster else budget.device
-    machine = name_machine(backends.current().name, device, host_id())
-    return dataclasses.replace(deployment, machine=machine)
-
-
-def task(
-    server: TrialServer, trial: Trial, deployment: Deployment, arguments: Mapping[str, Any]
-) -> Task:
-    """Returns the task that finds a candidate's costs.
-
-    Args:
-        arguments: Those of `jobs.run_trial`.
+    Attributes:
+        record: Holds those that are known.
     """
-    own = {name: arguments[name] for name in ("args", "kwargs", "predict")}
-    plain = server.task(_find, trial=trial, deployment=deployment, **own)
-    is_timed = "latency_ms" in deployment.wanted
-    return dataclasses.replace(plain, name=trial.trial_id, is_probe=True, is_timed=is_timed)
+
+    def __init__(self, call: SearchCall, deployment: Deployment, record: TrialResult) -> None:
+        self._call, self._deployment, self.record = call, deployment, record
+
+    @property
+    def are_due(self) -> bool:
+        """Whether the trial's next run is the one that finds them."""
+        return self._deployment.lacks_costs(self.record) or not self._deployment.allows(self.record)
+
+    @property
+    def checked_mb(self) -> float | None:
+        """The size of the model that they were found for."""
+        return self.record.model_mb if self._deployment.wanted else None
+
+    def task(self, server: TrialServer, trial: Trial) -> Task:
+        """Returns that run's task."""
+        call, deployment = self._call, self._deployment
+        own = {"args": call.args, "kwargs": call.kwargs, "predict": call.options.predict}
+        plain = server.task(find, trial=trial, deployment=deployment, **own)
+        is_timed = "latency_ms" in deployment.wanted
+        return dataclasses.replace(plain, name=trial.trial_id, is_probe=True, is_timed=is_timed)
+
+    def learn(self, outcome: Outcome) -> TrialResult | None:
+        """Takes that run's outcome. Returns the trial's result, unless it may now train."""
+        result, deployment = outcome.result, self._deployment
+        if result.reason is not None:
+            where = f"in the run that finds its {' and '.join(deployment.wanted)}"
+            message = f"It ended before training, {where}.\n{result.message}"
+            return dataclasses.replace(result, message=message)
+        result = deployment.judged(deployment.with_costs(result, outcome.value))
+        if result.reason is not None:
+            return result
+        self.record = result
+        return None
+
+    def added_to(self, result: TrialResult) -> TrialResult:
+        """Adds them to the result of the run that has trained."""
+        deployment = self._deployment
+        known = {name: deployment.cost(name, self.record) for name in COSTS}
+        return deployment.with_costs(result, known) if deployment.wanted else result
 
 
-def result_of(outcome: Outcome, deployment: Deployment) -> TrialResult:
-    """Returns how that task ended. If it completed, the candidate may train."""
-    result = outcome.result
-    if result.reason is None:
-        return deployment.judged(deployment.with_costs(result, outcome.value))
-    where = f"It ended before training, in the run that finds its {' and '.join(deployment.wanted)}"
-    return dataclasses.replace(result, message=f"{where}.\n{result.message}")
+def take_this_machine(call: SearchCall) -> None:
+    """Tells the oracle where a search is about to find costs, unless that is up to its workers."""
+    oracle, options = call.tuner.oracle, call.options
+    if not options.is_chief:
+        device = "a cluster" if options.on_cluster else call.budget.device
+        machine = name_machine(backends.current().name, device, host_id())
+        oracle.deployment = dataclasses.replace(oracle.deployment, machine=machine)
 
 
-def complete_earlier_trials(
-    tuner: keras_tuner.Tuner, executor: Executor, clock: SearchClock, arguments: Mapping[str, Any]
-) -> None:
+def complete_earlier_trials(call: SearchCall, executor: Executor) -> None:
     """Finds the costs that earlier trials lack, or have only for another batch size or machine."""
-    oracle = tuner.oracle
+    oracle = call.tuner.oracle
     _forget_other_machines(oracle)
     sign = -1 if oracle.objective.direction == "max" else 1
     # The best come first, in case the time runs out.
     for trial in sorted(oracle.lacking_costs(), key=lambda one: sign * one.score):
-        if clock.left <= 0:
+        if call.clock.left <= 0:
             return
         copy = Trial(trial.hyperparameters.copy(), trial.trial_id)
-        own = task(TrialServer(tuner, copy), copy, oracle.deployment, arguments)
-        outcome = executor.run(own, Attempt(deadline=clock.deadline))
+        candidate = Candidate(call, oracle.deployment, TrialResult())
+        task = candidate.task(TrialServer(call.tuner, copy), copy)
+        outcome = executor.run(task, Attempt(deadline=call.clock.deadline))
         if isinstance(outcome.error, KeyboardInterrupt):
             raise outcome.error
         if outcome.result.reason is None:
@@ -108,139 +107,3 @@ def _forget_other_machines(oracle: Any) -> None:
         saved = dataclasses.replace(deployment, machine=None)
         if any(deployment.cost(name, record) != saved.cost(name, record) for name in OF_A_PASS):
             oracle.write_record_file(trial_id, deployment.with_costs(record, {}))
-
-
-def _find(
-    tuner: keras_tuner.Tuner,
-    trial: Trial,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    deployment: Deployment,
-    predict: bool,
-    caller: Handle,
-    place: Place,
-) -> Costs:
-    """Returns the wanted costs, up to the first that is over its budget."""
-    if place.folder is not None:
-        tuner.directory, tuner.project_name = os.path.split(place.folder)
-    wanted, rows = deployment.wanted, deployment.inference_batch_size
-    tracer = backends.current().tracer(lambda: None, need_values=True) if predict else None
-    costs: Costs = {}
-
-    def is_due(name: str) -> bool:
-        so_far = deployment.with_costs(TrialResult(), costs)
-        return name in wanted and not deployment.exceeded(so_far)
-
-    def weigh(model: keras.Model) -> bool:
-        """Tells whether a forward pass is needed too."""
-        caller.call("count", int(model.count_params()), size := model_bytes(model))
-        costs["model_mb"] = to_mib(size)
-        return is_due("inference_mb") or is_due("latency_ms")
-
-    def wait_until(question: str) -> Callable[[], None]:
-        return functools.partial(jobs.wait_until, caller, question)
-
-    def run_forward(model: keras.Model, row: Any) -> Costs:
-        forward = ForwardPass(model, row, rows, place.budget, tracer, wait_until("may_allocate"))
-        weigh(model)
-        if is_due("inference_mb"):
-            costs["inference_mb"] = forward.memory_mb(deployment.max_inference_mb)
-        if is_due("latency_ms"):
-            latency = forward.latency(deployment.max_latency_ms, wait_until("may_time"))
-            costs["latency_ms"] = latency.milliseconds
-            if latency.was_busy:
-                warnings.warn(_BUSY, stacklevel=1)
-        return costs
-
-    with (
-        jobs.declaring(trial.hyperparameters, caller),
-        tracer.deferring() if tracer else contextlib.nullcontext(),
-    ):
-        model: Any = tuner.hypermodel.build(trial.hyperparameters) if tuner.hypermodel else None
-        if isinstance(model, keras.Model) and has_all_weights(model) and not weigh(model):
-            return costs
-        if (row := _declared_row(model)) is None:
-            del model
-            return run_forward(*_from_trial(tuner, trial, args, kwargs))
-        try:
-            return run_forward(model, row)
-        except Exception:  # It may need the trial's own code first, as to adapt a lookup layer.
-            return run_forward(*_from_trial(tuner, trial, args, kwargs))
-
-
-def _declared_row(model: object) -> Any:
-    """Returns one blank example, if the model's `Input`s fix its shape and it is not text."""
-    if isinstance(model, keras.Model):
-        with contextlib.suppress(ArgumentError):
-            [row] = Example(None, None, None).one_row(model, training=False)
-            if not any(one.dtype.kind == "O" for one in keras.tree.flatten(row)):
-                return row
-    return None
-
-
-class _Found(BaseException):
-    """Unwinds the user's code with a model and its inputs, or with nothing."""
-
-
-def _from_trial(
-    tuner: keras_tuner.Tuner, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[keras.Model, Any]:
-    """Runs the trial until its model is given data, and returns that model and one example.
-
-    The model is the one that the hypermodel builds, or else the first that is fitted.
-    """
-    built: list[keras.Model] = []
-
-    def note(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        model = build(*args, **kwargs)
-        built[:] = [model] if isinstance(model, keras.Model) else []
-        return model
-
-    def at_fit(
-        fit: Callable[..., Any], model: Any, /, x: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        if built and model is not built[0]:
-            return fit(model, x, *args, **{**kwargs, "callbacks": None})
-        if isinstance(x, Iterator):
-            x, _, _ = keras.utils.unpack_x_y_sample_weight(next(x))
-        raise _Found(model, x)
-
-    def at_call(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if built and layer is built[0] and args and (x := _blank_like(args[0])) is not None:
-            raise _Found(layer, x)
-        return call(layer, *args, **kwargs)
-
-    def give_up() -> None:
-        raise _Found
-
-    if kwargs.get("callbacks"):  # keras-tuner would write TensorBoard's logs even before `fit`.
-        kwargs = {**kwargs, "callbacks": []}
-    found: tuple[Any, ...] = ()
-    try:
-        with (
-            trial_hooks.around_build(tuner, note),
-            keras_fit.around_fit(at_fit),
-            keras_steps.around_layers(at_call),
-            keras_fit.before_weight_update(give_up),
-        ):
-            tuner.run_trial(trial, *args, **kwargs)
-    except _Found as unwound:
-        found = unwound.args
-    if not found:
-        raise ArgumentError(
-            "A deployment budget or objective needs the trial's Keras model and the shape of its "
-            "inputs, and memtune found no model that is given data. Give the tuner a hypermodel "
-            "whose build returns a model with a keras.Input of a fixed shape, or call model.fit."
-        )
-    model, x = found
-    [row] = Example.parse(None, x, None).one_row(model, training=False)
-    return model, row
-
-
-def _blank_like(inputs: Any) -> Any:
-    """Returns one blank example like a batch of tensors, unless some of their sizes are unknown."""
-    flat = keras.tree.flatten(inputs)
-    if not all(hasattr(one, "shape") and None not in tuple(one.shape)[1:] for one in flat):
-        return None
-    kind_of = keras.backend.standardize_dtype
-    return keras.tree.map_structure(lambda one: blank(one.shape[1:], kind_of(one.dtype)), inputs)

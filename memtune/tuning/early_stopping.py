@@ -9,7 +9,6 @@ from optuna.pruners import BasePruner
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from memtune.budget import deployment
 from memtune.core.result import Status, TrialResult
 from memtune.core.scores import Scoring
 from memtune.storage.epochs import Epoch
@@ -49,13 +48,13 @@ class EarlyStopper:
                 sampler=optuna.samplers.RandomSampler(seed=0),
             )
         self._running: dict[str, optuna.Trial] = {}
-        self._costs: dict[str, dict[str, float]] = {}
+        self._known: dict[str, TrialResult] = {}
         self._has_warned = False
         self.longest = 0
 
-    def note_costs(self, trial_id: str, record: TrialResult) -> None:
-        """Learns a trial's deployment costs, before its first epoch."""
-        self._costs[trial_id] = {name: getattr(record, name) or 0 for name in deployment.COSTS}
+    def note_known(self, trial_id: str, record: TrialResult) -> None:
+        """Learns what is known of a trial before its first epoch."""
+        self._known[trial_id] = record
 
     def replay(self, trial_id: str, step: int, epoch: Epoch) -> None:
         """Learns of an epoch of an earlier search."""
@@ -74,10 +73,8 @@ class EarlyStopper:
         trial = self._running[trial_id]
         trial.report(epoch.score, step)
         if self._peaks:
-            known = self._costs.get(trial_id, {})
-            costs = [
-                known.get(one, objectives.peak_so_far(one, epoch.reading)) for one in self._peaks
-            ]
+            known = self._known.get(trial_id, TrialResult())
+            costs = [objectives.figure_so_far(one, known, epoch.reading) for one in self._peaks]
             trial.set_user_attr(COSTS, costs)
         return trial
 

@@ -13,34 +13,32 @@ At the search's time limit, a trial that has nothing to keep goes back to the or
 import contextlib
 import dataclasses
 import enum
+import os
 import sys
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.errors import FailedTrialError, FatalError
 
-from memtune.budget.deployment import COSTS, Deployment
 from memtune.budget.limits import Budget
-from memtune.core.result import Status, TrialResult
-from memtune.errors import ArgumentError, DeviceError, ProjectError
+from memtune.core.result import Reason, Status, TrialResult
+from memtune.errors import DeviceError, ProjectError, UnreportedObjective
 from memtune.estimation.calibration import Calibration
 from memtune.executors import retry
 from memtune.executors.base import Executor, Run
 from memtune.executors.diagnosis import Outcome
 from memtune.process.channel import Remote
 from memtune.process.folder import Folder
-from memtune.storage import epochs, files, records
-from memtune.trial import full_disk, jobs
+from memtune.process.task import Task
+from memtune.storage import epochs, files, records, room
+from memtune.trial.run import Settings, run_trial
 from memtune.tuning import costs, early_end, shared_checkpoints
-from memtune.tuning.clock import GRACE_SECONDS, SearchClock
+from memtune.tuning.clock import GRACE_SECONDS
 from memtune.tuning.monitor import EpochMonitor
-from memtune.tuning.oracles import objectives
-from memtune.tuning.oracles.base import send_record
+from memtune.tuning.setup import SearchCall
 from memtune.tuning.trial_server import TrialServer
 
 if TYPE_CHECKING:
@@ -59,32 +57,15 @@ class State(enum.Enum):
     PUT_BACK = enum.auto()  # For the next search to run.
 
 
-class UnreportedObjective(ArgumentError):
-    """An `Objective` that is named like a deployment cost is no metric of the user's."""
-
-    def __init__(self, names: list[str]) -> None:
-        super().__init__(
-            f"The trial reported no metric named {names[0]}. For memtune's own figure, give this "
-            f'objective as plain text: "{names[0]}".'
-        )
-        self.names = names
-
-
 @dataclass(frozen=True)
 class SearchContext:
-    """What the trials of one search share.
+    """What the trials of one search share."""
 
-    Attributes:
-        arguments: For `jobs.run_trial`.
-    """
-
-    tuner: keras_tuner.Tuner
+    call: SearchCall
     executor: Executor
     calibration: Calibration
-    clock: SearchClock
     stopper: "EarlyStopper | None"
-    deployment: Deployment
-    arguments: Mapping[str, Any]
+    settings: Settings
 
 
 class ActiveTrial:
@@ -92,23 +73,29 @@ class ActiveTrial:
 
     def __init__(self, context: SearchContext, trial: Trial) -> None:
         self.trial, self.state = trial, State.WAITING
-        self._context, self._tuner, self._executor = context, context.tuner, context.executor
+        self._context, self._tuner, self._executor = context, context.call.tuner, context.executor
+        self._clock, self._stopper = context.call.clock, context.stopper
         oracle, self._folder = self._tuner.oracle, self._tuner.get_trial_dir(trial.trial_id)
         self._server = TrialServer(
             self._tuner, trial, context.calibration, self._may_allocate, self._may_time
         )
         self._monitor = EpochMonitor(
-            trial.trial_id, self._folder, oracle.objective, context.clock, context.stopper
+            trial.trial_id,
+            self._folder,
+            oracle.objective,
+            self._clock,
+            self._executor.seconds,
+            self._stopper,
         )
-        # A worker's oracle is its chief's, and has no results to show.
-        records = getattr(oracle, "memory_records", {})
+        records = oracle.memory_records
         earlier = records.get(trial.trial_id, TrialResult())
         # Hyperband's later rounds go on from the weights of an earlier trial.
         self._parent = trial.hyperparameters.values.get("tuner/trial_id")
-        self._take_costs(records.get(self._parent, TrialResult()))
+        inherited = records.get(self._parent, TrialResult())
+        self._costs = costs.Candidate(context.call, oracle.deployment, inherited)
         self._attempt = dataclasses.replace(
             retry.first_attempt(earlier.unfinished_runs),
-            deadline=context.clock.deadline + GRACE_SECONDS,
+            deadline=self._clock.deadline + GRACE_SECONDS,
         )
         self._due = 0.0
         self._run: Run | None = None
@@ -119,36 +106,41 @@ class ActiveTrial:
         """See `EpochMonitor`."""
         return self._monitor.best_checkpoints
 
-    def _take_costs(self, record: TrialResult) -> None:
-        deployment = self._context.deployment
-        self._costs = {name: deployment.cost(name, record) for name in COSTS}
-        self._lacks_costs = deployment.lacks_costs(record) or not deployment.allows(record)
-        if self._context.stopper:
-            self._context.stopper.note_costs(self.trial.trial_id, record)
-
     def submit_if_due(self) -> None:
         """Goes from `WAITING` to `QUEUED`."""
         if self.state is not State.WAITING or time.monotonic() < self._due:
             return
-        context, trial, is_parallel = self._context, self.trial, self._executor.is_parallel
-        own = {"trial": trial, "is_parallel": is_parallel, "monitor": Remote(self._monitor)}
-        arguments: dict[str, Any] = {**context.arguments, **own}
-        arguments["checked_mb"] = self._costs["model_mb"] if context.deployment.wanted else None
-        if self._attempt.aim:
-            arguments["rescue"] = dataclasses.replace(arguments["rescue"], aim=self._attempt.aim)
-        if self._lacks_costs:
-            task = costs.task(self._server, trial, context.deployment, arguments)
-        else:
-            task = self._server.task(jobs.run_trial, **arguments)
+        trial = self.trial
+        task = self._costs.task(self._server, trial) if self._costs.are_due else self._training()
         needed = [] if self._parent is None else [f"trial_{self._parent}"]
         task = dataclasses.replace(
             task,
             folder=Folder(Path(self._tuner.project_dir), f"trial_{trial.trial_id}", needed),
             name=trial.trial_id,
-            is_parallel=is_parallel,
+            is_parallel=self._executor.is_parallel,
         )
         self._run = self._executor.submit(task, self._attempt, self._start)
         self.state = State.QUEUED
+
+    def _training(self) -> Task:
+        call, settings = self._context.call, self._context.settings
+        if self._stopper:
+            self._stopper.note_known(self.trial.trial_id, self._costs.record)
+        rescue, aim = settings.rescue, self._attempt.aim
+        settings = dataclasses.replace(
+            settings,
+            rescue=dataclasses.replace(rescue, aim=aim) if rescue and aim else rescue,
+            unreported=tuple(self._tuner.oracle.unreported_objectives()),
+            checked_mb=self._costs.checked_mb,
+        )
+        return self._server.task(
+            run_trial,
+            args=call.args,
+            kwargs=call.kwargs,
+            settings=settings,
+            trial=self.trial,
+            monitor=Remote(self._monitor),
+        )
 
     def _start(self, budget: Budget) -> None:
         """Goes to `RUNNING`, with nothing that an earlier run has reported."""
@@ -158,7 +150,7 @@ class ActiveTrial:
         self._monitor.start_over(budget)
         epochs.forget(self._folder)
         shared_checkpoints.forget(self._folder)
-        if not self._lacks_costs:  # Or that run's end would hide how often the search has died.
+        if not self._costs.are_due:  # Or that run's end would hide how often the search has died.
             self._save(dataclasses.replace(budget.blank_result(), unfinished_runs=1))
 
     def _may_time(self) -> bool:
@@ -180,9 +172,8 @@ class ActiveTrial:
             return
         if self._monitor.write_error:
             raise self._monitor.write_error from outcome.error
-        self._raise_if_unreported(outcome.error)
         raise_if_fatal(outcome)
-        full_disk.raise_if_cause(outcome, self.trial.trial_id, self._folder)
+        _raise_if_disk_is_full(outcome, self.trial.trial_id, self._folder)
         outcome = dataclasses.replace(outcome, planned_share=self._server.planned_share)
         if (attempt := retry.next_attempt(self._attempt, outcome)) is None:
             self._conclude(outcome)
@@ -192,24 +183,13 @@ class ActiveTrial:
         self.cancel()
         self._attempt, self._due = attempt, time.monotonic() + attempt.delay
 
-    def _raise_if_unreported(self, error: BaseException | None) -> None:
-        oracle = self._tuner.oracle
-        if hasattr(oracle, "unreported_objectives"):
-            names = oracle.unreported_objectives()
-        else:
-            names = objectives.possible_costs(oracle.objective)
-        if missing := [name for name in names if objectives.is_missing(name, error)]:
-            raise UnreportedObjective(missing)
-
     def _conclude(self, outcome: Outcome) -> None:
-        deployment = self._context.deployment
-        result = costs.result_of(outcome, deployment) if self._lacks_costs else outcome.result
-        if self._lacks_costs and result.reason is None:
+        costs = self._costs
+        if costs.are_due:
             self.cancel()
-            self._take_costs(result)
+        result = costs.learn(outcome) if costs.are_due else costs.added_to(outcome.result)
+        if result is None:  # Its next run trains it.
             return
-        if deployment.wanted and not self._lacks_costs:
-            result = deployment.with_costs(result, self._costs)
         if kept := early_end.settle(self._tuner.oracle, self.trial.trial_id, result, self._monitor):
             self._end(self._server.with_reports(kept), outcome.error)
         else:
@@ -217,7 +197,7 @@ class ActiveTrial:
 
     def _put_back_if_late(self) -> None:
         """A run that has something to keep is ended by its own watchdog, which saves its files."""
-        left = self._context.clock.left
+        left = self._clock.left
         if self.state is not State.RUNNING:
             is_late = left <= 0
         else:
@@ -228,7 +208,7 @@ class ActiveTrial:
     def _put_back(self) -> None:
         self.cancel()
         self._monitor.start_over(self._budget)
-        now, blank = self._context.clock.search_seconds, self._budget.blank_result()
+        now, blank = self._clock.search_seconds, self._budget.blank_result()
         self._save(dataclasses.replace(blank, status=Status.INTERRUPTED, search_seconds=now))
         self.state = State.PUT_BACK
 
@@ -237,9 +217,9 @@ class ActiveTrial:
         context, count = self._context, self._monitor.count
         result = dataclasses.replace(
             result,
-            rescue=context.arguments["rescue"] is not None,
+            rescue=context.settings.rescue is not None,
             epochs=count if count or not result.status.has_score else None,
-            search_seconds=context.clock.search_seconds,
+            search_seconds=self._clock.search_seconds,
         )
         oracle, score = self._tuner.oracle, None
         if result.status.has_score:
@@ -265,11 +245,11 @@ class ActiveTrial:
         context, curve = self._context, self._monitor.curve
         context.calibration.learn(result)
         if result.status is Status.COMPLETED and not self._monitor.count:
-            context.clock.note_first_epoch(result.seconds)
-        if context.stopper:
-            context.stopper.end(self.trial.trial_id, curve, score, result)
+            self._clock.note_first_epoch(result.seconds)
+        if self._stopper:
+            self._stopper.end(self.trial.trial_id, curve, score, result)
             if result.status is Status.COMPLETED and score is not None:
-                context.stopper.warn_if_unable(self.trial.trial_id, curve, score)
+                self._stopper.warn_if_unable(self.trial.trial_id, curve, score)
 
     def cancel(self) -> None:
         """Ends its run with no result, and goes back to `WAITING`."""
@@ -281,7 +261,7 @@ class ActiveTrial:
     def _discard_run(self) -> None:
         if self.state is State.RUNNING:
             self._tidy_up()
-            if not self._lacks_costs:
+            if not self._costs.are_due:
                 with contextlib.suppress(ProjectError):  # The search did not die of this run.
                     self._save(self._budget.blank_result())
 
@@ -291,15 +271,35 @@ class ActiveTrial:
             self.trial.hyperparameters = self._server.declared
 
     def _save(self, result: TrialResult) -> None:
-        send_record(self._tuner.oracle, self.trial.trial_id, result)
+        self._tuner.oracle.take_record(self.trial.trial_id, result)
 
 
 def raise_if_fatal(outcome: Outcome) -> None:
     """Raises what a trial raised, if that ends a whole search."""
     error = outcome.error
-    is_fatal = isinstance(error, FatalError | ProjectError | DeviceError)
+    is_fatal = isinstance(error, FatalError | ProjectError | DeviceError | UnreportedObjective)
     if error is not None and (is_fatal or not isinstance(error, Exception)):
         raise error
+
+
+def _raise_if_disk_is_full(outcome: Outcome, trial_id: str, trial_dir: str) -> None:
+    """Raises `ProjectError` if a run has ended for want of room on a disk.
+
+    What the run was writing must not have been deleted yet.
+    """
+    reason, error = outcome.result.reason, outcome.error
+    if outcome.failure:  # TensorFlow raises the same class for a disk as for memory.
+        cause = room.lack_named_in("\n".join(one.text for one in outcome.failure.symptoms))
+    else:
+        cause = (
+            room.lack_named_in(outcome.result.message or "") if reason is Reason.CRASHED else None
+        )
+    if reason in (Reason.ERROR, Reason.CRASHED):
+        cause = cause or room.probe(trial_dir)
+    if reason is Reason.CRASHED:  # Native code that is writing to a user's path says nothing.
+        cause = cause or room.probe(os.curdir)
+    if cause:
+        raise room.as_error(error, cause, trial_id) from error
 
 
 def _left_behind(done: int, planned: int, result: TrialResult) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import keras_tuner
 
 from memtune.budget.limits import Budget
+from memtune.core.clock import TimeLimit
 from memtune.core.result import Reason
 from memtune.core.timeline import Reading
 from memtune.core.units import format_size
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class EpochMonitor:
-    """Follows one trial. See `epoch_logs` for the other side.
+    """Follows one trial. See `trial.epoch_logs` for the other side.
+
+    Args:
+        seconds: The trial's own time limit.
 
     Attributes:
         count: How many epochs the run has reported.
@@ -40,10 +44,12 @@ class EpochMonitor:
         folder: str,
         objective: keras_tuner.Objective,
         clock: SearchClock,
+        seconds: float | None,
         stopper: "EarlyStopper | None",
     ) -> None:
         self._trial_id, self._folder, self._objective = trial_id, folder, objective
         self._clock, self._stopper = clock, stopper
+        self._time = TimeLimit(seconds, clock.deadline)
         self._has_warned = False
         self.best_checkpoints: set[str] = set()
         self.start_over(Budget())
@@ -120,12 +126,9 @@ class EpochMonitor:
                 if is_unpromising and not (is_custom_loop and step + 1 == self._stopper.longest):
                     self._verdict = Reason.UNPROMISING
         needed = 0 if self._fastest_epoch == math.inf else self._fastest_epoch
-        if self._verdict is None and self._clock.left <= needed:
-            self._verdict = Reason.DEADLINE
-        own_time = (self._budget.seconds or math.inf) - (self.curve.reading.seconds or 0)
         # A loop may be at its last epoch, and would then have returned within its own limit.
-        if self._verdict is None and own_time <= (0 if is_custom_loop else needed):
-            self._verdict = Reason.TIMEOUT
+        worked = (self.curve.reading.seconds or 0) + (0 if is_custom_loop else needed)
+        self._verdict = self._verdict or self._time.breach(worked, waiting=needed)
         return self._verdict is not None
 
     def note_stopped(self, is_unwinding: bool) -> None:

@@ -10,6 +10,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from memtune.budget.deployment import COSTS, Deployment
 from memtune.budget.limits import Budget
 from memtune.core.result import TrialResult
+from memtune.core.spelling import spelled
 from memtune.core.units import format_duration, format_size
 from memtune.errors import BudgetError
 from memtune.executors.base import Executor
@@ -27,7 +28,7 @@ def of_device(objective: keras_tuner.Objective, options: Options, executor: Exec
         budget = executor.budget.ram_bytes
         if options.request.max_gpu and budget:
             amount = "" if options.on_cluster else f": {format_size(budget)} a trial"
-            _say(f"No GPU, so max_gpu_mb limits RAM instead{amount}.")
+            _say(f"No GPU, so {spelled('max_gpu_mb')} limits RAM instead{amount}.")
         elif "peak_gpu_mb" in peaks:
             _say("No GPU, so the objective is the peak of host memory.")
     if options.on_cluster and options.parallel == 1:
@@ -52,6 +53,14 @@ def of_unreported(names: list[str]) -> None:
         "mean memtune's own figure, and the trial runs again. To save that time, give it as plain "
         f'text: "{names[0]}".'
     )
+
+
+def of_interruption(oracle: Oracle, starts_afresh: bool) -> None:
+    """Says that a search which Ctrl-C has ended can go on."""
+    count = len(oracle.end_order)
+    saved = f"{count} finished trial{' is' if count == 1 else 's are'} saved"
+    again = "run the script again" + " without overwrite=True" * starts_afresh
+    _say(f"The search was interrupted, and {saved}. To resume it, call search or {again}.")
 
 
 def of_set_aside(folder: Path | None) -> None:
@@ -92,7 +101,7 @@ def after_search(oracle: Oracle) -> None:
             f"The search ended early: {oracle.pruned_in_a_row} candidates in a row did not fit "
             f"{budget}. Raise the budget or max_consecutive_pruned_trials, or narrow the search "
             "space.",
-            stacklevel=3,
+            stacklevel=5,
         )
     elif oracle.search_clock.has_cut_search:
         _of_time_limit(oracle)
@@ -102,7 +111,7 @@ def after_search(oracle: Oracle) -> None:
         warnings.warn(
             f"There is no best trial: {infinite} of the {len(trials)} had an infinite objective, "
             "which counts as failed. Check how the objective is computed.",
-            stacklevel=3,
+            stacklevel=5,
         )
 
 
@@ -130,13 +139,13 @@ def _of_time_limit(oracle: Oracle) -> None:
         warnings.warn(
             f"There is no best trial yet: none had a score within the {limit}. Raise "
             "search_timeout, and search again.",
-            stacklevel=4,
+            stacklevel=6,
         )
     elif clock.fastest_epoch and not clock.has_allowed_trial:
         warnings.warn(
             f"No trial was started: the fastest first epoch so far took "
             f"{format_duration(clock.fastest_epoch)}, and the {limit} left less than that.",
-            stacklevel=4,
+            stacklevel=6,
         )
     elif oracle.verbose:
         _say(f"The search ended for its {limit}. Call search again to go on.")
@@ -160,6 +169,6 @@ def _describe(budget: Budget | None, deployment: Deployment) -> str:
     named = list(map(deployment.describe, deployment.limits))
     if budget is None:
         return " and ".join(["the workers' budget", *named])
-    budgets = (("max_gpu_mb", budget.gpu_bytes), (budget.ram_argument, budget.ram_bytes))
-    named[:0] = [f"{name} of {format_size(size)}" for name, size in budgets if size]
+    budgets = ((budget.gpu_source, budget.gpu_bytes), (budget.ram_source, budget.ram_bytes))
+    named[:0] = [f"{spelled(name)} of {format_size(size)}" for name, size in budgets if size]
     return " and ".join(named) or "the memory that is free here"

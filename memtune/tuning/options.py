@@ -15,7 +15,6 @@ from memtune import backends
 from memtune.budget.deployment import Deployment
 from memtune.budget.limits import Budget
 from memtune.budget.request import BudgetRequest
-from memtune.compat import tuner_hooks
 from memtune.core.arguments import (
     parse_choice,
     parse_count,
@@ -23,9 +22,11 @@ from memtune.core.arguments import (
     parse_optional_count,
     parse_seconds,
 )
+from memtune.core.spelling import spelled
 from memtune.errors import ArgumentError
 from memtune.trial.epoch_logs import EpochSettings
 from memtune.trial.rescue import Rescue
+from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.oracles.objectives import MemoryObjective, ranking
 
 
@@ -44,6 +45,8 @@ class Options:
 
     Attributes:
         stop_early: `False`, `True` or one of Optuna's pruners.
+        is_chief: Whether this process only serves the oracle to keras-tuner's workers.
+        is_worker: Whether it runs trials for such a chief.
     """
 
     request: BudgetRequest
@@ -55,25 +58,35 @@ class Options:
     keep_checkpoints: int | None
     on_cluster: bool
     rescue: Rescue | None
+    trial_seconds: float | None
     search_seconds: float | None
     stop_early: Any
     live: bool
+    is_chief: bool
+    is_worker: bool
 
     @property
     def epoch_settings(self) -> EpochSettings:
         """What trials need to know of the time limits, `stop_early` and `live`."""
-        has_limit = bool(self.search_seconds or self.request.seconds)
+        has_limit = bool(self.search_seconds or self.trial_seconds)
         return EpochSettings(has_limit or self.stop_early is not False, self.live)
 
     @property
     def trains_here(self) -> bool:
         """Whether trials run on this machine. If not, `resolve` says nothing of their budget."""
-        return not (tuner_hooks.is_chief() or self.on_cluster)
+        return not (self.is_chief or self.on_cluster)
 
     def resolve(self) -> Budget:
         """Returns the budget on this machine, for the GPUs that are visible now."""
         request = self.request if self.trains_here else dataclasses.replace(self.request, gpus=())
         return request.resolve(backends.current())
+
+    def tell(self, oracle: Oracle, budget: Budget) -> None:
+        """Gives an oracle those that its rules depend on."""
+        oracle.memory_budget = budget if self.trains_here else None
+        oracle.deployment = self.deployment.minimizing(oracle.memory_objectives)
+        oracle.rescues_trials = self.rescue is not None
+        oracle.uses_default_pruner = self.stop_early is True
 
     @classmethod
     def parse(
@@ -99,9 +112,9 @@ class Options:
         Raises:
             ArgumentError: Naming the argument and what it takes.
         """
-        request = BudgetRequest.parse(
-            seconds=parse_seconds("trial_timeout", trial_timeout), **budget
-        )
+        request = BudgetRequest.parse(**budget)
+        has_chief = "KERASTUNER_ORACLE_IP" in os.environ
+        is_chief = has_chief and "chief" in os.environ.get("KERASTUNER_TUNER_ID", "")
         inline = parse_choice("isolation", isolation, ("process", "inline")) == "inline"
         if inline and request.reserve:
             raise ArgumentError(
@@ -138,9 +151,12 @@ class Options:
             keep_checkpoints=kept,
             on_cluster=cluster is not None,
             rescue=planning,
+            trial_seconds=parse_seconds("trial_timeout", trial_timeout),
             search_seconds=parse_seconds("search_timeout", search_timeout),
             stop_early=_parse_stop_early(stop_early, oracle),
             live=parse_flag("live", live),
+            is_chief=is_chief,
+            is_worker=has_chief and not is_chief,
         )
 
 
@@ -203,7 +219,8 @@ def project_path(directory: object, project_name: object) -> str:
     path = os.path.join(str(directory or "."), str(project_name or "untitled_project"))
     if re.match(r"[a-z][a-z0-9+.-]+://", path, re.IGNORECASE):
         raise ArgumentError(
-            f"directory takes a local path, since remote files can be neither locked nor replaced "
-            f"in one step; got {directory!r}. Search in a local directory, and copy it afterwards."
+            f"{spelled('directory')} takes a local path, since remote files can be neither locked "
+            f"nor replaced in one step; got {directory!r}. Search in a local directory, and copy "
+            "it afterwards."
         )
     return path

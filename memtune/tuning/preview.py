@@ -2,9 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any
 
-import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
 from memtune import backends
@@ -13,58 +11,54 @@ from memtune.core.result import TrialResult
 from memtune.errors import MemtuneError
 from memtune.estimation.calibration import Calibration
 from memtune.reporting.preview import Candidate
-from memtune.trial import jobs
+from memtune.trial import preview
 from memtune.tuning import costs, life_cycle, search_space, setup
 from memtune.tuning.options import Options
+from memtune.tuning.setup import SearchCall
 from memtune.tuning.trial_server import TrialServer
 
 # A trial that trains no Keras model cannot be stopped early, so the preview does its whole work.
 _MOST_WORK_SECONDS = 1.0
 
 
-def sample(
-    tuner: keras_tuner.Tuner,
-    options: Options,
-    count: int,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple[list[Candidate], Budget]:
-    """Returns some candidates that are drawn at random, and a trial's budget on this machine.
+def sample(call: SearchCall, count: int) -> list[Candidate]:
+    """Returns some candidates that are drawn at random.
 
     Raises:
         Exception: What the first one raised, if all of them raised.
     """
-    request, backend = options.request, backends.current()
-    if not backend.can_predict():
+    tuner, options, args, kwargs = call.tuner, call.options, call.args, call.kwargs
+    if not backends.current().can_predict():
         raise MemtuneError(
             "There is no preview, because memtune cannot predict memory with the libraries that "
             "are installed. Run memtune doctor for the cause."
         )
-    budget = request.resolve(backend)
-    # The figures are for choosing a budget, so the candidates run without one.
-    whole = dataclasses.replace(request, max_gpu=None, max_ram=None, reserve=False).resolve(backend)
-    calibration = Calibration(getattr(tuner.oracle, "memory_records", {}).values())
+    calibration = Calibration(tuner.oracle.memory_records.values())
     if kwargs.get("callbacks"):  # keras-tuner would write TensorBoard's logs even before `fit`.
         kwargs = {**kwargs, "callbacks": []}
     candidates, errors = [], []
     scratch = search_space.in_scratch_project(tuner, tuner.oracle.get_space(), count)
-    with setup.serial_executor(options, whole) as executor, scratch:
+    # The figures are for choosing a budget, so the candidates run without one.
+    with setup.serial_executor(options, call.budget.without_limits()) as executor, scratch:
         while (trial := tuner.oracle.create_trial(tuner.tuner_id)).status == TrialStatus.RUNNING:
             server = TrialServer(tuner, trial, calibration)
-            task = server.task(jobs.preview_trial, trial=trial, args=args, kwargs=kwargs)
+            task = server.task(preview.run, trial=trial, args=args, kwargs=kwargs)
             outcome = executor.run(dataclasses.replace(task, is_probe=True))
             life_cycle.raise_if_fatal(outcome)
             record = server.with_reports(outcome.result)
-            if options.deployment.limits and record.reason is None:
-                arguments = {"args": args, "kwargs": kwargs, "predict": options.predict}
-                task = costs.task(server, trial, options.deployment, arguments)
-                found = costs.result_of(executor.run(task), options.deployment)
-                record = record.ended_by(found.reason, found.message) if found.reason else record
+            deployed = costs.Candidate(call, options.deployment, TrialResult())
+            if deployed.are_due and record.reason is None:
+                found = deployed.learn(executor.run(deployed.task(server, trial)))
+                record = (
+                    record.ended_by(found.reason, found.message)
+                    if found and found.reason
+                    else record
+                )
             trial.hyperparameters = server.declared or trial.hyperparameters
             trial.status = TrialStatus.FAILED  # It has no score.
             tuner.oracle.end_trial(trial)
             candidates.append(
-                Candidate(trial.hyperparameters.values, record, _fits(record, budget, options))
+                Candidate(trial.hyperparameters.values, record, _fits(record, call.budget, options))
             )
             if outcome.error and not record.is_pruned:
                 errors.append(outcome.error)
@@ -78,7 +72,7 @@ def sample(
                 break
     if errors and len(errors) == len(candidates):
         raise errors[0]
-    return candidates, budget
+    return candidates
 
 
 def _fits(record: TrialResult, budget: Budget, options: Options) -> bool | None:

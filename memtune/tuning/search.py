@@ -6,28 +6,43 @@ calls at once. To the oracle, each of the executor's slots looks like one of ker
 
 import contextlib
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
-from memtune.budget.deployment import Deployment
-from memtune.compat import tuner_hooks
 from memtune.core import scores
 from memtune.core.result import Status, TrialResult
+from memtune.errors import UnreportedObjective
 from memtune.estimation.calibration import Calibration
 from memtune.executors.base import Executor
 from memtune.storage import epochs
-from memtune.tuning import costs, notices
-from memtune.tuning.clock import SearchClock
+from memtune.trial.recording import Recording
+from memtune.trial.run import Settings
+from memtune.tuning import costs, notices, setup
 from memtune.tuning.curve import Curve, score_in
-from memtune.tuning.life_cycle import ActiveTrial, SearchContext, State, UnreportedObjective
-from memtune.tuning.oracles.base import send_record
+from memtune.tuning.life_cycle import ActiveTrial, SearchContext, State
+from memtune.tuning.oracles.objectives import MemoryObjective
+from memtune.tuning.setup import SearchCall
 from memtune.tuning.shared_checkpoints import SharedCheckpoints
 
 _IDLE_SECONDS = 0.2
+
+
+def run(call: SearchCall, recording: Recording) -> None:
+    """Runs the trials of one call of `search`, with the executor that its options ask for."""
+    oracle, options = call.tuner.oracle, call.options
+    if has_work := oracle.has_work_left or oracle.lacking_costs():
+        executor = setup.executor_for_search(call)
+    else:  # Only the hooks will run, so it does not matter who holds the GPU.
+        executor = setup.serial_executor(options, call.budget)
+    with executor:
+        if has_work:
+            setup.check_arguments(call, executor)
+            notices.of_device(oracle.objective, options, executor)
+        notices.of_objective(oracle.objective)
+        oracle.verbose = 0 if options.live else call.kwargs.get("verbose", oracle.verbose)
+        oracle.is_brief = executor.slots > 1
+        _Search(call, executor, recording).run()
 
 
 @dataclass
@@ -43,50 +58,38 @@ class _Slot:
     active: ActiveTrial | None = None
 
 
-class Search:
-    """One call of `search`.
-
-    Args:
-        stop_early: `False`, `True` or one of Optuna's pruners.
-        arguments: For `jobs.run_trial`.
-    """
-
-    def __init__(
-        self,
-        tuner: keras_tuner.Tuner,
-        executor: Executor,
-        clock: SearchClock,
-        stop_early: Any,
-        deployment: Deployment,
-        arguments: Mapping[str, Any],
-    ) -> None:
-        self._tuner, self._executor, self._clock = tuner, executor, clock
-        self._stop_early, self._arguments = stop_early, arguments
+class _Search:
+    def __init__(self, call: SearchCall, executor: Executor, recording: Recording) -> None:
+        self._call, self._executor, self._recording = call, executor, recording
+        self._tuner = tuner = call.tuner
         others = (f"{tuner.tuner_id}-{number}" for number in range(1, executor.slots))
         self._slots = [_Slot(name) for name in (tuner.tuner_id, *others)]
         self._checkpoints = SharedCheckpoints(tuner)
-        self._prepare(deployment)
+        self._prepare()
 
-    def _prepare(self, deployment: Deployment) -> None:
+    def _prepare(self) -> None:
         """Sets up what the trials share, for the oracle's objective as it is now."""
-        tuner, oracle, clock = self._tuner, self._tuner.oracle, self._clock
-        if not tuner_hooks.is_worker():
-            costs.complete_earlier_trials(tuner, self._executor, clock, self._arguments)
-        earlier = getattr(oracle, "memory_records", {}).values()
+        call, oracle, options = self._call, self._tuner.oracle, self._call.options
+        costs.complete_earlier_trials(call, self._executor)
         stopper = None
-        if self._stop_early is not False:
+        if options.stop_early is not False:
             from memtune.tuning.early_stopping import EarlyStopper  # Optuna is slow to import.
 
-            peaks = getattr(oracle, "memory_objectives", list(deployment.objectives))
-            is_plain = tuner.executions_per_trial == 1 and tuner_hooks.passes_arguments_to_fit(
-                tuner
-            )
+            is_plain = self._tuner.executions_per_trial == 1 and not self._recording.has_own_fit
             scoring = scores.PLAIN if is_plain else scores.Scoring()
-            stopper = EarlyStopper(self._stop_early, oracle.objective, peaks, scoring)
-        self._context = SearchContext(
-            tuner, self._executor, Calibration(earlier), clock, stopper, deployment, self._arguments
+            peaks = oracle.memory_objectives
+            stopper = EarlyStopper(options.stop_early, oracle.objective, peaks, scoring)
+        settings = Settings(
+            options.predict,
+            options.rescue,
+            options.epoch_settings,
+            self._recording,
+            shares_files=self._executor.is_parallel or oracle.is_remote,
+            needs_objective=not isinstance(oracle.objective, MemoryObjective),
         )
-        if (stopper or clock.limit) and not tuner_hooks.is_worker():
+        calibration = Calibration(oracle.memory_records.values())
+        self._context = SearchContext(call, self._executor, calibration, stopper, settings)
+        if (stopper or call.clock.limit) and oracle.memory_records:
             self._learn_from_earlier_trials()
 
     def _learn_from_earlier_trials(self) -> None:
@@ -95,13 +98,13 @@ class Search:
         for trial in (oracle.trials[key] for key in oracle.end_order if key in eligible):
             saved = list(epochs.read_trial(self._tuner.get_trial_dir(trial.trial_id)))
             if saved:
-                context.clock.note_first_epoch(saved[0].reading.seconds)
+                self._call.clock.note_first_epoch(saved[0].reading.seconds)
             if trial.status != TrialStatus.COMPLETED:
                 continue
             record, curve = oracle.result_of(trial.trial_id), Curve(oracle.objective)
             if context.stopper:
-                context.stopper.note_costs(trial.trial_id, record)
-            for one in saved:  # Format 1 has no scores in its epochs.
+                context.stopper.note_known(trial.trial_id, record)
+            for one in saved:  # They may have been scored by another objective.
                 epoch = one._replace(score=score_in(one.logs, oracle.objective))
                 if (step := curve.add(epoch)) is not None and context.stopper:
                     context.stopper.replay(trial.trial_id, step, epoch)
@@ -144,8 +147,8 @@ class Search:
             slot.ask_at = None
         elif trial.status == TrialStatus.IDLE:
             slot.ask_at = time.monotonic() + _IDLE_SECONDS
-        elif self._context.clock.left <= 0:  # The oracle was slow, or is a chief with more time.
-            send_record(self._tuner.oracle, trial.trial_id, TrialResult(Status.INTERRUPTED))
+        elif self._call.clock.left <= 0:  # The oracle was slow, or is a chief with more time.
+            self._tuner.oracle.take_record(trial.trial_id, TrialResult(Status.INTERRUPTED))
         else:
             self._tuner.on_trial_begin(trial)
             slot.active = ActiveTrial(self._context, trial)
@@ -156,7 +159,7 @@ class Search:
         try:
             active.end_if_done()
         except UnreportedObjective as error:
-            if tuner_hooks.is_worker():  # It cannot change its chief's objective.
+            if self._tuner.oracle.is_remote:  # It cannot change its chief's objective.
                 raise
             self._start_over_with_costs(error.names)
         if active.state is State.PUT_BACK:
@@ -174,6 +177,6 @@ class Search:
         for active in self._active_trials():
             active.cancel()
         self._tuner.oracle.take_as_costs(names)
-        self._prepare(self._tuner.oracle.deployment)
+        self._prepare()
         for slot in self._slots:
             slot.active = slot.active and ActiveTrial(self._context, slot.active.trial)

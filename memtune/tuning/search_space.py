@@ -13,7 +13,7 @@ import keras_tuner
 from memtune.compat import tuner_hooks
 from memtune.core.result import Reason
 from memtune.executors.base import Executor
-from memtune.trial import jobs
+from memtune.trial import space as trial_space
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.trial_server import TrialServer
 
@@ -31,7 +31,7 @@ def explore(
     values: dict[str, Any] | None = None
     for _ in range(_MOST_BUILDS):
         server = TrialServer(tuner)
-        task = server.task(jobs.explore_space, values=values, weightless=weightless)
+        task = server.task(trial_space.explore, values=values, weightless=weightless)
         # keras-tuner makes only the first of these runs, so the others change nothing here.
         outcome = executor.run(dataclasses.replace(task, is_probe=is_probe or values is not None))
         result = outcome.result

@@ -1,6 +1,7 @@
-"""Choosing the executor of a search, and finding out what would be wrong with every trial."""
+"""One call of `search`: its executor, and what would be wrong with every one of its trials."""
 
 import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras_tuner
@@ -15,27 +16,41 @@ from memtune.executors.base import Executor
 from memtune.executors.inline import InlineExecutor
 from memtune.executors.local import LocalExecutor
 from memtune.meters.machine import usable_cores
-from memtune.trial import jobs
+from memtune.trial import run
+from memtune.tuning.clock import SearchClock
 from memtune.tuning.options import Options
 from memtune.tuning.trial_server import TrialServer
 
 _MOST_TRIALS_A_GPU = 8
 
 
+@dataclass(frozen=True)
+class SearchCall:
+    """A call of one of a tuner's methods that run the user's code, with the arguments for that."""
+
+    tuner: keras_tuner.Tuner
+    options: Options
+    budget: Budget
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    clock: SearchClock = field(default_factory=SearchClock)
+
+
 def serial_executor(options: Options, budget: Budget) -> Executor:
     """Returns one that runs one task at a time, on this machine."""
     kind = InlineExecutor if options.inline else LocalExecutor
-    return kind(backends.current(), budget)
+    return kind(backends.current(), budget, options.trial_seconds)
 
 
-def executor_for_search(tuner: keras_tuner.Tuner, options: Options, budget: Budget) -> Executor:
+def executor_for_search(call: SearchCall) -> Executor:
     """Returns the one that the options ask for.
 
     Raises:
         BudgetError: If no GPU, or no node, has room for the budget.
     """
+    tuner, options, budget = call.tuner, call.options, call.budget
     is_spread = tuner.distribution_strategy is not None
-    trials_left = None if tuner_hooks.is_worker() else tuner.oracle.remaining_trials()
+    trials_left = tuner.oracle.remaining_trials()
     slots = None if options.parallel == "auto" else options.parallel
     if options.on_cluster:
         from memtune.executors.ray.executor import RayExecutor
@@ -45,7 +60,9 @@ def executor_for_search(tuner: keras_tuner.Tuner, options: Options, budget: Budg
                 'With cluster="ray" each trial gets one GPU, or a share of one. Leave '
                 "distribution_strategy out."
             )
-        executor = RayExecutor(backends.current(), options.request, slots or trials_left)
+        executor = RayExecutor(
+            backends.current(), options.request, options.trial_seconds, slots or trials_left
+        )
         executor.slots = slots or executor.slots  # Ray queues what it has no room for yet.
         return executor
     if slots == 1 or is_spread:
@@ -57,19 +74,14 @@ def executor_for_search(tuner: keras_tuner.Tuner, options: Options, budget: Budg
     gpus = len(budget.gpus)
     most = min(_MOST_TRIALS_A_GPU * gpus or math.inf, trials_left or math.inf)
     slots = slots or int(min(max(usable_cores(), gpus), most))
-    return LocalExecutor(backends.current(), budget, slots, is_spread)
+    return LocalExecutor(backends.current(), budget, options.trial_seconds, slots, is_spread)
 
 
-def check_arguments(
-    tuner: keras_tuner.Tuner,
-    options: Options,
-    executor: Executor,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> None:
+def check_arguments(call: SearchCall, executor: Executor) -> None:
     """Raises if the arguments of `search` are over the budget, or cannot be sent to a trial."""
+    tuner, options, args, kwargs = call.tuner, call.options, call.args, call.kwargs
     if tuner_hooks.passes_arguments_to_fit(tuner) and options.trains_here and not options.rescue:
         inputs = Inputs.of_fit(args, kwargs)
         copied_bytes = inputs.training_bytes + inputs.validation_bytes
         preflight.check_data(executor.budget, copied_bytes, inputs.copies)
-    executor.check(TrialServer(tuner).task(jobs.run_trial, args=args, kwargs=kwargs))
+    executor.check(TrialServer(tuner).task(run.run_trial, args=args, kwargs=kwargs))

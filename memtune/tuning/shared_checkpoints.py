@@ -4,7 +4,6 @@ Each trial has a callback of its own, so that file would be the best epoch of wh
 last. A trial therefore keeps a copy in its folder, for as long as it may be the best.
 """
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterable
@@ -13,16 +12,9 @@ from pathlib import Path
 import keras_tuner
 from keras_tuner.engine.trial import TrialStatus
 
-from memtune.compat import tuner_hooks
 from memtune.storage import files
 from memtune.storage.files import StrPath
-from memtune.storage.project_record import COPIES_FOLDER
-
-
-def copy_of(path: str, trial_dir: StrPath) -> Path:
-    """Returns where a trial keeps its copy. Keras tells a file's format by the end of its name."""
-    key = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    return Path(trial_dir, COPIES_FOLDER, key + "".join(Path(path).suffixes[-2:]))
+from memtune.storage.project_record import COPIES_FOLDER, checkpoint_copy
 
 
 def forget(trial_dir: StrPath) -> None:
@@ -37,9 +29,8 @@ class SharedCheckpoints:
         self._oracle, self._project = tuner.oracle, Path(tuner.project_dir)
         self._writers: dict[str, set[Path]] = {}
         self._best: Path | None = None
-        # Other workers' trials may be running.
-        earlier = () if tuner_hooks.is_worker() else self._project.glob(f"trial_*/{COPIES_FOLDER}")
-        self._holders = {one.parent for one in earlier}
+        earlier = (self._project / f"trial_{one}" for one in self._oracle.memory_records)
+        self._holders = {one for one in earlier if (one / COPIES_FOLDER).exists()}
 
     def note(self, trial_id: str, paths: Iterable[str]) -> None:
         """Takes note of the paths that a trial has written, once it is no longer running."""
@@ -60,5 +51,9 @@ class SharedCheckpoints:
         """Puts the best trial's file at each path that another trial has written."""
         if best := self._best:
             for path, writers in self._writers.items():
-                if writers != {best} and os.path.exists(path) and copy_of(path, best).exists():
-                    files.copy(copy_of(path, best), path, writer=str(os.getpid()))
+                if (
+                    writers != {best}
+                    and os.path.exists(path)
+                    and checkpoint_copy(path, best).exists()
+                ):
+                    files.copy(checkpoint_copy(path, best), path, writer=str(os.getpid()))

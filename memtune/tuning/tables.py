@@ -34,9 +34,8 @@ class Tables(tuner_hooks.TunerHooks):
 
     def memory_summary(self) -> None:
         """Prints each trial's peak against the budget."""
-        best_id = None if tuner_hooks.is_worker() else self.oracle.best_trial_id
         trials = records.read_trials(self._own_project())
-        summary.print_summary(trials, self.oracle.objective.name, best_id)
+        summary.print_summary(trials, self.oracle.objective.name, self.oracle.best_trial_id)
 
     def pareto_front(self, by: str | None = None) -> pd.DataFrame:
         """Returns the table's rows that no other beats in both score and cost, cheapest first.

@@ -115,10 +115,11 @@ def best_within(
         BudgetError: If no trial is within them.
     """
     request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb)
-    own = getattr(oracle, "deployment", Deployment())  # A worker's oracle is its chief's.
+    own = oracle.deployment
     deployment = Deployment.parse(*max_costs, own.inference_batch_size)
     if own.limits:  # Trials that have not been checked against these cannot be the best.
-        scored = [one for one in oracle.trials.values() if one.status == TrialStatus.COMPLETED]
+        known = (oracle.trials[key] for key in oracle.memory_records)
+        scored = [one for one in known if one.status == TrialStatus.COMPLETED]
         open_to_doubt = [pair for pair in _paired(oracle, scored) if not own.exceeded(pair[1])]
         _having(open_to_doubt, own.limits, own)
     has_peaks = request.max_gpu or request.max_ram

@@ -2,28 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune.budget.limits import Budget
-from memtune.compat import tuner_hooks
 from memtune.core.result import TrialResult
 from memtune.core.units import to_mib
 from memtune.estimation.calibration import Calibration
 from memtune.estimation.result import Estimate
-from memtune.process import plain
-from memtune.process.channel import Handle, Remote
+from memtune.process.channel import Remote
 from memtune.process.task import Task
+from memtune.trial.oracle_proxy import Method, OracleProxy, OwnTrial, decode
 
 _PREDICTIONS = (
     *("estimated_gpu_bytes", "estimated_ram_bytes", "predicted_gpu_bytes", "predicted_ram_bytes"),
     *("least_bytes", "leanest_bytes", "no_prediction"),
 )
-# The search sets a trial's status and id, and the others are sent in forms of their own.
-_NOT_NOTES = ("status", "trial_id", "metrics", "hyperparameters")
 
 
 class TrialServer:
@@ -64,7 +60,7 @@ class TrialServer:
         self._predicted = TrialResult()
 
     def task(self, job: Callable[..., object], **arguments: Any) -> Task:
-        """Returns the call of one of the functions in `jobs`, which reports to this server."""
+        """Returns the call of one of the functions in `trial`, which reports to this server."""
         caller, oracle = Remote(self), self._tuner.oracle
         proxy = OracleProxy(caller, oracle.objective, self._trial)
         arguments = {"tuner": self._tuner, **arguments, "caller": caller}
@@ -128,8 +124,9 @@ class TrialServer:
         if not self._trial.metrics.exists(name):
             self._trial.metrics.register(name, direction)
         self._trial.metrics.update(name, value, step)
-        if tuner_hooks.is_worker() and name == self._tuner.oracle.objective.name:
-            self._tuner.oracle.update_trial(self._trial.trial_id, {name: value}, step)
+        oracle = self._tuner.oracle
+        if oracle.is_remote and name == oracle.objective.name:
+            oracle.update_trial(self._trial.trial_id, {name: value}, step)
 
     def set_trial(self, metrics: dict[str, Any], notes: dict[str, Any]) -> None:
         """Gives the trial the metrics and the other attributes of the run's copy."""
@@ -144,91 +141,20 @@ class TrialServer:
     def read_oracle(self, name: str) -> Any:
         """Returns one of the oracle's attributes, or says that it is a method."""
         value = getattr(self._tuner.oracle, name)
-        return _Method() if callable(value) else value
+        return Method() if callable(value) else value
 
     def write_oracle(self, name: str, value: Any) -> None:
         """Sets one of the oracle's attributes."""
         setattr(self._tuner.oracle, name, value)
 
     def call_oracle(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """Calls one of the oracle's methods, with arguments from `_encode`.
+        """Calls one of the oracle's methods, with arguments from `oracle_proxy`.
 
         Returns:
             Its result, and the metrics that the run's trial has after it.
         """
         method = getattr(self._tuner.oracle, name)
-        result = method(*map(_decode, args), **{key: _decode(one) for key, one in kwargs.items()})
+        result = method(*map(decode, args), **{key: decode(one) for key, one in kwargs.items()})
         if self._trial is None:
             return result, None
-        return _OwnTrial() if result is self._trial else result, self._trial.metrics.get_config()
-
-
-class _Method:
-    pass
-
-
-class _OwnTrial:
-    pass
-
-
-@dataclass(repr=False, eq=False)
-class OracleProxy:
-    """A trial's `self.oracle`. Every read, write and call goes to the one in the caller.
-
-    As in one process, the oracle and the `trial` argument see each other's changes at each call.
-    """
-
-    __slots__ = ("_caller", "_trial", "objective")
-
-    _caller: Handle
-    objective: keras_tuner.Objective
-    _trial: Trial | None
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in self.__slots__:
-            raise AttributeError(name)
-        value = self._caller.call("read_oracle", name)
-        if not isinstance(value, _Method):
-            return value
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            encoded = {key: _encode(one) for key, one in kwargs.items()}
-            if self._trial is not None:
-                send_trial(self._trial, self._caller)
-            result, metrics = self._caller.call(
-                "call_oracle", name, list(map(_encode, args)), encoded
-            )
-            if self._trial is not None:
-                self._trial.metrics.metrics = type(self._trial.metrics).from_config(metrics).metrics
-            return self._trial if isinstance(result, _OwnTrial) else result
-
-        return method
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__slots__:
-            object.__setattr__(self, name, value)
-        else:
-            self._caller.call("write_oracle", name, value)
-
-
-def send_trial(trial: Trial, caller: Handle) -> list[str]:
-    """Sends the caller what has been written to a run's trial. Returns the names that cannot go."""
-    notes = {name: one for name, one in vars(trial).items() if name not in _NOT_NOTES}
-    sent = {name: one for name, one in notes.items() if plain.is_plain(one)}
-    caller.call("set_trial", trial.metrics.get_config(), sent)
-    return [name for name in notes if name not in sent]
-
-
-def _encode(value: Any) -> tuple[str, Any]:
-    if isinstance(value, keras_tuner.HyperParameters):
-        return "hyperparameters", value.get_config()
-    if isinstance(value, Trial):
-        return "trial", value.get_state()
-    return "plain", value
-
-
-def _decode(encoded: tuple[str, Any]) -> Any:
-    kind, value = encoded
-    if kind == "hyperparameters":
-        return keras_tuner.HyperParameters.from_config(value)
-    return Trial.from_state(value) if kind == "trial" else value
+        return OwnTrial() if result is self._trial else result, self._trial.metrics.get_config()

@@ -1,11 +1,9 @@
 """The tuner."""
 
 import contextlib
-import dataclasses
 import functools
-import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,28 +11,33 @@ import keras_tuner
 import pandas as pd
 from keras_tuner.engine.trial import Trial
 
+from memtune import backends
 from memtune.budget.deployment import Deployment
-from memtune.compat import chief_hooks, keras_state, tuner_files, tuner_hooks
+from memtune.compat import keras_state, tuner_files
 from memtune.core.arguments import parse_count, parse_flag
-from memtune.descriptions import arguments
 from memtune.errors import ArgumentError, MissingFileError, ProjectError
 from memtune.process.launcher import ForkServerLease
-from memtune.reporting import live as live_view
 from memtune.reporting import preview as preview_table
 from memtune.serialize import independent
-from memtune.storage import files, lock, overwriting, records, search_file
-from memtune.storage.search_file import SearchSettings
-from memtune.trial.recording import Recording
-from memtune.tuning import costs, notices, preview, search_space, setup, trade_off, tuner_arguments
+from memtune.storage import files, records
+from memtune.tuning import (
+    distributed,
+    notices,
+    preview,
+    search,
+    search_space,
+    setup,
+    trade_off,
+    tuner_arguments,
+)
 from memtune.tuning.clock import SearchClock
 from memtune.tuning.options import Default, Options, project_path
 from memtune.tuning.oracles.adoption import adopt
 from memtune.tuning.oracles.algorithms import RandomSearchOracle
 from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.resuming import loading
-from memtune.tuning.resuming.project import Project, version_of
-from memtune.tuning.resuming.rebuilding import Rebuilder
-from memtune.tuning.search import Search
+from memtune.tuning.resuming.project import Project
+from memtune.tuning.setup import SearchCall
 from memtune.tuning.signatures import bind, refuse_unknown, split_arguments
 from memtune.tuning.tables import Tables
 
@@ -112,7 +115,6 @@ class Tuner(Tables):
         allow_changes: bool = False,
         **kwargs: Any,
     ) -> None:
-        tuner_hooks.check()
         given = self._name_arguments(args, kwargs)
         refuse_unknown(given, keras_tuner.RandomSearch, keras_tuner.Tuner, Tuner)
         options = Options.parse(
@@ -145,27 +147,17 @@ class Tuner(Tables):
         if not isinstance(oracle, keras_tuner.Oracle):
             raise ArgumentError(f"oracle takes a keras_tuner.Oracle; got {oracle!r}.")
         tuner_arguments.check_oracle(oracle)
-        # A worker's directory is its chief's.
-        starts_afresh = bool(given.get("overwrite")) and not tuner_hooks.is_worker()
+        kind = distributed.ChiefsProject if options.is_worker else Project
         allow_changes = parse_flag("allow_changes", allow_changes)
-        self.__project = Project(oracle.get_space(), starts_afresh, allow_changes)
+        self.__project = kind(oracle.get_space(), bool(given.get("overwrite")), allow_changes)
         adopt(oracle)
-        self._share_budget(oracle)
-        if starts_afresh:
-            lock.refuse_if_searching(path)
-            overwriting.refuse_foreign_files(path)
-        overwriting.create(path)
+        options.tell(oracle, self.__budget)
+        self.__project.create(path)
         self.__fork_server = ForkServerLease()  # The first search finds it still running.
         try:
-            # The old project stays until the new tuner has found its search space.
-            with tuner_files.deleting_nothing(bool(given.get("overwrite"))):
+            with tuner_files.deleting_nothing():
                 super().__init__(**given)
-            if starts_afresh and version_of(path):
-                tuner_arguments.require_objective(self)
-            if starts_afresh:
-                self.__project.overwrite(self)
-            if not tuner_hooks.is_worker():
-                self.__project.open(self.oracle)
+            self.__project.take(self, oracle)
         except BaseException:
             self.__fork_server.close()
             raise
@@ -179,17 +171,8 @@ class Tuner(Tables):
         self.seed = for_oracle.get("seed")
         return {"oracle": RandomSearchOracle(**for_oracle), **for_tuner}
 
-    def _share_budget(self, oracle: Any) -> None:
-        oracle.memory_budget = self.__budget if self.__options.trains_here else None
-        oracle.deployment = self.__options.deployment.minimizing(oracle.memory_objectives)
-        self.__deployment = oracle.deployment  # A worker's oracle will be its chief's.
-        oracle.rescues_trials = self.__options.rescue is not None
-        oracle.uses_default_pruner = self.__options.stop_early is True
-
     def _open_project(self) -> None:
-        # keras-tuner looks only for the default tuner's file, and would write over the trials.
-        exists = version_of(self.project_dir) or records.has_lost_oracle(self.project_dir)
-        if exists and not self.__project.starts_afresh and not tuner_hooks.is_worker():
+        if self.__project.has_trials_to_load(self.project_dir):
             self.oracle.reload()
         elif self.hypermodel is not None:
             with setup.serial_executor(self.__options, self.__budget) as executor:
@@ -204,103 +187,21 @@ class Tuner(Tables):
                 that the project's trials are from, or if something cannot reach a trial.
         """
         options, clock = self.__options, SearchClock(self.__options.search_seconds)
-        is_live = options.live and not tuner_hooks.is_worker()
-        with (
-            contextlib.closing(self.__fork_server),
-            self._holding_project(clock, fit_args, fit_kwargs) as recording,
-            live_view.showing(self.project_dir) if is_live else contextlib.nullcontext(),
-        ):
-            if tuner_hooks.is_chief():
-                notices.of_objective(self.oracle.objective)
-                with chief_hooks.ending_on_time(self.oracle, lambda: not clock.allows_trial()):
-                    super().search(*fit_args, **fit_kwargs)
-            else:
-                self._run_trials(clock, recording, fit_args, fit_kwargs)
-        if not tuner_hooks.is_worker():
-            notices.after_search(self.oracle)
-
-    @contextlib.contextmanager
-    def _holding_project(
-        self, clock: SearchClock, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Iterator[Recording]:
-        options, project, oracle = self.__options, self.__project, self.oracle
-        self.__budget = options.resolve()
-        described = arguments.of_search(self, args, kwargs)
-        recording = Recording.of(self, arguments.has_data(described))
-        if tuner_hooks.is_worker():
-            yield recording
-            return
-        overwriting.refuse_foreign_files(self.project_dir)
-        with lock.searching(self.project_dir):
-            project.catch_up(oracle)
-            self._share_budget(oracle)
-            here = costs.on_this_machine(self.__deployment, self.__budget, options.on_cluster)
-            oracle.deployment = self.__deployment = here
-            with self._rebuilding(recording, args, kwargs, clock.deadline) as rebuilder:
-                record = project.begin_search(rebuilder, described)
-            oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
-            project.save(oracle, record)
-            self._share_clock(clock)
-            self.save()
-            project.note_saved(oracle)
-            yield dataclasses.replace(recording, unconfirmed=dict(oracle.unconfirmed))
-            oracle.drop_checkpoints()
-            self.save()
-            project.note_saved(oracle)
-
-    @contextlib.contextmanager
-    def _rebuilding(
-        self, recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any], deadline: float
-    ) -> Iterator[Rebuilder]:
-        given, predict = self.__project.given, self.__options.predict
-        with setup.serial_executor(self.__options, self.__budget) as executor:
-            yield Rebuilder(self, executor, given, recording, args, kwargs, predict, deadline)
-
-    def _update_space(self) -> None:
-        """Gives the oracle the space that `build` declares now. Nothing on disk changes."""
-        if not tuner_hooks.is_worker():
-            recording = Recording.of(self, has_data=True)
-            with self._rebuilding(recording, (), {}, math.inf) as rebuilder:
-                self.__project.update_space(rebuilder)
+        with contextlib.closing(self.__fork_server):
+            self.__budget = options.resolve()
+            call = SearchCall(self, options, self.__budget, fit_args, fit_kwargs, clock)
+            with self.__project.searching(call) as recording:
+                if options.is_chief:
+                    notices.of_objective(self.oracle.objective)
+                    with distributed.serving(self.oracle, clock):
+                        super().search(*fit_args, **fit_kwargs)
+                else:
+                    search.run(call, recording)
 
     def search_space_summary(self, extended: bool = False) -> None:
         """Prints the search space, as the present code declares it."""
-        self._update_space()
+        self.__project.update_space(SearchCall(self, self.__options, self.__budget))
         super().search_space_summary(extended)
-
-    def _share_clock(self, clock: SearchClock) -> None:
-        oracle = self.oracle
-        oracle.search_clock = clock
-        clock.continue_from(oracle.memory_records.values())
-        ends_at = time.time() + clock.left if clock.limit else None
-        name, direction = oracle.objective.name, oracle.objective.direction
-        most = int(oracle.max_trials) if oracle.max_trials else None
-        search_file.write(self.project_dir, SearchSettings(name, direction, most, ends_at))
-
-    def _run_trials(
-        self,
-        clock: SearchClock,
-        recording: Recording,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        options, is_worker = self.__options, tuner_hooks.is_worker()
-        if has_work := is_worker or self.oracle.has_work_left or self.oracle.lacking_costs():
-            executor = setup.executor_for_search(self, options, self.__budget)
-        else:  # Only the hooks will run, so it does not matter who holds the GPU.
-            executor = setup.serial_executor(options, self.__budget)
-        with executor:
-            if has_work:
-                setup.check_arguments(self, options, executor, args, kwargs)
-                notices.of_device(self.oracle.objective, options, executor)
-            notices.of_objective(self.oracle.objective)
-            if not is_worker:  # Its oracle is the chief's.
-                verbose = kwargs.get("verbose", self.oracle.verbose)
-                self.oracle.verbose = 0 if options.live else verbose
-                self.oracle.is_brief = executor.slots > 1
-            shared = {"args": args, "kwargs": kwargs, "epoch_settings": options.epoch_settings}
-            shared |= {"predict": options.predict, "rescue": options.rescue, "recording": recording}
-            Search(self, executor, clock, options.stop_early, self.__deployment, shared).run()
 
     def preview(self, *fit_args: Any, num_samples: int = 20, **fit_kwargs: Any) -> pd.DataFrame:
         """Prints the predicted peaks of a random sample of the space, and the share that fits.
@@ -321,9 +222,12 @@ class Tuner(Tables):
             One row for each candidate, the smallest first.
         """
         count = parse_count("num_samples", num_samples)
+        options = self.__options
+        budget = options.request.resolve(backends.current())  # Even if trials will run elsewhere.
         with contextlib.closing(self.__fork_server):
-            self._update_space()
-            candidates, budget = preview.sample(self, self.__options, count, fit_args, fit_kwargs)
+            self.__project.update_space(SearchCall(self, options, self.__budget))
+            call = SearchCall(self, options, budget, fit_args, fit_kwargs)
+            candidates = preview.sample(call, count)
         preview_table.show(candidates, budget)
         return preview_table.as_table(candidates)
 
@@ -380,7 +284,13 @@ class Tuner(Tables):
         """Builds a trial's model in this process, with the weights of its best epoch."""
         kept = self.__options.keep_checkpoints
         try:
-            with keras_state.preserved(), tuner_files.naming_damaged_files():
+            with (
+                keras_state.preserved(),
+                tuner_files.naming_damaged_files(),
+                warnings.catch_warnings(),
+            ):
+                # As in keras-tuner, the model gets the weights and not the optimizer's state.
+                warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
                 return self._load(super().load_model, trial)
         except MissingFileError as error:
             if (
@@ -399,16 +309,12 @@ class Tuner(Tables):
 
     def save(self) -> None:
         """Saves the tuner and its oracle to the project's directory."""
-        if not tuner_hooks.is_worker():
-            self.oracle.save()
+        self.oracle.save()
         files.write_json(self.__state_path(), self.get_state())
 
     def reload(self) -> None:
         """Reloads the tuner and its oracle from the project's directory."""
-        if not tuner_hooks.is_worker():
-            self.oracle.reload()
-            if self.__project.is_open:
-                self.__project.open(self.oracle)
+        self.__project.reload(self.oracle)
         remedy = "Delete it: the trials and the oracle's state are in other files."
         with files.reading_json(self.__state_path(), remedy) as state:
             self.set_state(state)

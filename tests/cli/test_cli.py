@@ -11,7 +11,6 @@ import pytest
 
 import memtune
 from memtune.cli import main
-from memtune.core.flags import in_flags
 from tests.estimated import compiled
 from tests.support import classifier
 
@@ -37,21 +36,11 @@ def test_a_users_mistake_gets_a_message_and_no_traceback(capsys):
     assert capsys.readouterr().err.startswith("memtune: --directory takes")
 
 
-@pytest.mark.parametrize(
-    ("command", "message", "expected"),
-    [
-        ("run", 'Try max_gpu_mb="43%".', 'Try --max-gpu-mb="43%".'),
-        ("run", "choose another with gpus=.", "choose another with CUDA_VISIBLE_DEVICES."),
-        ("run", "no file runs/max_gpu_mb or max_ram_mb.py.", None),
-        ("demo", "give this one another project_name.", "give this one another --directory."),
-        ("estimate", "instead, pass gpus=[] or", "instead, pass --device cpu or"),
-        ("demo", "after 3 of max_trials=8 trials", "after 3 of 8 trials"),
-        ("demo", "Instead, pass overwrite=True.", "Instead, use another --directory."),
-        ("table", "no column 'max_gpu_mb'", None),
-    ],
-)
-def test_keywords_become_flags_and_file_names_stay(command, message, expected):
-    assert in_flags(command, message) == (expected or message)
+def test_a_command_names_its_flags_and_leaves_the_users_text_and_later_calls_alone(capsys):
+    assert main(["demo", "--max-gpu-mb", "max_ram_mb"]) == 2
+    assert re.match(r"memtune: --max-gpu-mb takes .* got 'max_ram_mb'", capsys.readouterr().err)
+    with pytest.raises(ValueError, match=r"^max_gpu_mb takes"):
+        memtune.configure(max_gpu_mb="lots")
 
 
 def test_the_version_is_shown():
@@ -92,7 +81,7 @@ def test_a_file_that_cannot_be_estimated_safely_gets_a_message(capsys):
     Path("old.h5").touch()
     for name, code, message in [
         ("code.keras", 1, "in safe mode, because there is Python code in the Lambda layer mine."),
-        ("loose.keras", 2, "Pass --input-shape, without the batch's own dimension."),
+        ("loose.keras", 2, "Pass --input-shape, without the batch's own dimension"),
         ("junk.keras", 1, "cannot load junk.keras"),
         ("bare.keras", 2, "--inference"),
         ("old.h5", 2, "takes a .keras file"),

@@ -135,7 +135,7 @@ def test_with_no_budget_a_model_larger_than_the_machine_is_turned_away():
 def test_a_doubtful_candidate_runs_and_one_that_fits_is_not_pruned():
     peak = search(BatchSizes(), [1000], project_name="free").memory_table().peak_ram_mb[0]
     assert reasons(search(BatchSizes(), [1000], max_ram_mb=1.1 * peak)) == [""]
-    with pytest.raises(memtune.BudgetError, match="Stopped on reaching"):
+    with pytest.raises(memtune.BudgetError, match="Ended on reaching"):
         search(BatchSizes(), [1000], max_ram_mb=0.95 * peak, project_name="tight", predict=False)
 
 

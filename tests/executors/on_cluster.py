@@ -63,7 +63,9 @@ def _clean_folder(tmp_path, monkeypatch):
 class TestOnRay(ExecutorContract):
     @pytest.fixture
     def make_executor(self):
-        return lambda **sizes: RayExecutor(backends.current(), BudgetRequest.parse(**sizes), 1)
+        return lambda **sizes: RayExecutor(
+            backends.current(), BudgetRequest.parse(**sizes), None, 1
+        )
 
 
 @pytest.mark.filterwarnings("ignore:A latency_ms may be too high")

@@ -21,6 +21,7 @@ from memtune.executors.diagnosis import Evidence, Report
 from memtune.meters.gpu import Gpu
 from memtune.process.output import Relay
 from memtune.process.plain import Failure
+from memtune.process.task import Place
 from memtune.process.watchdog import Usage
 from tests.process.test_out_of_memory import (
     AT_THE_CAP,
@@ -186,7 +187,7 @@ def judge(error, cap_mib, log="", held_mib=None, reserve=False):
     budget = Budget((Gpu("GPU-aaaa", "StandIn", 16384 * MIB),), (0,), caps, reserve)
     usage = Usage(peak_ram_bytes=MIB, gpu_process_bytes=held_mib and held_mib * MIB)
     report = Report(failure=Failure.of(error), gpu_peaks=(260 * MIB,))
-    return diagnosis.judge(budget, Evidence(report, usage, 0, log), error)
+    return diagnosis.judge(Place(budget), Evidence(report, usage, 0, log), error)
 
 
 def test_a_script_that_growth_refused_is_not_said_to_need_more():
@@ -265,8 +266,8 @@ def test_fragments_of_pytorchs_cache_are_named_with_their_remedy():
 @pytest.mark.parametrize(("peak_mib", "said"), [(300.4, "300 MiB"), (100.2, "100 MiB")])
 def test_a_run_over_its_host_budget_has_one_figure_for_its_peak(peak_mib, said):
     usage = Usage(peak_ram_bytes=int(peak_mib * MIB), breach=Reason.OVER_BUDGET)
-    record = diagnosis.judge(Budget(ram_bytes=100 * MIB), Evidence(None, usage), None).result
-    assert f"Stopped on reaching {said} of host memory" in record.message
+    record = diagnosis.judge(Place(Budget(ram_bytes=100 * MIB)), Evidence(None, usage), None).result
+    assert f"Ended on reaching {said} of host memory" in record.message
     assert ("just more than the 100 MiB" in record.message) == (peak_mib < 101)
 
 

@@ -82,13 +82,14 @@ def test_a_trial_that_takes_the_whole_search_down_is_not_retried_for_ever(monkey
     assert "died 3 times" in table.message[0]
 
 
-def test_ctrl_c_does_not_count_against_a_trial():
+def test_ctrl_c_does_not_count_against_a_trial_and_says_how_to_go_on(capsys):
     def interrupted(_):
         raise KeyboardInterrupt
 
     for _ in range(4):
         with pytest.raises(KeyboardInterrupt):
             run_cases(interrupted)
+        assert "To resume it, call search or run the script again." in capsys.readouterr().err
     assert list(run_cases(use).status) == ["completed"]
 
 
@@ -123,6 +124,11 @@ def test_a_project_of_format_1_opens_whole():
     assert saved.peak_ram_mb[1] > 100
     tuner.search(verbose=0)
     assert list(tuner.memory_table().score.dropna()) == [-1, -3, -4]
+    assert tuner.memory_table()[:3].equals(saved[:3])
+    records = [json.loads(path.read_text()) for path in sorted(PROJECT.glob("*/memtune.json"))]
+    assert {one["format"] for one in records} == {3}
+    times = [one["search_seconds"] for one in records]
+    assert times == sorted(times)
 
 
 def test_a_project_of_format_2_opens_whole():

@@ -12,6 +12,7 @@ import memtune
 from memtune import backends
 from memtune.budget.limits import Budget
 from memtune.cli import main
+from memtune.compat.keras_fit import Call
 from memtune.meters.gpu import Gpu
 from memtune.training import functions
 from tests.support import BACKEND, MIB, needs, only_on
@@ -227,7 +228,8 @@ def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan
     options = {"batch_size": 64, "shuffle": False, "verbose": 0}
     model, expected, data = seeded(build), seeded(build), sequences(128)
     arguments = {**options, "callbacks": [noting]}
-    functions.call(backends.current(), request, "fit", keras.Model.fit, model, data, arguments)
+    with functions.planned(backends.current(), request, Call("fit", model, data, arguments)):
+        model.fit(*data, **arguments)
     expected.fit(*data, **options)
     assert [bool(plan.summary) for plan in plans] == [False, True]
     assert events == ["begin", 0, 1]

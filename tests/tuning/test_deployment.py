@@ -417,6 +417,18 @@ def test_an_objective_that_no_trial_reports_is_the_cost(others, capsys):
     assert again.pareto_front().hp_units[0] == 8
 
 
+def test_an_error_that_mentions_a_costs_name_does_not_change_the_objective():
+    class Failing(Untrained):
+        def fit(self, hp, model, *args, **kwargs):
+            if hp.values["case"] == 8:
+                raise KeyError("model_mb")
+            return {"model_mb": 5.0}
+
+    table = search(tuner_of([8, 64], Failing(), keras_tuner.Objective("model_mb", "min")))
+    assert list(table.status) == ["failed", "completed"]
+    assert table.score[1] == 5
+
+
 def test_a_resumed_search_applies_its_budgets_to_the_trials_that_it_has():
     cases = [8, 4000, 20_000]
     search(tuner_of(cases, Untrained(), max_model_mb=0.5))

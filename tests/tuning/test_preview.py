@@ -140,7 +140,7 @@ def test_a_later_execution_that_does_not_fit_is_blamed_on_memory_left_behind(cap
     leaked, large, _ = tuner.memory_table().message
     assert "fitted in 1 of its 2 executions and not in the next, so memory was left" in leaked
     assert leaked in capsys.readouterr().err
-    assert large.startswith("Stopped on reaching")
+    assert large.startswith("Ended on reaching")
 
 
 class Batches(keras.utils.PyDataset):

@@ -90,6 +90,9 @@ class Jax(Backend):
         statistics = [gpu.memory_stats() for gpu in _gpus()] if self.has_started() else []
         return [GpuUse(one["bytes_in_use"], one["peak_bytes_in_use"]) for one in statistics if one]
 
+    def gpu_limits(self) -> list[int | None]:
+        return [(gpu.memory_stats() or {}).get("bytes_limit") for gpu in _gpus()]
+
     def reset_gpu_peaks(self) -> None:
         """Does nothing, since JAX has no way to."""
 

@@ -13,6 +13,7 @@ from memtune.backends.tensorflow.autotuning import SharedResults, StepPeaks
 from memtune.budget.limits import Budget
 from memtune.compat.tensorflow import runtime
 from memtune.core.importing import Around
+from memtune.core.spelling import spelled
 from memtune.core.units import MIB
 from memtune.meters.nesting import GpuPeaks, GpuUse
 
@@ -115,7 +116,8 @@ class TensorFlow(Backend):
                 if sum(one.memory_limit for one in own) * MIB <= limit:
                     continue
                 warnings.warn(
-                    "max_gpu_mb replaces a larger limit set with tf.config.", stacklevel=2
+                    f"{spelled('max_gpu_mb')} replaces a larger limit set with tf.config.",
+                    stacklevel=2,
                 )
             cap = tf.config.LogicalDeviceConfiguration(memory_limit=max(1, limit // MIB))
             tf.config.set_logical_device_configuration(device, [cap])
@@ -137,6 +139,11 @@ class TensorFlow(Backend):
         except ValueError:  # The allocator of a plug-in's device need not keep any.
             return []
         return [GpuUse(one["current"], one["peak"]) for one in statistics]
+
+    def gpu_limits(self) -> list[int | None]:
+        gpus = tf.config.get_visible_devices("GPU")
+        parts = map(tf.config.get_logical_device_configuration, gpus)
+        return [int(one[0].memory_limit * MIB) if one else None for one in parts]
 
     def reset_gpu_peaks(self) -> None:
         for gpu in self._gpus():

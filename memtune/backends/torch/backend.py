@@ -108,6 +108,12 @@ class Torch(Backend):
         allocated = (one["allocated_bytes"]["all"] for one in statistics)
         return [GpuUse(one["current"], one["peak"]) for one in allocated]
 
+    def gpu_limits(self) -> list[int | None]:
+        shares = {gpu: torch.cuda.get_per_process_memory_fraction(gpu) for gpu in self._gpus()}
+        sizes = (torch.cuda.get_device_properties(gpu).total_memory for gpu in shares)
+        pairs = zip(shares.values(), sizes, strict=True)
+        return [int(share * size) if share < 1 else None for share, size in pairs]
+
     def reset_gpu_peaks(self) -> None:
         for gpu in self._gpus():
             torch.cuda.reset_peak_memory_stats(gpu)

@@ -25,7 +25,7 @@ from memtune.executors.ray.resources import Resources
 from memtune.executors.retry import Attempt
 from memtune.process import channel
 from memtune.process.folder import Folder
-from memtune.process.task import Task
+from memtune.process.task import Place, Task
 
 
 class RayExecutor(Executor):
@@ -41,7 +41,13 @@ class RayExecutor(Executor):
 
     is_parallel = True
 
-    def __init__(self, backend: Backend, request: BudgetRequest, most_at_once: int | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        request: BudgetRequest,
+        seconds: float | None,
+        most_at_once: int | None,
+    ) -> None:
         if not ray.is_initialized():
             raise MemtuneError(
                 'cluster="ray" runs trials on the connected Ray cluster, and there is none. Call '
@@ -49,7 +55,7 @@ class RayExecutor(Executor):
             )
         self._resources = Resources.of(request, resources.survey(), most_at_once)
         self.budget = dataclasses.replace(request, gpus=()).resolve(backend)
-        self.slots = self._resources.at_once
+        self.seconds, self.slots = seconds, self._resources.at_once
         self._request = dataclasses.replace(request, gpus=None if self._resources.gpu_share else ())
         self._packer = TaskPacker(backend, is_local=False)
         # By default Ray ends a worker after each task that had a GPU, and its fork server with it.
@@ -88,13 +94,14 @@ class RayExecutor(Executor):
             packed=packed,
             request=self._request,
             attempt=attempt,
+            seconds=self.seconds,
             threads=threads,
             arrays=[self._arrays[1]],
             files=task.folder.read() if task.folder else {},
         )
         result = self._task.options(**claim.as_options()).remote(job, self._relay)
-        budget = attempt.applied_to(self.budget)
-        self._runs[job.key] = _RemoteRun(result, answer, task.folder, budget, on_start)
+        place = attempt.place(self.budget, self.seconds)
+        self._runs[job.key] = _RemoteRun(result, answer, task.folder, place, on_start)
         return self._runs[job.key]
 
     def wait(self) -> None:
@@ -130,17 +137,18 @@ class _RemoteRun(Run):
         result: Any,
         answer: Callable[[bytes], bytes],
         folder: Folder | None,
-        budget: Budget,
+        place: Place,
         on_start: OnStart,
     ) -> None:
         self.result, self.answer = result, answer
-        self._folder, self._budget, self._on_start = folder, budget, on_start
+        self._folder, self._budget, self._on_start = folder, place.budget, on_start
+        self._deadline: float = place.time.deadline
 
     def arrive(self, budget: Budget) -> float:
         """The node calls this, before it starts the task. Returns the seconds to the deadline."""
         self._budget = budget
         self._on_start(budget)
-        return budget.deadline - time.monotonic()
+        return self._deadline - time.monotonic()
 
     def end(self) -> None:
         reference, self.result = self.result, None

@@ -49,6 +49,7 @@ class Job:
     packed: PackedTask
     request: BudgetRequest
     attempt: Attempt
+    seconds: float | None
     threads: int
     arrays: list[Any]
     files: Mapping[str, bytes]
@@ -104,9 +105,10 @@ def run(job: Job, relay: Any) -> Result:
             seconds_left = pickle.loads(reply) or 0.0
             if isinstance(seconds_left, Failure):
                 return Result(refusal=seconds_left)
-            budget = dataclasses.replace(budget, deadline=time.monotonic() + seconds_left)
+            attempt = dataclasses.replace(job.attempt, deadline=time.monotonic() + seconds_left)
+            place = attempt.place(budget, job.seconds, job.threads)
             files.write_tree(folder, job.files)
-            outcome = _run_here(job, Place(budget, folder), ask_caller)
+            outcome = _run_here(job, dataclasses.replace(place, folder=folder), ask_caller)
         except (DeviceError, TransferError) as error:  # Trying again would not help.
             return Result(refusal=Failure.of(error))
         written = files.read_tree(Path(folder), Path(folder))
@@ -125,7 +127,7 @@ def _budget_here(job: Job) -> Budget:
             f"Ray gave a trial a GPU on node {ray.util.get_node_ip_address()}, where no NVIDIA "
             "GPU is visible. Repair that node, or pass gpus=[] to search on the cluster's CPUs."
         )
-    return dataclasses.replace(job.attempt.applied_to(budget), threads=job.threads)
+    return budget
 
 
 def _run_here(job: Job, place: Place, ask_caller: Callable[[bytes], bytes]) -> Outcome:

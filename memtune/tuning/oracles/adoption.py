@@ -14,8 +14,8 @@ import keras_tuner
 from memtune.compat import oracle_hooks
 from memtune.tuning.oracles import algorithms
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.oracles.bookkeeping import Bookkeeping
 from memtune.tuning.oracles.grid import GridOrder
+from memtune.tuning.oracles.recovery import Resumable
 
 _COUNTERPARTS: dict[type, type[Oracle]] = {
     keras_tuner.oracles.HyperbandOracle: algorithms.HyperbandOracle,
@@ -45,5 +45,5 @@ def _subclass(kind: type, rules: type) -> type:
     if issubclass(kind, Oracle):
         return type(kind.__name__, (kind, rules), {})
     # The overrides in `kind` reach these through `super()`.
-    replacements = [one for one in (GridOrder, Bookkeeping) if issubclass(rules, one)]
+    replacements = [one for one in (GridOrder, Resumable) if issubclass(rules, one)]
     return type(kind.__name__, (rules, kind, *replacements), {})

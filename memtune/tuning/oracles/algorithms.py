@@ -13,9 +13,9 @@ from memtune.compat.oracle_hooks import Bracket, HyperbandHooks
 from memtune.core.result import Reason
 from memtune.tuning.oracles import memory_model
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.oracles.bookkeeping import Bookkeeping
 from memtune.tuning.oracles.grid import GridOrder
 from memtune.tuning.oracles.memory_model import MemoryModel
+from memtune.tuning.oracles.recovery import Resumable
 
 Proposal = dict[str, Any]
 
@@ -23,11 +23,11 @@ _CANDIDATES = 512
 _SCHEDULE = ("max_epochs", "factor", "brackets", "current_bracket", "current_iteration")
 
 
-class RandomSearchOracle(Oracle, keras_tuner.oracles.RandomSearchOracle, Bookkeeping):
+class RandomSearchOracle(Oracle, keras_tuner.oracles.RandomSearchOracle, Resumable):
     """Draws again for each pruned candidate."""
 
 
-class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
+class HyperbandOracle(Oracle, HyperbandHooks, Resumable):
     """Replaces pruned candidates.
 
     keras-tuner promotes a trial only once the completed ones outnumber those that the round plans
@@ -108,13 +108,11 @@ class HyperbandOracle(Oracle, HyperbandHooks, Bookkeeping):
         return needed
 
 
-class GridSearchOracle(Oracle, GridOrder, Bookkeeping):
+class GridSearchOracle(Oracle, GridOrder, Resumable):
     """Resumes, and serves several workers without missing or repeating a combination."""
 
 
-class BayesianOptimizationOracle(
-    Oracle, keras_tuner.oracles.BayesianOptimizationOracle, Bookkeeping
-):
+class BayesianOptimizationOracle(Oracle, keras_tuner.oracles.BayesianOptimizationOracle, Resumable):
     """Keeps pruned trials out of its model of scores, and its proposals within the budget.
 
     Having learnt nothing from a pruned trial, that model would propose the same point again.

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import json
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,22 +16,14 @@ from memtune.budget.limits import Budget
 from memtune.core import scores
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.units import to_mib
-from memtune.errors import ProjectError
+from memtune.errors import ProjectError, UnreportedObjective
 from memtune.reporting import wording
 from memtune.storage import records
 from memtune.tuning.clock import SearchClock
 from memtune.tuning.oracles import objectives, ranking, recovery
-from memtune.tuning.oracles.bookkeeping import Bookkeeping
+from memtune.tuning.oracles.recovery import Resumable
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-
-# A worker can send its chief no other text unchanged, so a record is sent as a metric's name.
-_RECORD_PREFIX = "memtune-record:"
-
-
-def send_record(oracle: keras_tuner.Oracle, trial_id: str, record: TrialResult) -> None:
-    """Tells an oracle, in this process or the chief's, that a run has started or how it ended."""
-    oracle.update_trial(trial_id, {_RECORD_PREFIX + json.dumps(records.to_json(record)): 0.0})
 
 
 def _synchronized(method: _Method) -> _Method:
@@ -54,7 +45,7 @@ def _synchronized(method: _Method) -> _Method:
     return cast(_Method, wrapper)
 
 
-class Oracle(Bookkeeping):
+class Oracle(Resumable):
     """A `keras_tuner.Oracle` for which a pruned trial is not a failed one.
 
     A pruned trial does not use up `max_trials`, is not retried, is never among the best, and
@@ -64,6 +55,9 @@ class Oracle(Bookkeeping):
     Subclass it and write `populate_space` as usual. An oracle that does not derive from it gains
     the same behaviour when a memtune tuner takes it.
     """
+
+    is_remote = False
+    """Whether it is in another process, so that its trials are copies. See `ChiefsOracle`."""
 
     def __init__(self, objective: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(objectives.with_directions(objective), *args, **kwargs)
@@ -185,10 +179,8 @@ class Oracle(Bookkeeping):
         """See `keras_tuner.Oracle.update_trial`."""
         trial = self.trials[trial_id]
         metrics = dict(metrics or {})
-        if (first := next(iter(metrics), "")).startswith(_RECORD_PREFIX):
-            record = records.from_json(json.loads(first.removeprefix(_RECORD_PREFIX)))
-            self._take_record(trial, record)
-            return trial
+        if missing := [name for name in self.unreported_objectives() if name not in metrics]:
+            raise UnreportedObjective(missing)
         if not self.needs_objective():
             metrics.pop(self.objective.name, None)  # It is a placeholder. The peak comes later.
         for name in metrics:
@@ -201,7 +193,10 @@ class Oracle(Bookkeeping):
             direction = self.objective.direction if is_objective else objectives.direction_of(name)
             trial.metrics.register(name, direction or "min")
 
-    def _take_record(self, trial: Trial, record: TrialResult) -> None:
+    @_synchronized
+    def take_record(self, trial_id: str, record: TrialResult) -> None:
+        """Learns that a trial's run has started, or how it has ended."""
+        trial = self.trials[trial_id]
         if record.unfinished_runs:  # A run starts: nothing that an earlier one reported counts.
             earlier = self.result_of(trial.trial_id).unfinished_runs
             record = dataclasses.replace(record, unfinished_runs=earlier + 1)
@@ -226,11 +221,8 @@ class Oracle(Bookkeeping):
         self.queued_trial_ids.append(trial.trial_id)
 
     @_synchronized
-    def end_trial(self, trial: Any = None, *args: Any, **kwargs: Any) -> None:
+    def end_trial(self, trial: Trial) -> None:
         """See `keras_tuner.Oracle.end_trial`."""
-        if not isinstance(trial, Trial):  # keras-tuner's older form takes an id and a status.
-            trial = self.trials[kwargs.get("trial_id", trial)]
-            trial.status = kwargs.get("status", args[0] if args else TrialStatus.COMPLETED)
         trial_id, record = trial.trial_id, self.result_of(trial.trial_id)
         trial.message = trial.message or record.problem
         if record.is_pruned:

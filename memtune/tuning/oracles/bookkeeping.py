@@ -9,7 +9,6 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from memtune.core.result import TrialResult
 from memtune.storage import files, records
-from memtune.tuning.oracles import recovery
 from memtune.tuning.oracles.objectives import MemoryObjective
 from memtune.tuning.oracles.space import PresentSpace
 
@@ -18,9 +17,6 @@ _NO_RESULT = TrialResult()
 
 class Bookkeeping(PresentSpace):
     """Takes the place of the methods with which `keras_tuner.Oracle` creates and saves trials.
-
-    It comes directly before `keras_tuner.Oracle` among an oracle's classes, so that an algorithm's
-    or a user's override reaches it with `super()`.
 
     Attributes:
         memory_records: Each trial's result, by its id.
@@ -167,7 +163,3 @@ class Bookkeeping(PresentSpace):
             return
         self.project_path.mkdir(parents=True, exist_ok=True)
         files.write_json(self.project_path / records.ORACLE_FILE, self.get_state())
-
-    def reload(self) -> None:
-        """Reads the project, and changes nothing on disk."""
-        recovery.reload(self)

@@ -68,9 +68,11 @@ def figure_of(column: str, record: TrialResult) -> float | None:
     return to_mib(record.model_peak_bytes if column == "peak_gpu_mb" else record.peak_ram_bytes)
 
 
-def peak_so_far(peak: str, reading: Reading) -> int:
-    """Returns a peak of a trial that is running, in bytes, or 0 if it is unknown."""
-    on_gpu = reading.peak_gpu_bytes if peak == "peak_gpu_mb" else None
+def figure_so_far(column: str, record: TrialResult, reading: Reading) -> float:
+    """Returns a figure of a trial that is running, or 0 if it is unknown. A peak is in bytes."""
+    if column in COSTS:
+        return figure_of(column, record) or 0
+    on_gpu = reading.peak_gpu_bytes if column == "peak_gpu_mb" else None
     return on_gpu or reading.peak_ram_bytes or 0
 
 
@@ -95,12 +97,6 @@ def with_costs(objective: keras_tuner.Objective, names: list[str]) -> keras_tune
     """Returns an objective in which some of the `possible_costs` are costs."""
     parts = parts_of(objective)
     return _sum_of([_Cost(one.name, "min") if one.name in names else one for one in parts])
-
-
-def is_missing(name: str, error: BaseException | None) -> bool:
-    """Tells whether an error is one of keras-tuner's for an objective that was not reported."""
-    expected = re.split("found:|Received:", str(error))[0]
-    return isinstance(error, KeyError | ValueError) and bool(re.search(rf"\b{name}\b", expected))
 
 
 def parts_of(objective: keras_tuner.Objective) -> list[keras_tuner.Objective]:

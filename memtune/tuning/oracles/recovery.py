@@ -5,34 +5,45 @@ so the trials' files are trusted, and the oracle's lists are made to agree with 
 """
 
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.core.result import Reason, Status, TrialResult
+from memtune.core.result import Reason, TrialResult
 from memtune.errors import ReloadError
 from memtune.storage import files, records, restoring
-
-if TYPE_CHECKING:
-    from memtune.tuning.oracles.bookkeeping import Bookkeeping
+from memtune.storage.migration import Migration
+from memtune.tuning.oracles.bookkeeping import Bookkeeping
 
 _MOST_UNFINISHED_RUNS = 3
 _DRAWS_A_TRIAL = 10_000
-_MOST_TRIALS = 100_000  # A larger number is not a count, but an old keras-tuner's random id.
 
 
-def reload(oracle: "Bookkeeping") -> None:
-    """Reads the project, and changes nothing on disk.
+class Resumable(Bookkeeping):
+    """Also takes the place of the method with which `keras_tuner.Oracle` opens a project.
 
-    Raises:
-        ProjectError: Naming a file that is damaged or too new, and the remedy.
-        ReloadError: If another algorithm wrote the project.
+    It comes directly before `keras_tuner.Oracle` among an oracle's classes, so that an algorithm's
+    or a user's override reaches it with `super()`.
     """
+
+    def reload(self) -> None:
+        """Reads the project, and changes nothing on disk.
+
+        Raises:
+            ProjectError: Naming a file that is damaged or too new, and the remedy.
+            ReloadError: If another algorithm wrote the project.
+        """
+        _reload(self)
+
+
+def _reload(oracle: Bookkeeping) -> None:
+    migration = Migration()
     oracle.trials, oracle.memory_records = {}, {}
     for path in records.trial_files(oracle.project_path):
         with records.reading_trial(path) as state:
-            record = records.reconcile(records.read_record(path.parent), state["status"])
+            record = records.read_record(path.parent, state, migration)
+            record = records.reconcile(record, state["status"])
             record = restoring.with_meaning(restoring.with_peaks(record, state), state, path.parent)
             trial = Trial.from_state(state)
         oracle.fail_unless_finite(trial)
@@ -52,7 +63,7 @@ def reload(oracle: "Bookkeeping") -> None:
     _agree_with_trials(oracle)
 
 
-def _take_state(oracle: "Bookkeeping", state: dict[str, Any]) -> None:
+def _take_state(oracle: Bookkeeping, state: dict[str, Any]) -> None:
     common = keras_tuner.Oracle.get_state(oracle)
     for name in common.keys() & state.keys():
         kinds = (one for one in (dict, list) if isinstance(common[name], one))
@@ -65,7 +76,7 @@ def _take_state(oracle: "Bookkeeping", state: dict[str, Any]) -> None:
             keras_tuner.Oracle.set_state(oracle, {**state, "ongoing_trials": {}})
             cause = "is another search algorithm's. Open it with the tuner that wrote it."
         except KeyError:
-            cause = f"is damaged, or is from an older keras-tuner. {records.ORACLE_REMEDY}"
+            cause = f"is damaged. {records.ORACLE_REMEDY}"
         # The message begins as keras-tuner's does, because users' programs look for that.
         raise ReloadError(
             f"Error reloading `Oracle` from existing project. {type(oracle).__name__} needs "
@@ -76,7 +87,7 @@ def _take_state(oracle: "Bookkeeping", state: dict[str, Any]) -> None:
         raise TypeError("the ids of trials must be text")
 
 
-def _start_from_trials(oracle: "Bookkeeping") -> None:
+def _start_from_trials(oracle: Bookkeeping) -> None:
     state = oracle.get_state()
     # A seeded search would draw all of its trials again, and then take the space to be used up.
     seed_state = state["seed_state"] + _DRAWS_A_TRIAL * len(oracle.trials)
@@ -86,12 +97,12 @@ def _start_from_trials(oracle: "Bookkeeping") -> None:
         oracle.mark_tried(trial)
 
 
-def _set_aside_lost_trials(oracle: "Bookkeeping") -> None:
+def _set_aside_lost_trials(oracle: Bookkeeping) -> None:
     listed = {*oracle.start_order, *oracle.end_order}
     lost = {*records.lost_trials(oracle.project_path, listed), *listed} - oracle.trials.keys()
     # Those that an earlier search has set aside are gaps among the ids.
     ids = {int(one) for one in (*oracle.trials, *lost) if one.isdecimal()}
-    gaps = set(range(max((one for one in ids if one < _MOST_TRIALS), default=0))) - ids
+    gaps = set(range(max(ids, default=0))) - ids
     oracle.lost_trials = lost | {str(number) for number in gaps}
     for trial_id in sorted(oracle.lost_trials):
         message = "This trial's files are gone."
@@ -101,7 +112,7 @@ def _set_aside_lost_trials(oracle: "Bookkeeping") -> None:
     oracle.end_order = [one for one in oracle.end_order if one not in lost]
 
 
-def _agree_with_trials(oracle: "Bookkeeping") -> None:
+def _agree_with_trials(oracle: Bookkeeping) -> None:
     started, ended = set(oracle.start_order), set(oracle.end_order)
     last = max(oracle.trials, key=lambda one: (len(one.lstrip("0")), one.lstrip("0")), default="")
     oracle.queued_trial_ids.clear()
@@ -119,13 +130,13 @@ def _agree_with_trials(oracle: "Bookkeeping") -> None:
             _count_as_ended(oracle, trial)
 
 
-def _count_as_ended(oracle: "Bookkeeping", trial: Trial) -> None:
+def _count_as_ended(oracle: Bookkeeping, trial: Trial) -> None:
     oracle.update_space(trial.hyperparameters)
     oracle.mark_tried(trial)
     oracle.end_order.append(trial.trial_id)
 
 
-def recover(oracle: "Bookkeeping") -> None:
+def recover(oracle: Resumable) -> None:
     """Clears up after a killed search. The caller holds the project's lock."""
     files.remove_partial_files(oracle.project_path)
     if not oracle.trials and records.has_lost_oracle(oracle.project_path):
@@ -134,12 +145,6 @@ def recover(oracle: "Bookkeeping") -> None:
         saved = {path.parent.name for path in records.trial_files(oracle.project_path)}
         if any(f"trial_{one}" not in saved for one in oracle.start_order):
             oracle.reload()  # A file has gone since the project was opened.
-    for trial_id, record in list(oracle.memory_records.items()):
-        # Opening may have put a score back as it was measured, which both files must then say. A
-        # record without its seconds is a damaged one, which the user may yet restore.
-        if record.status is Status.STOPPED and record.scored_executions and record.seconds:
-            oracle.write_trial_file(oracle.trials[trial_id])
-            oracle.write_record_file(trial_id, record)
     for trial_id in list(oracle.queued_trial_ids):
         files.remove_partial_files(oracle.trial_folder_path(trial_id))
         record = oracle.result_of(trial_id)
@@ -147,7 +152,7 @@ def recover(oracle: "Bookkeeping") -> None:
             _give_up(oracle, oracle.trials[trial_id], record)
 
 
-def _give_up(oracle: "Bookkeeping", trial: Trial, record: TrialResult) -> None:
+def _give_up(oracle: Bookkeeping, trial: Trial, record: TrialResult) -> None:
     trial.status = TrialStatus.FAILED
     trial.message = (
         f"The whole search died {record.unfinished_runs} times while this trial was running, "

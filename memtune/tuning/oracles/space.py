@@ -4,39 +4,21 @@ keras-tuner keeps the first declaration of a hyperparameter for as long as the p
 """
 
 import difflib
-import json
 import math
 import numbers
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune.compat.oracle_hooks import OracleHooks
+from memtune.descriptions.declarations import is_same, key_of, space_of
 
 Values = Mapping[str, Any]
 
 _MOST_DRAWS = 50
-
-
-def key_of(hp: Any) -> str:
-    """Returns what keras-tuner knows a declaration by: its name and its conditions."""
-    return json.dumps([hp.name, [one.get_config() for one in hp.conditions]])
-
-
-def is_same(one: Any, other: Any) -> bool:
-    """Tells whether two declarations say the same."""
-    first, second = (json.dumps(hp.get_config(), default=str) for hp in (one, other))
-    return type(one) is type(other) and first == second
-
-
-def space_of(declarations: Iterable[Any]) -> keras_tuner.HyperParameters:
-    """Returns a space of some declarations, with their defaults as its values."""
-    space = keras_tuner.HyperParameters()
-    space.merge(list(declarations))
-    return space
 
 
 def as_declared(hp: Any, value: Any) -> Any:

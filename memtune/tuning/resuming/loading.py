@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,22 +12,13 @@ from keras_tuner.engine.trial import Trial
 
 from memtune.compat import trial_hooks, tuner_hooks
 from memtune.descriptions import models
+from memtune.descriptions.declarations import values_of_added
 from memtune.descriptions.differences import differences, lasting
 from memtune.errors import ProjectError
 from memtune.storage import project_record
 
-_MOST_BUILDS = 32
-
 # `get_best_models` comes here, and again through `load_model`.
 _is_checked = contextvars.ContextVar("is_checked", default=False)
-
-
-def values_of_added(hp: keras_tuner.HyperParameters, names: set[str]) -> Iterator[dict[str, Any]]:
-    """Yields a few values for new hyperparameters, of which one may give an old trial's model."""
-    added = {one.name: one for one in hp.space if one.name in names}
-    choices = (itertools.islice(one.values, _MOST_BUILDS) for one in added.values())
-    for values in itertools.islice(itertools.product(*choices), _MOST_BUILDS * bool(added)):
-        yield dict(zip(added, values, strict=True))
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from memtune.errors import ArgumentError
+from memtune.trial.rebuilding import Question
 from memtune.tuning.oracles import memory_model
-from memtune.tuning.resuming.rebuilding import Question, Rebuilder
+from memtune.tuning.resuming.rebuilding import Rebuilder
 
 _PLACES = (0.0, 1.0)
 _RANDOM_BUILDS = 10
@@ -22,7 +23,7 @@ def check(rebuilder: Rebuilder) -> None:
     Raises:
         ArgumentError: Naming the nearest hyperparameter, or the values that it has.
     """
-    oracle = rebuilder.tuner.oracle
+    oracle = rebuilder.call.tuner.oracle
     given = {hp.name for hp in rebuilder.given.space}
     others = {hp.name for hp in oracle.hyperparameters.space} - given
     # Code may read a given name in any way, so only a near miss is taken for a mistake.
@@ -65,13 +66,13 @@ def _never_read(
 def _questions(
     rebuilder: Rebuilder, values: Mapping[str, Any], unread: set[str]
 ) -> Iterator[list[Question]]:
-    declared = rebuilder.tuner.oracle.hyperparameters.space
+    declared = rebuilder.call.tuner.oracle.hyperparameters.space
     ends = [memory_model.values_at(declared, [place] * len(declared)) for place in _PLACES]
     draws = [
         {hp.name: hp.random_sample(number * len(declared) + at) for at, hp in enumerate(declared)}
         for number in range(_RANDOM_BUILDS)
     ]
-    if rebuilder.tuner.hypermodel is not None:
+    if rebuilder.call.tuner.hypermodel is not None:
         yield [Question(values)]
         yield [Question({**one, **values}) for one in (*ends, *draws)]
     if rebuilder.recording.has_own_fit:

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import json
+import time
 import uuid
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +15,24 @@ import keras_tuner
 from memtune.descriptions import arguments, code
 from memtune.descriptions.differences import differences
 from memtune.errors import ProjectError
-from memtune.storage import files, lock, overwriting, project_record, records
+from memtune.reporting import live
+from memtune.storage import files, lock, overwriting, project_record, records, search_file
 from memtune.storage.project_record import ProjectRecord
-from memtune.tuning import notices
+from memtune.storage.search_file import SearchSettings
+from memtune.trial.recording import Recording
+from memtune.tuning import costs, notices, setup, tuner_arguments
+from memtune.tuning.clock import SearchClock
 from memtune.tuning.oracles.base import Oracle
 from memtune.tuning.resuming import named_values, rescoring
 from memtune.tuning.resuming.rebuilding import Rebuilder
 from memtune.tuning.resuming.survey import Survey
+from memtune.tuning.setup import SearchCall
 
 _AFRESH = "To start afresh, give the tuner overwrite=True or another project_name."
 
 
 class Project:
-    """What one tuner knows of its project directory. A chief's workers leave it to their chief.
+    """What one tuner knows of its project directory.
 
     Args:
         given: The space that the tuner was given, before it found the rest.
@@ -39,11 +46,32 @@ class Project:
         self._id: str | None = None
         self._version: tuple[int, int] | None = None
 
-    def overwrite(self, tuner: keras_tuner.Tuner) -> None:
-        """Deletes the old project."""
+    def create(self, path: str) -> None:
+        """Makes the folder, unless the old project is to be deleted and cannot be."""
+        if self.starts_afresh:
+            lock.refuse_if_searching(path)
+            overwriting.refuse_foreign_files(path)
+        overwriting.create(path)
+
+    def has_trials_to_load(self, path: str) -> bool:
+        """keras-tuner looks only for the default tuner's file, and would write over the trials."""
+        return not self.starts_afresh and bool(version_of(path) or records.has_lost_oracle(path))
+
+    def take(self, tuner: keras_tuner.Tuner, oracle: Oracle) -> None:
+        """Gives it to a new tuner. The old project has stayed until that found its search space."""
         path = tuner.project_dir
-        with lock.searching(path):
-            notices.of_set_aside(overwriting.delete_project(path, tuner.tuner_id))
+        if self.starts_afresh:
+            if version_of(path):
+                tuner_arguments.require_objective(tuner)
+            with lock.searching(path):
+                notices.of_set_aside(overwriting.delete_project(path, tuner.tuner_id))
+        self.open(oracle)
+
+    def reload(self, oracle: Oracle) -> None:
+        """Has the oracle read it again."""
+        oracle.reload()
+        if self.is_open:
+            self.open(oracle)
 
     def open(self, oracle: Oracle) -> None:
         """Takes the project as the oracle has just read it.
@@ -84,6 +112,7 @@ class Project:
                 "the new objective, give it allow_changes=True."
             )
         with contextlib.nullcontext() if self.is_open else lock.searching(path):
+            records.upgrade_files(path)
             # If this is cut short, no objective matches the record.
             project_record.write(path, dataclasses.replace(record, objective={}))
             rescoring.rescore(oracle, trials)
@@ -97,7 +126,7 @@ class Project:
             return
         if self._id and (present := project_record.read(path).id):
             is_same = present == self._id
-        else:  # One of the two is keras-tuner's project, or older than format 3, or gone.
+        else:  # One of the two has no record of its own, or is gone.
             is_same = any(_is_saved(path, trial) for trial in trials)
         if not is_same:
             raise ProjectError(
@@ -107,7 +136,47 @@ class Project:
                 "search a project_name of its own to keep them all."
             )
 
-    def catch_up(self, oracle: Oracle) -> None:
+    @contextlib.contextmanager
+    def searching(self, call: SearchCall) -> Iterator[Recording]:
+        """Holds it for one search, and yields what that search's trials are to note.
+
+        Raises:
+            ProjectError: If another search holds it, or its trials are those of another search.
+        """
+        tuner, oracle, options, path = (
+            call.tuner,
+            call.tuner.oracle,
+            call.options,
+            call.tuner.project_dir,
+        )
+        described = arguments.of_search(tuner, call.args, call.kwargs)
+        recording = Recording.of(tuner, arguments.has_data(described))
+        overwriting.refuse_foreign_files(path)
+        with lock.searching(path):
+            self._catch_up(oracle)
+            options.tell(oracle, call.budget)
+            costs.take_this_machine(call)
+            with setup.serial_executor(options, call.budget) as executor:
+                record = self._compare(Rebuilder(call, executor, self.given, recording), described)
+            records.upgrade_files(path)
+            oracle.begin_search(options.most_pruned_in_a_row, options.keep_checkpoints)
+            project_record.write(path, record)
+            self._id = record.id
+            _start_clock(oracle, call.clock)
+            tuner.save()
+            self.note_saved(oracle)
+            try:
+                with live.showing(path) if options.live else contextlib.nullcontext():
+                    yield dataclasses.replace(recording, unconfirmed=dict(oracle.unconfirmed))
+            except KeyboardInterrupt:
+                notices.of_interruption(oracle, self.starts_afresh)
+                raise
+            oracle.drop_checkpoints()
+            tuner.save()
+            self.note_saved(oracle)
+        notices.after_search(oracle)
+
+    def _catch_up(self, oracle: Oracle) -> None:
         """Reads what has been saved since the oracle last was. The caller holds the lock."""
         self.refuse_if_replaced(oracle)
         path = oracle.project_path
@@ -122,7 +191,7 @@ class Project:
             oracle.reload()
         self.open(oracle)
 
-    def begin_search(self, rebuilder: Rebuilder, described: dict[str, Any]) -> ProjectRecord:
+    def _compare(self, rebuilder: Rebuilder, described: dict[str, Any]) -> ProjectRecord:
         """Compares a search with the project's, and gives the oracle the present space.
 
         Args:
@@ -134,13 +203,13 @@ class Project:
         Raises:
             ProjectError: Naming what differs.
         """
-        oracle = rebuilder.tuner.oracle
+        oracle = rebuilder.call.tuner.oracle
         path, has_scores = oracle.project_path, bool(rescoring.scored_trials(oracle))
         record = project_record.read(path)
         if has_scores:
             earlier = record.arguments or described | _hyperbands_arguments(path, described)
             self._refuse_or_warn(path, list(map(str, arguments.changes(earlier, described))))
-        own_code = arguments.of_own_code(rebuilder.tuner)
+        own_code = arguments.of_own_code(rebuilder.call.tuner)
         in_code = list(differences(record.code or own_code, own_code))
         if has_scores:
             in_pipelines = [one for one in in_code if arguments.PIPELINE in one.path]
@@ -164,21 +233,18 @@ class Project:
         objective = rescoring.objective_of(oracle)
         return ProjectRecord(record.id or uuid.uuid4().hex, objective, described, own_code)
 
-    def update_space(self, rebuilder: Rebuilder) -> None:
-        """Gives the oracle the present space, as far as builds tell it."""
-        if self._is_resumed(rebuilder.tuner.oracle):
-            survey = Survey(rebuilder, has_new_code=False)
-            survey.build()
+    def update_space(self, call: SearchCall) -> None:
+        """Gives the oracle the present space, as far as builds tell it. Nothing on disk changes."""
+        if self._is_resumed(call.tuner.oracle):
+            recording = Recording.of(call.tuner, has_data=True)
+            with setup.serial_executor(call.options, call.budget) as executor:
+                survey = Survey(Rebuilder(call, executor, self.given, recording), False)
+                survey.build()
             survey.apply()
 
     def _is_resumed(self, oracle: Oracle) -> bool:
         """Otherwise the tuner has found its space itself."""
         return self._version is not None or bool(oracle.trials)
-
-    def save(self, oracle: Oracle, record: ProjectRecord) -> None:
-        """Saves what `begin_search` has returned."""
-        project_record.write(oracle.project_path, record)
-        self._id = record.id
 
     def _refuse_or_warn(self, path: Path, changes: list[str]) -> None:
         if not changes:
@@ -195,6 +261,15 @@ class Project:
                 "allow_changes=True."
             )
         warnings.warn(f"{problem} It goes on, because of allow_changes=True.", stacklevel=2)
+
+
+def _start_clock(oracle: Oracle, clock: SearchClock) -> None:
+    oracle.search_clock = clock
+    clock.continue_from(oracle.memory_records.values())
+    ends_at = time.time() + clock.left if clock.limit else None
+    name, direction = oracle.objective.name, oracle.objective.direction
+    most = int(oracle.max_trials) if oracle.max_trials else None
+    search_file.write(oracle.project_path, SearchSettings(name, direction, most, ends_at))
 
 
 def version_of(project_dir: files.StrPath) -> tuple[int, int] | None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from memtune.compat import tuner_hooks
+from memtune.descriptions.declarations import is_same, key_of
 from memtune.descriptions.differences import differences
 from memtune.storage import project_record
 from memtune.storage.project_record import ModelRecord
-from memtune.tuning.oracles import grid, space
+from memtune.trial.rebuilding import Answer, Question
+from memtune.tuning.oracles import grid
 from memtune.tuning.oracles.base import Oracle
-from memtune.tuning.resuming.rebuilding import Answer, Question, Rebuilder
+from memtune.tuning.resuming.rebuilding import Rebuilder
 
 # A trial that fits no Keras model is rehearsed to its end only if it took no longer than this.
 _SHORT_SECONDS = 60
@@ -33,7 +34,7 @@ class Survey:
     changes: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        tuner = self.rebuilder.tuner
+        tuner = self.rebuilder.call.tuner
         self._oracle: Oracle = tuner.oracle
         ended = [self._oracle.trials[key] for key in self._oracle.end_order]
         self._scored = [one for one in ended if one.status == TrialStatus.COMPLETED]
@@ -51,7 +52,7 @@ class Survey:
         """Explores the space, and builds each scored trial's model."""
         rebuilder = self.rebuilder
         is_explored = rebuilder.explore()
-        if rebuilder.tuner.hypermodel is not None:
+        if rebuilder.call.tuner.hypermodel is not None:
             builds = [Question(one.hyperparameters.values, one.trial_id) for one in self._scored]
             for trial_id, answer in self._ask(builds):
                 if record := self._records.get(trial_id):
@@ -78,7 +79,7 @@ class Survey:
     def has_new_space(self) -> bool:
         """Whether the code declares another space than the saved one."""
         saved, present = self._oracle.hyperparameters.space, self._present_space()
-        return len(saved) != len(present) or not all(map(space.is_same, saved, present))
+        return len(saved) != len(present) or not all(map(is_same, saved, present))
 
     def _ask(self, questions: list[Question]) -> list[tuple[str, Answer]]:
         pairs = zip(questions, self.rebuilder.ask(questions), strict=True)
@@ -114,7 +115,7 @@ class Survey:
         declared = {hp.name for hp in self.rebuilder.declarations}
         pending = self._saved_names - declared - self._removed
         # Otherwise the next trials declare those, before the values matter.
-        is_due = tuner_hooks.is_chief()
+        is_due = self.rebuilder.call.options.is_chief
         has_work = self._oracle.has_work_left
         if pending and (self.has_new_code or (has_work and (is_due or self._is_used_up()))):
             names = {one: pending & self._read_by(one) for one in self._ended}
@@ -151,12 +152,10 @@ class Survey:
         oracle, declarations = self._oracle, self.rebuilder.declarations
         if not (oracle.tune_new_entries and oracle.allow_new_entries):
             return list(self.rebuilder.given.space)
-        saved = {space.key_of(hp): hp for hp in oracle.hyperparameters.space}
+        saved = {key_of(hp): hp for hp in oracle.hyperparameters.space}
         present: dict[str, Any] = {}
         for hp in declarations:  # One name may have been declared with several ranges all along.
-            if (key := space.key_of(hp)) not in present or (
-                key in saved and space.is_same(hp, saved[key])
-            ):
+            if (key := key_of(hp)) not in present or (key in saved and is_same(hp, saved[key])):
                 present[key] = hp
         gone = {hp.name for hp in declarations} | (self._removed - self._read)
         kept = {key: hp for key, hp in saved.items() if key not in present and hp.name not in gone}

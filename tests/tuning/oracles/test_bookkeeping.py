@@ -9,7 +9,6 @@ import pytest
 import memtune
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.tuning.oracles import algorithms
-from memtune.tuning.oracles.base import send_record
 from tests.support import Scripted, scoring
 
 PRUNED = TrialResult().ended_by(Reason.OVER_BUDGET, None)
@@ -25,7 +24,7 @@ def end(oracle, result, status="COMPLETED"):
     trial = oracle.create_trial("0")
     if status == "COMPLETED":
         oracle.update_trial(trial.trial_id, {"default_objective": 1.0})
-    send_record(oracle, trial.trial_id, result)
+    oracle.take_record(trial.trial_id, result)
     trial.status = status
     oracle.end_trial(trial)
     return trial
@@ -72,7 +71,7 @@ def test_a_trial_that_the_users_code_stops_is_pruned_and_does_not_count():
 
 def test_a_pruned_record_is_ignored_once_keras_tuner_has_completed_the_trial():
     ours = open_tuner().oracle
-    send_record(ours, ours.create_trial("0").trial_id, PRUNED)  # The search dies here.
+    ours.take_record(ours.create_trial("0").trial_id, PRUNED)  # The search dies here.
     theirs = scoring(lambda hp: 1.0, keras_tuner.Tuner)(Scripted([0], max_trials=2))
     theirs.oracle.reload()
     theirs.search(verbose=0)

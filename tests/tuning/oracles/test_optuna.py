@@ -11,7 +11,6 @@ from optuna.trial import TrialState
 
 import memtune
 from memtune.core.result import Reason, TrialResult
-from memtune.tuning.oracles.base import send_record
 from tests.support import MIB, build_small, digits, scoring, touch
 
 
@@ -36,7 +35,7 @@ def play(kind, declare, need, score, trials, **options):
             record = record.ended_by(Reason.OVER_BUDGET, None)
         else:
             oracle.update_trial(trial.trial_id, {"default_objective": -score(**values)})
-        send_record(oracle, trial.trial_id, record)
+        oracle.take_record(trial.trial_id, record)
         trial.status = "COMPLETED"
         oracle.end_trial(trial)
     return oracle, np.array(needs)

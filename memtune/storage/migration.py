@@ -1,0 +1,65 @@
+"""Reading the trials of an older format as those of the present one. No other module knows them.
+
+- Format 1 has no `status`, `counts` or `search_seconds` in its records.
+- Format 2 shifted some stopped trials' scores, and gave the measured one in the message.
+- Format 3 adds two kinds of file. A project may lack them in any case, as keras-tuner's do.
+"""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+from memtune.core.result import Status, TrialResult
+from memtune.core.scores import Scored
+from memtune.storage import restoring
+
+FORMAT_VERSION = 3
+
+_SHIFT = re.compile(r" That was (\S+), and is corrected by \S+ since .*? and it returned \S+\.")
+
+
+class Migration:
+    """Is given one project's trials, in the order in which they were created."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def upgraded(
+        self, version: int, record: TrialResult, state: dict[str, Any], folder: Path
+    ) -> TrialResult:
+        """Returns a trial's record in the present format, and corrects its ``trial.json``."""
+        if version < 2:
+            record = self._from_format_1(record)
+        return _from_format_2(record, state, folder) if version < 3 else record
+
+    def _from_format_1(self, record: TrialResult) -> TrialResult:
+        if record.reason and record.status is Status.COMPLETED:
+            record = record.ended_by(record.reason, record.message)
+        if record.seconds is None:
+            return record
+        self._seconds += record.seconds  # Its trials are taken to have run in turn.
+        return dataclasses.replace(record, search_seconds=self._seconds)
+
+
+def _from_format_2(record: TrialResult, state: dict[str, Any], folder: Path) -> TrialResult:
+    message = record.message or ""
+    is_scored = record.status is Status.STOPPED and state["status"] == "COMPLETED"
+    shift = _SHIFT.search(message) if is_scored else None
+    if not shift or not (found := restoring.scored_epochs(state, folder)):
+        return record
+    name, direction, scored = found
+    count, state["score"] = _as_measured(shift[1], scored, direction)
+    for seen in state["metrics"]["metrics"][name]["observations"]:
+        seen["value"] = [state["score"]]
+    return dataclasses.replace(record, message=_SHIFT.sub("", message), scored_executions=count)
+
+
+def _as_measured(rounded: str, scored: list[Scored], direction: str) -> tuple[int, float]:
+    """Returns how many executions' best epochs have this average, and that average in full."""
+    by_execution: dict[int, list[float]] = {}
+    for one in scored:
+        by_execution.setdefault(one.execution, []).append(one.score)
+    bests = [(max if direction == "max" else min)(own) for own in by_execution.values()]
+    means = ((count, sum(bests[:count]) / count) for count in range(1, len(bests) + 1))
+    return next((one for one in means if f"{one[1]:.4g}" == rounded), (1, float(rounded)))
