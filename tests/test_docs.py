@@ -1,32 +1,36 @@
-"""The Python blocks of the README and the manual run."""
+"""The Python blocks of the README and the manual run as they are printed."""
+
+import re
 
 import pytest
 
-from tests.support import ROOT, code_of, run_script
+from tests.support import ROOT, run_script
 
 # `on_cluster.py` runs the page that needs a cluster.
+CLUSTER_PAGE = ROOT / "docs" / "cluster.md"
+# It calls `configure`, which needs a process whose backend has not started.
+SCRIPTS_PAGE = ROOT / "docs" / "scripts.md"
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text() and page.stem != "cluster"
+    if code_of(page) and page not in (CLUSTER_PAGE, SCRIPTS_PAGE)
 ]
-# These only run a trial or two, so starting a new interpreter would take most of their time.
-SHORT_PAGES = [page for page in PAGES if page.stem in ("figures", "moving", "project-directory")]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page not in SHORT_PAGES], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_blocks_run_in_order(page):
-    source = code_of(page).replace("max_trials=20", "max_trials=2") + "\nprint('The end.')"
-    assert run_script(source, env={"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}).endswith(
-        "The end.\n"
-    )
-
-
-@pytest.mark.parametrize("page", SHORT_PAGES, ids=lambda page: page.name)
-def test_a_short_pages_search_completes(page):
-    names = {}
+    names = {"__name__": "__main__"}
     exec(code_of(page), names)
-    tuner = names["tuner"]
-    assert list(tuner.memory_table().status) == ["completed"] * tuner.oracle.max_trials
+    if tuner := names.get("tuner"):  # A search returns even if some of its trials have failed.
+        assert list(tuner.memory_table().score.notna()) == [True] * tuner.oracle.max_trials
+
+
+def test_the_page_on_scripts_runs_as_a_script():
+    output = run_script(code_of(SCRIPTS_PAGE), env={"PYTHONPATH": str(ROOT)})
+    assert output.splitlines()[-1].startswith("{'loss': [")
