@@ -8,8 +8,7 @@ a full trial has 52 epochs, and the tasks are the 17 with even indices.
 A task's target is the median best score of 50 full random trials, which is a quantile of the best
 scores of 4,096 quasi-random ones. A search is charged for each epoch until one reaches the target,
 and 2,600 at most. "Times sooner" is 2,600 over the median of that count across seeds, so random
-search has 1 by construction, and the cap keeps every figure from falling below 1. Plain TPE and
-`stop_early` go on for all 2,600 epochs, so that their final scores can be compared.
+search has 1 by construction, and the cap keeps every figure from falling below 1.
 
 Each result is appended to a JSON-lines file, and a run skips what is there already.
 
@@ -87,25 +86,24 @@ def find_target(folder, task):
 
 
 class SearchOver(Exception):
-    """The search has used its epochs, or has reached the target and need not go on."""
+    """The search has used its epochs, or has reached the target."""
 
 
 class Meter:
     """Serves the epochs of one search, and counts them."""
 
-    def __init__(self, folder, task, target, uses_budget):
+    def __init__(self, folder, task, target):
         self.curve_of = functools.partial(curve_of, folder, task)
-        self.target, self.uses_budget = target, uses_budget
-        self.epochs, self.trials, self.best, self.reached = 0, 0, -math.inf, None
+        self.target = target
+        self.epochs, self.trials, self.reached = 0, 0, None
 
     def train(self, values, first=0, end=EPOCHS):
         """Yields each epoch's number and score, having counted it."""
         self.trials += 1
         for epoch, score in list(enumerate(self.curve_of(values)))[first:end]:
-            if self.epochs == BUDGET or (self.reached and not self.uses_budget):
+            if self.epochs == BUDGET or self.reached:
                 raise SearchOver
             self.epochs += 1
-            self.best = max(self.best, score)
             if self.reached is None and score >= self.target:
                 self.reached = self.epochs
             yield epoch, score
@@ -224,46 +222,33 @@ METHODS = {
     "memtune": search_with_memtune,
     "memtune-stop-early": functools.partial(search_with_memtune, stop_early=True),
 }
-BASELINE = "tpe"
-USE_BUDGET = (BASELINE, "memtune-stop-early")
 
 
 def run(folder, method, task, seed, target):
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    meter = Meter(folder, task, target, method in USE_BUDGET)
+    meter = Meter(folder, task, target)
     began = time.process_time()
     with contextlib.suppress(SearchOver), warnings.catch_warnings(action="ignore"):
         METHODS[method](meter, seed)
-    if meter.epochs < BUDGET and (meter.uses_budget or not meter.reached):
+    if meter.epochs < BUDGET and not meter.reached:
         raise RuntimeError(f"{method} ended after only {meter.epochs} epochs on task {task}.")
     return {
         "method": method,
         "task": task,
         "seed": seed,
         "epochs": meter.reached or BUDGET,
-        "best": meter.best,
         "trials": meter.trials,
         "cpu_seconds": round(time.process_time() - began, 1),
     }
 
 
 def print_table(results, methods, seeds):
-    def figures(method, name):
-        return np.array([[results[method, task, seed][name] for seed in seeds] for task in TASKS])
-
-    def is_complete(method):
-        return all((method, task, seed) in results for task in TASKS for seed in seeds)
-
-    print("| Method | Times sooner, median | Worst task | Final score against TPE | Won / lost |")
-    print("|---|---|---|---|---|")
+    print("| Method | Times sooner, median | Worst task |")
+    print("|---|---|---|")
     for method in methods:
-        sooner = BUDGET / np.median(figures(method, "epochs"), axis=1)
-        final = tasks = ""
-        if method in USE_BUDGET and method != BASELINE and is_complete(BASELINE):
-            gains = (figures(method, "best") - figures(BASELINE, "best")).mean(axis=1)
-            final = f"{gains.mean():+.2f} ± {gains.std(ddof=1) / math.sqrt(len(gains)):.2f} points"
-            tasks = f"{(gains > 0).sum()} / {(gains < 0).sum()}"
-        print(f"| {method} | {np.median(sooner):.1f} | {sooner.min():.1f} | {final} | {tasks} |")
+        epochs = [[results[method, task, seed]["epochs"] for seed in seeds] for task in TASKS]
+        sooner = BUDGET / np.median(epochs, axis=1)
+        print(f"| {method} | {np.median(sooner):.1f} | {sooner.min():.1f} |")
 
 
 def compare(folder, seeds, methods, path, jobs):

@@ -5,7 +5,8 @@ parallel="auto" is compared with keras-tuner's own chief and two workers, which 
 Each worker gets an equal share of the cores, as each of memtune's parallel trials does. The chief
 sleeps for up to 20 s at its end, so that search is timed to the exit of its last worker.
 
-Usage: python benchmarks/small_trials.py [ROUNDS [TRIALS]]
+Usage: python benchmarks/small_trials.py [ROUNDS [TRIALS [PARALLEL]]]
+With PARALLEL as 0, it leaves out the searches with several trials at a time.
 """
 
 import contextlib
@@ -21,16 +22,9 @@ import harness
 
 LOOPBACK, WORKERS = "127.0.0.1", 2
 CHIEF = f"keras-tuner with a chief and {WORKERS} workers"
-NO_PREDICTION, PARALLEL = "memtune with predict=False", 'memtune with parallel="auto"'
-OPTIONS = {"memtune": {}, NO_PREDICTION: {"predict": False}, PARALLEL: {"parallel": "auto"}}
-SIDES = ("keras-tuner", CHIEF, *OPTIONS)
-RATIOS = (
-    ("memtune", "keras-tuner"),
-    ("memtune", NO_PREDICTION),
-    (PARALLEL, "keras-tuner"),
-    (CHIEF, "keras-tuner"),
-    (PARALLEL, CHIEF),
-)
+PARALLEL = 'memtune with parallel="auto"'
+OPTIONS = {"memtune": {}, PARALLEL: {"parallel": "auto"}}
+RATIOS = (("memtune", "keras-tuner"), (PARALLEL, "keras-tuner"), (PARALLEL, CHIEF))
 
 
 def search(library, trials):
@@ -99,16 +93,17 @@ def side(library, trials):
         harness.report(values=[one["hyperparameters"]["values"] for one in completed])
 
 
-def compare(rounds=5, trials=30):
-    runs = []
+def compare(rounds=5, trials=30, parallel=1):
+    ratios, runs = RATIOS if parallel else RATIOS[:1], []
+    sides = list(dict.fromkeys(one for pair in ratios for one in pair))
     for number in range(rounds):
-        order = SIDES if number % 2 == 0 else SIDES[::-1]
+        order = sides if number % 2 == 0 else sides[::-1]
         runs.append({library: harness.run_side(__file__, library, trials) for library in order})
         expected = runs[-1]["keras-tuner"]["values"]
         assert len(expected) == trials
         assert all(run["values"] == expected for run in runs[-1].values())
-        print("; ".join(f"{one}: {runs[-1][one]['wall']:.1f} s" for one in SIDES), flush=True)
-    for over, under in RATIOS:
+        print("; ".join(f"{one}: {runs[-1][one]['wall']:.1f} s" for one in sides), flush=True)
+    for over, under in ratios:
         wall, cpu = (
             [run[over][clock] / run[under][clock] for run in runs] for clock in ("wall", "cpu")
         )

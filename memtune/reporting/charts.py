@@ -18,7 +18,6 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from memtune.budget.deployment import COSTS
 from memtune.core.result import Reason, Status
 from memtune.core.text import as_text
 from memtune.core.units import MIB, format_number
@@ -58,14 +57,14 @@ def score_against_cost(view: View, front: Sequence[str], is_wide: bool = True) -
     for status, fill in ((Status.COMPLETED, _PALE), (Status.STOPPED, "none")):
         if own := [points[one.trial_id] for one in view.scored if one.status is status]:
             axes.scatter(*zip(*own, strict=True), color=_PALE, facecolor=fill, label=status.value)
-    kind = "latency" if view.cost == "latency_ms" else "size"
+    kind = "latency" if view.unit == "ms" else "size"
     if best := sorted((points[one], one) for one in front if one in points):
         sizes, scores = zip(*(point for point, _ in best), strict=True)
         axes.step(sizes, scores, "o-", where="post", color=_BLUE, label=f"best for its {kind}")
     above = view.objective.direction == "max"
     if pruned := list(map(view.size, view.having(Status.PRUNED))):
         heights, near_the_axis = [0.03] * len(pruned), axes.get_xaxis_transform()
-        mark, label = ("x", "pruned") if view.cost in COSTS else (">", "pruned: at least")
+        mark, label = ("x", "pruned") if view.axis else (">", "pruned: at least")
         axes.plot(pruned, heights, mark, color=_ORANGE, transform=near_the_axis, label=label)
     _mark_budget(axes.axvline, view)
     _scale(axes, "x", [*pruned, *(size for size, _ in points.values())], view)
@@ -269,7 +268,7 @@ def _with_legend(figure: Figure) -> Figure:
 
 def _mark_budget(draw_line: Any, view: View) -> None:
     if view.budget:
-        figure = format_number(view.budget) if view.cost in COSTS else f"{view.budget:.0f}"
+        figure = format_number(view.budget) if view.axis else f"{view.budget:.0f}"
         draw_line(view.budget, color=_INK, ls="--", lw=1, label=f"budget, {figure} {view.unit}")
 
 

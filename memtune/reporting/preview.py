@@ -5,16 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
-from rich import box
-from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
 
 from memtune.budget.limits import Budget
 from memtune.core.result import Reason, TrialResult
 from memtune.core.text import as_plain_lines, as_text
 from memtune.core.units import MIB, format_size, to_mib
-from memtune.reporting import wording
+from memtune.reporting import columns, wording
+from memtune.reporting.columns import Column
 
 _ANSWERS = {True: "yes", False: "no", None: "?"}
 
@@ -61,17 +58,18 @@ def as_table(candidates: Sequence[Candidate]) -> pd.DataFrame:
 
 def show(candidates: Sequence[Candidate], budget: Budget) -> None:
     """Prints each candidate's predicted peak, and the share that fits."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("pred.", justify="right", no_wrap=True)
-    table.add_column("fits", no_wrap=True)
-    table.add_column("hyperparameters", overflow="fold")
-    for one in _by_size(candidates):
-        peak = f"{one.peak_bytes / MIB:.0f}" if one.peak_bytes else ""
-        cells = peak, _ANSWERS[one.fits], wording.values(one.values)
-        table.add_row(*map(Text, cells), style="yellow" if one.fits is False else None)
-    heading = Text(f"Predicted peak memory in MiB, on {as_text(budget.device)}", style="bold")
-    totals = Text("\n".join(["", *_totals(candidates, budget)]))
-    Console(highlight=False).print(Group(heading, table, totals))
+    ordered = _by_size(candidates)
+    peaks = [f"{one.peak_bytes / MIB:.0f}" if one.peak_bytes else "" for one in ordered]
+    own = [
+        Column("est. GPU" if budget.gpus else "est. RAM", peaks),
+        Column("fits", [_ANSWERS[one.fits] for one in ordered], is_numeric=False),
+    ]
+    columns.show(
+        f"Estimated peak memory in MiB, on {as_text(budget.device)}",
+        [*own, *columns.of_hyperparameters([one.values for one in ordered], own)],
+        ["yellow" if one.fits is False else None for one in ordered],
+        _totals(candidates, budget),
+    )
 
 
 def _totals(candidates: Sequence[Candidate], budget: Budget) -> list[str]:

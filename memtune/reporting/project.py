@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from memtune.budget.deployment import Deployment
 from memtune.core import scores
 from memtune.core.text import as_text
 from memtune.errors import ProjectError
+from memtune.reporting import costs
 from memtune.storage import records, search_file
 from memtune.storage.files import StrPath
 from memtune.storage.records import SavedTrial
@@ -70,7 +70,7 @@ class Project:
     @property
     def best_id(self) -> str | None:
         """The id of the best trial, of those within their deployment budgets."""
-        allowed = (one for one in self.trials if Deployment.of(one.record).allows(one.record))
+        allowed = (one for one in self.trials if costs.is_within_budgets(one.record))
         scored = {one.trial_id: one.score for one in allowed if one.score is not None}
         places = scores.places(scored, self.objective.direction, ranked_behind(self.trials))
         return min(places, key=places.__getitem__, default=None)

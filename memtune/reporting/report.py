@@ -13,11 +13,10 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from memtune.budget.deployment import COSTS
 from memtune.core.result import Reason
 from memtune.core.text import as_text
 from memtune.core.units import format_number
-from memtune.reporting import charts, sharing, wording
+from memtune.reporting import charts, costs, sharing, wording
 from memtune.reporting.project import Project
 from memtune.reporting.table import memory_table
 from memtune.reporting.view import View, size_mb
@@ -88,12 +87,12 @@ def _charts(project: Project, view: View, front: Sequence[str]) -> Iterator[dict
         ),
         *(
             (
-                f"Score against {COSTS[name]}",
-                "It holds for the machine that ran the search." * (name == "latency_ms"),
+                f"Score against {own.axis.name}",
+                "It holds for the machine that ran the search." * (own.unit == "ms"),
                 charts.score_against_cost(own, own.front(), is_wide=False),
             )
-            for name in COSTS
-            if (own := view.by(name)).scored
+            for own in map(view.by, costs.COLUMNS)
+            if own.axis and own.scored
         ),
         (
             "Learning curves",
@@ -160,7 +159,7 @@ def _cell(column: str, value: Any) -> _Cell:
         return _Cell("")
     if column == "seconds":
         return _Cell(f"{number:,.1f}", number)
-    if column in COSTS:
+    if column in costs.COLUMNS:
         return _Cell(format_number(number), number)
     is_rounded = column.endswith("_mb") and not column.startswith("hp_")
     return _Cell(f"{number:,.0f}" if is_rounded or number.is_integer() else as_text(number), number)

@@ -10,7 +10,6 @@ from typing import Any
 
 import pandas as pd
 
-from memtune.budget.deployment import COSTS
 from memtune.core.arguments import parse_milliseconds, read_time
 from memtune.core.result import CPU, Reason, Status
 from memtune.core.text import as_text, without_controls
@@ -30,19 +29,18 @@ _COMPARISONS = {
 }
 _WORDS: dict[str, Iterable[str]] = {"status": Status, "reason": Reason}
 _PEAKS = ("peak_gpu_mb", "peak_ram_mb", "gpu_process_mb")
-# The printed table's headings, and the column that each shows.
+# The printed table's headings and other short names, and the column that each means.
 _HEADINGS = {
     "trial": "trial_id",
     "GPU": "peak_gpu_mb",
     "RAM": "peak_ram_mb",
-    "pred.": "predicted_mb",
-    "pred": "predicted_mb",
+    "est. GPU": "predicted_gpu_mb",
+    "est. RAM": "predicted_ram_mb",
+    **dict.fromkeys(("predicted_mb", "pred.", "pred"), "predicted_mb"),
     "epochs": "epochs_trained",
     "time": "seconds",
     "hyperparameters": "hyperparameters",
 }
-# A hyperparameter could be meant by one of these names before the table had such a column.
-_LATER_COLUMNS = {"plan", "epochs_trained", *COSTS}
 _CONDITION = re.compile(rf"(.+?)({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 # A spreadsheet runs a cell that begins with one of these.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -82,7 +80,7 @@ def _meets(table: pd.DataFrame, condition: str) -> "pd.Series[bool]":
         )
     name = _resolve(table, match[1].strip())
     compare, text = _COMPARISONS[match[2]], match[3].strip()
-    if name == "hyperparameters":  # As printed: "units=8 rate=0.1".
+    if name == "hyperparameters":  # Such as "units=8 rate=0.1".
         pairs = (pair.partition("=") for pair in re.split(r"\s+(?=\S+=)", text))
         return _all_of(compare, [_has_value(table, hp, value) for hp, _, value in pairs])
     if name == "status" and ":" in text:  # As printed: "pruned: over budget".
@@ -142,7 +140,7 @@ def _with_unit(name: str, text: str) -> float:
     with contextlib.suppress(ArgumentError):
         if name.endswith("_mb") and not name.startswith("hp_") and (mib := parse_mib(name, text)):
             return mib
-        if name == "latency_ms" and (milliseconds := parse_milliseconds(name, text)):
+        if name.endswith("_ms") and (milliseconds := parse_milliseconds(name, text)):
             return milliseconds
     raise ArgumentError(f"{name} holds numbers, and {text!r} is not one.")
 
@@ -168,8 +166,6 @@ def _resolve(table: pd.DataFrame, name: str) -> str:
     """
     columns = {one: one for one in table.columns}
     bare = {one.removeprefix("hp_"): one for one in _hyperparameters(table)}
-    for later in _LATER_COLUMNS & set(map(str.lower, bare)):
-        del columns[later]
     as_written = [(one, False) for one in (columns, bare, _HEADINGS)]
     for known, any_case in [*as_written, *((one, True) for one in (bare, columns, _HEADINGS))]:
         keys = (key for key in known if key == name or (any_case and key.lower() == name.lower()))
@@ -177,24 +173,20 @@ def _resolve(table: pd.DataFrame, name: str) -> str:
         if len(found) > 1:
             raise ArgumentError(f"{name!r} could mean any of {found}. Write one of those.")
         if found:
-            if known is bare and name in _HEADINGS and _HEADINGS[name] not in _LATER_COLUMNS:
-                warnings.warn(
-                    f"{name!r} is taken to mean your hyperparameter. For the table's heading, "
-                    f"write {_other_name_for(name)}.",
-                    stacklevel=2,
-                )
+            if known is bare and name in _HEADINGS:
+                _warn_of_two_meanings(name, "your hyperparameter", "heading", _HEADINGS[name])
+            elif known is columns and name in bare:
+                _warn_of_two_meanings(name, "the table's column", "hyperparameter", bare[name])
             return found[0]
     nearest = difflib.get_close_matches(name, [*columns, *bare, *_HEADINGS], n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(table)}."
     raise ArgumentError(f"The table has no column {name!r}. {hint}")
 
 
-def _other_name_for(heading: str) -> str:
-    others = {
-        "predicted_mb": "predicted_gpu_mb or predicted_ram_mb",
-        "hyperparameters": "each hyperparameter's own name",
-    }
-    return others.get(_HEADINGS[heading], _HEADINGS[heading])
+def _warn_of_two_meanings(name: str, taken: str, other: str, spelling: str) -> None:
+    warnings.warn(
+        f"{name!r} is taken to mean {taken}. For the {other}, write {spelling}.", stacklevel=3
+    )
 
 
 def _column(table: pd.DataFrame, name: str) -> "pd.Series[Any]":

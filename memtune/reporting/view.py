@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from memtune.budget.deployment import COSTS, Deployment
 from memtune.core import scores
 from memtune.core.result import CPU, Reason, Status, TrialResult
 from memtune.core.units import MIB, to_mib
+from memtune.reporting import costs
 from memtune.reporting.project import Objective, ranked_behind
 from memtune.reporting.table import undominated
 from memtune.storage.records import SavedTrial
@@ -59,35 +59,33 @@ class View:
     @property
     def unit(self) -> str:
         """The unit of `size` and `budget`."""
-        return "ms" if self.cost == "latency_ms" else "MiB"
+        return "ms" if (self.cost or "").endswith("_ms") else "MiB"
 
     @property
     def axis_label(self) -> str:
         """What `size` is, with its unit."""
         name = f"peak {'host memory' if self.cost else self.memory_name}"
-        name = COSTS.get(self.cost or "", name)
-        if self.cost in ("inference_mb", "latency_ms"):
-            name += f" at batch size {self._deployment.inference_batch_size}"
+        name = self.axis.label if self.axis else name
         return f"{name[0].upper()}{name[1:]} ({self.unit})"
 
     @functools.cached_property
-    def _deployment(self) -> Deployment:
-        measured = [trial.record for trial in self.trials if trial.record.inference_batch_size]
-        return Deployment.of(measured[-1]) if measured else Deployment()
+    def axis(self) -> costs.Axis | None:
+        """The deployment cost that `size` reads, if it reads one."""
+        return costs.axis(self.cost, [trial.record for trial in self.trials])
 
     @property
     def budget(self) -> float | None:
         """The last trial's budget for `size`."""
-        if self.cost in COSTS:
-            return self._deployment.limits.get(self.cost)
+        if self.axis:
+            return self.axis.budget
         record = self.trials[-1].record if self.trials else TrialResult()
         on_gpu = record.on_gpu and not self.cost
         return to_mib(record.gpu_budget_bytes if on_gpu else record.ram_budget_bytes)
 
     def size(self, trial: SavedTrial) -> float:
         """Returns a trial's `cost` or else its `size_mb`, or 0 if that is unknown."""
-        if self.cost in COSTS:
-            return self._deployment.cost(self.cost, trial.record) or 0
+        if self.axis:
+            return self.axis.read(trial.record) or 0
         return (trial.record.peak_ram_bytes or 0) / MIB if self.cost else size_mb(trial)
 
     def having(self, status: Status) -> list[SavedTrial]:
@@ -103,8 +101,8 @@ class View:
         """Returns the trials that no other beats in both score and `size`, smallest first."""
         scored = {one.trial_id: one.score or 0 for one in self.scored}
         places = scores.places(scored, self.objective.direction, self.behind)
-        costs = {one.trial_id: (self.size(one), places[one.trial_id]) for one in self.scored}
-        return sorted(undominated(costs), key=costs.__getitem__)
+        points = {one.trial_id: (self.size(one), places[one.trial_id]) for one in self.scored}
+        return sorted(undominated(points), key=points.__getitem__)
 
 
 def size_mb(trial: SavedTrial) -> float:
@@ -115,7 +113,7 @@ def size_mb(trial: SavedTrial) -> float:
 
 
 def likely_mb(trial: SavedTrial) -> float:
-    """Returns `size_mb`, or the predicted peak if that is higher and the trial stopped early."""
+    """Returns `size_mb`, or the predicted peak if that is higher and the trial was pruned."""
     record = trial.record
     predicted = (record.model_predicted_bytes or 0) / MIB if record.peak_is_lower_bound else 0
     return max(size_mb(trial), predicted)

@@ -1,16 +1,17 @@
 """Writes the sentences that describe a trial or a whole search."""
 
 import collections
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from memtune.budget.deployment import COSTS, Deployment, format_cost
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
-from memtune.core.units import format_size
+from memtune.core.units import MIB, format_size
+from memtune.reporting import costs
 from memtune.storage.records import SavedTrial
 
 _MOST_REASONS = 3
+# An estimate's error is worth a line from this share of the budget, or without one from this size.
+_NOTABLE_SHARE, _NOTABLE_BYTES = 0.1, 256 * MIB
 
 
 def values(hyperparameters: Mapping[str, object]) -> str:
@@ -37,18 +38,12 @@ def trial_line(trial_id: str, status: Status, score: float | None, record: Trial
         parts.append(_peak("GPU", record.peak_gpu_bytes, record.gpu_budget_bytes, record))
     if not record.on_gpu or record.ram_budget_bytes:
         parts.append(_peak("RAM", record.peak_ram_bytes, record.ram_budget_bytes, record))
-    parts += [f"{name} {figure}" for name, figure in costs(record).items()]
+    parts += costs.in_words(record)
     if record.plan:
         parts.append(f"with {as_text(record.plan)}")
     if record.never_trained:
         parts = [record.message or ""]
     return f"Trial id {trial_id} {ending(status, record.reason)}: {', '.join(parts)}"
-
-
-def costs(record: TrialResult) -> dict[str, str]:
-    """Writes a trial's deployment costs by their names, if its search asked for any."""
-    known = {name: getattr(record, name) for name in COSTS if record.inference_batch_size}
-    return {COSTS[name]: format_cost(name, one) for name, one in known.items() if one is not None}
 
 
 def _peak(kind: str, peak: int | None, budget: int | None, record: TrialResult) -> str:
@@ -76,17 +71,27 @@ def settings(trials: Sequence[SavedTrial]) -> list[str]:
     return list(dict.fromkeys(setting(trial.record) for trial in trials if trial.record.device))
 
 
-def prediction_error(trials: Sequence[SavedTrial], subject: str = "Predictions") -> str:
-    """Says how far off the predicted peaks were, if any trial has both kinds of peak."""
-    errors = [
-        abs(one.model_predicted_bytes / one.model_peak_bytes - 1)
-        for one in (trial.record for trial in trials)
-        if one.model_predicted_bytes and one.model_peak_bytes and not one.peak_is_lower_bound
-    ]
-    if not errors:
+def prediction_error(trials: Sequence[SavedTrial]) -> str:
+    """Names the estimate that was furthest off, if that could matter to a budget."""
+
+    def error(trial: SavedTrial) -> float:
+        """Returns it as a multiple of the least that is worth a line."""
+        one = trial.record
+        if one.peak_is_lower_bound or not (one.model_predicted_bytes and one.model_peak_bytes):
+            return 0.0
+        budget = one.gpu_budget_bytes if one.on_gpu else one.ram_budget_bytes
+        notable = _NOTABLE_SHARE * budget if budget else _NOTABLE_BYTES
+        return abs(one.model_predicted_bytes - one.model_peak_bytes) / notable
+
+    worst = max(trials, key=error, default=None)
+    if worst is None or error(worst) < 1:
         return ""
-    median, worst = statistics.median(errors), max(errors)
-    return f"{subject} were off by {median:.0%} in the median, and by {worst:.0%} at most."
+    record = worst.record
+    estimate, peak = (
+        format_size(one or 0) for one in (record.model_predicted_bytes, record.model_peak_bytes)
+    )
+    trial_id = as_text(worst.trial_id)
+    return f"The worst estimate was {estimate}, for trial {trial_id}, which took {peak}."
 
 
 def missing_predictions(records: Iterable[TrialResult]) -> list[str]:
@@ -126,21 +131,3 @@ def smallest_need(pruned: Mapping[str, TrialResult]) -> str:
         f"The smallest need seen was at least {format_size(record.need_bytes)}, in trial "
         f"{trial_id}. {record.message or 'It completed under an earlier budget.'}"
     )
-
-
-def least_costs(records: Mapping[str, TrialResult], deployment: Deployment) -> list[str]:
-    """Says, for each deployment budget that some trials are over, how near they came."""
-    lines = []
-    for name in deployment.limits:
-        over = {
-            key: getattr(one, name)
-            for key, one in records.items()
-            if deployment.exceeded(one) == name
-        }
-        if over:
-            trial_id = min(over, key=over.__getitem__)
-            lines.append(
-                f"Of the {len(over)} over max_{name}, the least {COSTS[name]} was "
-                f"{format_cost(name, over[trial_id])}, in trial {trial_id}."
-            )
-    return lines

@@ -53,16 +53,14 @@ class Progress:
 
     def warn_of_early_end(self, best: str) -> None:
         """Says that the answer is only the best so far, which the sentence `best` describes."""
-        warnings.warn(f"{self._stopped()}. {best}", stacklevel=3)
+        warnings.warn(f"{self._ended()}. {best}", stacklevel=3)
 
     def no_answer(self, before: str, otherwise: str = "") -> TimeLimitError:
         """Returns the error for time that ran out before anything was known to work."""
-        return TimeLimitError(
-            f"{self._stopped()}, before {before}. Raise search_timeout{otherwise}."
-        )
+        return TimeLimitError(f"{self._ended()}, before {before}. Raise search_timeout{otherwise}.")
 
-    def _stopped(self) -> str:
-        return f"{self._name} stopped at its search_timeout of {self.clock.limit:g} s"
+    def _ended(self) -> str:
+        return f"{self._name} ended at its search_timeout of {self.clock.limit:g} s"
 
 
 def _parse_verbose(value: object) -> bool:

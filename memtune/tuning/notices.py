@@ -14,7 +14,7 @@ from memtune.core.spelling import spelled
 from memtune.core.units import format_duration, format_size
 from memtune.errors import BudgetError
 from memtune.executors.base import Executor
-from memtune.reporting import wording
+from memtune.reporting import costs, wording
 from memtune.tuning.options import Options
 from memtune.tuning.oracles import grid
 from memtune.tuning.oracles.base import Oracle, has_infinite_score
@@ -120,7 +120,7 @@ def _nothing_fitted(oracle: Oracle, too_large: dict[str, TrialResult], others: s
     exceeded = {key: deployment.exceeded(one) for key, one in too_large.items()}
     for_memory = {key: one for key, one in too_large.items() if not exceeded[key]}
     names = [deployment.describe(one) for one in deployment.limits if one in exceeded.values()]
-    facts = wording.least_costs(too_large, deployment)
+    facts = costs.least(too_large, deployment)
     if for_memory:
         names.insert(0, _describe(oracle.memory_budget, Deployment()))
         facts.append(wording.smallest_need(for_memory))

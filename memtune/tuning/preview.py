@@ -65,7 +65,7 @@ def sample(call: SearchCall, count: int) -> list[Candidate]:
             none_predicted = all(one.fits is None for one in candidates)
             if outcome.value and none_predicted and (record.seconds or 0) > _MOST_WORK_SECONDS:
                 warnings.warn(
-                    "The preview has stopped: a trial ran to its end without training a Keras "
+                    "The preview has ended early: a trial ran to its end without training a Keras "
                     "model, so there is nothing to predict. Run a search to measure the peaks.",
                     stacklevel=3,
                 )

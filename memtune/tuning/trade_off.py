@@ -14,7 +14,7 @@ from memtune.core import scores
 from memtune.core.result import TrialResult
 from memtune.core.units import format_size
 from memtune.errors import ArgumentError, BudgetError
-from memtune.reporting import table, wording
+from memtune.reporting import costs, table
 from memtune.tuning.oracles import objectives
 from memtune.tuning.oracles.base import Oracle
 
@@ -131,7 +131,7 @@ def best_within(
     trials = _having(trials, deployment.limits, deployment)
     if within := [trial for trial, record in trials if deployment.allows(record)]:
         return within[:count]
-    facts = wording.least_costs({trial.trial_id: one for trial, one in trials}, deployment)
+    facts = costs.least({trial.trial_id: one for trial, one in trials}, deployment)
     raise BudgetError(
         " ".join(["No completed trial is within that budget.", *facts])
         + " Ask for more, or search with it."

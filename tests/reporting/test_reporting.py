@@ -93,8 +93,21 @@ def test_the_summary_fits_80_columns_and_keeps_users_text_as_text(capsys, monkey
     assert re.search(r"0000\* +completed +1.235e-05 +71234 +12345 +2.5h", output)
     assert re.search(r"0001 +pruned: out of memory +>=80000", output)
     assert "GPU budget 80000 MiB" in output
-    assert "[bold]name=[/red]\\x1b[2J" in re.sub(r"\s", "", output)
+    assert re.search(r"\[bold\]name.*\n.*\n0000\* .*\[/red\]\\x1b\[2J", output)
+    assert output.count("0.1235") == 16  # No number is split or cut.
+    assert output.count("0000*") == output.count("0001 ") == output.count("trial  ") <= 4
     assert "best by [val_loss]" in output
+
+
+@pytest.mark.parametrize(
+    ("peak", "budget", "is_named"),
+    [(50, 1024, False), (300, 1024, True), (300, None, False), (900, None, True)],
+)
+def test_an_estimates_error_gets_a_line_only_if_it_could_matter(peak, budget, is_named, capsys):
+    sizes = {"peak_ram_bytes": peak * MIB, "predicted_ram_bytes": int(0.42 * peak) * MIB}
+    record = TrialResult(device="cpu", ram_budget_bytes=budget and budget * MIB, **sizes)
+    summary.print_summary([SavedTrial("0", Status.COMPLETED, 1, {}, record)], "loss", "0")
+    assert (f"for trial 0, which took {peak} MiB." in capsys.readouterr().out) == is_named
 
 
 def test_a_record_from_a_newer_memtune_is_refused_with_the_remedy():

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import warnings
 
 import pandas as pd
 import pytest
@@ -21,13 +20,15 @@ def on_gpu(gpu, ram, predicted, seconds, **more):
     return TrialResult(device="H100", predicted_ram_bytes=MIB, seconds=seconds, **sizes, **more)
 
 
-STOPPED = on_gpu(900, 20, 2000, 1.0, peak_is_lower_bound=True).ended_by(Reason.OVER_BUDGET, None)
+PRUNED_EARLY = on_gpu(900, 20, 2000, 1.0, peak_is_lower_bound=True).ended_by(
+    Reason.OVER_BUDGET, None
+)
 ON_CPU = TrialResult(
     device="cpu", peak_ram_bytes=2000 * MIB, predicted_ram_bytes=90 * MIB, seconds=9.0
 )
 TRIALS = [
     SavedTrial("8", Status.COMPLETED, 0.3, {"units": 16, "rate": 1 / 3}, on_gpu(300, 50, 400, 200)),
-    SavedTrial("9", Status.PRUNED, None, {"units": 128, "rate": 0.1}, STOPPED),
+    SavedTrial("9", Status.PRUNED, None, {"units": 128, "rate": 0.1}, PRUNED_EARLY),
     SavedTrial("10", Status.COMPLETED, 0.1, {"units": 8, "rate": 0.1}, ON_CPU),
 ]
 
@@ -37,25 +38,29 @@ def chosen(*conditions, sort=None, trials=TRIALS):
 
 
 @pytest.mark.parametrize("spell", [str, str.upper, str.lower, str.title])
-def test_every_printed_heading_sorts_in_any_letter_case(spell, capsys):
+def test_every_printed_heading_sorts_in_any_letter_case(spell, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     summary.print_summary(TRIALS, "loss", None)
-    headings = re.search(r"^trial .*", capsys.readouterr().out, re.MULTILINE)[0].split()
+    headings = re.search(r"^trial .*", capsys.readouterr().out, re.MULTILINE)[0]
+    headings = re.split(r"(?<!est\.) +", headings.strip())
     assert {heading: chosen(sort=spell(heading), trials=TRIALS[::-1]) for heading in headings} == {
         "trial": "8 9 10",
         "status": "10 8 9",
         "score": "10 8 9",
         "GPU": "8 9 10",
         "RAM": "9 8 10",
-        "pred.": "10 8 9",
+        "est. GPU": "8 9 10",
+        "est. RAM": "9 8 10",
         "time": "9 10 8",
-        "hyperparameters": "10 8 9",
+        "units": "10 8 9",
+        "rate": "10 9 8",
     }
 
 
 @pytest.mark.parametrize(
     ("condition", "ids"),
     [
-        ("RAM<100", "8"),  # Trial 9 was stopped, and may need more.
+        ("RAM<100", "8"),  # Trial 9 was pruned, and may need more.
         (" ram >= 1.5 GB", "10"),
         ("Gpu>500", "9"),
         ("pred.<500", "8 10"),
@@ -116,23 +121,15 @@ def test_csv_spells_out_what_a_terminal_would_act_on_and_keeps_the_rest():
     ]
 
 
-def test_a_hyperparameter_called_plan_keeps_its_name():
-    table = pd.DataFrame({"trial_id": ["0", "1"], "plan": [None, None], "hp_plan": ["a", "b"]})
-    assert list(selection.select(table, ["plan=b"], None, False).trial_id) == ["1"]
+@pytest.mark.parametrize("name", ["plan", "score", "model_mb"])
+def test_a_column_wins_over_a_hyperparameter_of_its_name_and_says_so(name):
+    table = pd.DataFrame({"trial_id": ["0", "1"], name: [1, 2], f"hp_{name}": [2, 1]})
+    with pytest.warns(UserWarning, match=f"mean the table's column.*write hp_{name}"):
+        assert list(selection.select(table, [f"{name}=1"], None, False).trial_id) == ["0"]
+    assert list(selection.select(table, [f"hp_{name}=1"], None, False).trial_id) == ["1"]
 
 
-def test_a_cost_is_compared_in_its_units_unless_a_hyperparameter_has_its_name():
+def test_a_cost_is_compared_in_its_units():
     table = pd.DataFrame({"trial_id": ["0", "1"], "model_mb": [0.1, 0.6], "latency_ms": [900, 3]})
     for condition, trial in (("model_mb<500KB", "0"), ("latency_ms<0.5s", "1")):
         assert list(selection.select(table, [condition], None, False).trial_id) == [trial]
-    table["hp_model_mb"] = [2, 1]
-    assert list(selection.select(table, [], "model_mb", False).trial_id) == ["1", "0"]
-
-
-@pytest.mark.parametrize("name", ["epochs", "epochs_trained", "Epochs_Trained"])
-def test_a_hyperparameter_keeps_its_name_beside_the_column_of_epochs(name):
-    table = pd.DataFrame({"trial_id": ["0", "1"], "epochs_trained": [9, 3], f"hp_{name}": [3, 9]})
-    with warnings.catch_warnings(action="error"):
-        assert list(selection.select(table, [f"{name.lower()}=3"], None, False).trial_id) == ["0"]
-    bare = table.drop(columns=f"hp_{name}")
-    assert list(selection.select(bare, [], name, False).trial_id) == ["1", "0"]
