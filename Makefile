@@ -9,31 +9,22 @@ OLDEST := build/oldest/bin
 COLAB := build/colab/bin
 # This release has a CPU build. Where pip offers only the CUDA one, add PyTorch's CPU index here.
 TORCH ?= torch==2.13.0
+UV := build/uv/bin/uv
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
-CONTRACT := $(addprefix tests/,backends/test_contract.py backends/test_other_backends.py \
-                               estimation/test_named_gpus.py backends/test_autotuning.py \
-                               estimation/test_later_steps.py serialize/test_best_models.py \
-                               compat/test_probes.py \
-                               training/test_same_result.py training/test_fitting.py \
-                               training/test_independence.py)
-# The other tests of missing hooks are the same on every backend.
-HOOK := tests/compat/test_missing_hooks.py::test_without
-CONTRACT += $(HOOK)_prediction_trials_run_and_estimates_say_why \
-            $(HOOK)_jaxs_state_it_is_found_out_another_way \
-            $(HOOK)_keras_default_device_a_search_is_refused \
-            tests/meters/test_process_family.py::test_the_batches_of_a_data_loaders_workers_count
-CORE := $(addprefix tests/,backends/test_contract.py tuning/test_drop_in.py tools/test_batch_size.py \
-                           serialize/test_captured_objects.py estimation/test_estimate.py \
-                           estimation/test_prediction.py estimation/test_later_steps.py \
-                           estimation/test_lower_bound.py compat/test_probes.py)
 SHORT := $(addprefix tests/,backends/test_short_run.py backends/test_autotuning.py compat/test_probes.py)
 QUICK := $(addprefix tests/,test_structure.py test_links.py budget/test_budget.py \
                             budget/test_known_gpus.py estimation/test_fusion.py \
                             executors/test_retry.py executors/test_scheduler.py \
                             estimation/test_liveness.py reporting/test_selection.py)
+BACKENDS := test-jax test-torch
+ON_COLAB := test-colab-tensorflow test-colab-jax test-colab-torch
 
-.PHONY: demo test test-quick test-backends test-cluster test-oldest test-colab test-gpu-compile test-gpu lint benchmarks
+# The tests start hundreds of interpreters, which would each compile what they import again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-quick test-backends $(BACKENDS) test-cluster test-oldest test-colab $(ON_COLAB) \
+        test-gpu-compile test-gpu lint benchmarks
 
 demo: $(MAIN)/installed
 	$(BIN)/memtune demo
@@ -44,18 +35,23 @@ test: $(MAIN)/installed
 test-quick: $(MAIN)/installed
 	$(BIN)/pytest --without-keras $(QUICK)
 
-test-backends: build/wide/installed
-	KERAS_BACKEND=jax $(WIDE)/$(PYTEST) $(CONTRACT)
-	KERAS_BACKEND=torch $(WIDE)/$(PYTEST) $(CONTRACT)
+# The next targets take one process each, since a second one would import everything again.
+# `make --jobs 2` runs them side by side.
+test-backends: $(BACKENDS)
 
-test-cluster: build/wide/installed
-	$(WIDE)/$(PYTEST) tests/executors/test_cluster.py tests/backends/test_contract.py -k "cluster or data_loader"
+$(BACKENDS): test-%: build/wide/installed
+	KERAS_BACKEND=$* $(WIDE)/pytest -m every_backend
 
 test-oldest: build/oldest/installed
-	$(OLDEST)/$(PYTEST) $(CORE)
+	$(OLDEST)/pytest -m oldest
 
-test-colab: build/colab/installed
-	for backend in tensorflow jax torch; do KERAS_BACKEND=$$backend $(COLAB)/$(PYTEST) $(SHORT) || exit; done
+test-colab: $(ON_COLAB)
+
+$(ON_COLAB): test-colab-%: build/colab/installed
+	KERAS_BACKEND=$* $(COLAB)/pytest $(SHORT)
+
+test-cluster: build/wide/installed
+	$(WIDE)/pytest tests/executors/test_cluster.py tests/backends/test_contract.py -k "cluster or data_loader"
 
 # JAX's CUDA wheels take 6 GB, so .ci/run leaves this out. It needs no GPU.
 test-gpu-compile: build/cuda/installed build/hub/installed
@@ -89,13 +85,14 @@ benchmarks: $(MAIN)/installed $(addsuffix /installed,build/wide build/oldest bui
 	$(CUDA)/python benchmarks/gpu_compiler.py --compile
 	for backend in tensorflow jax; do KERAS_BACKEND=$$backend $(CUDA)/python benchmarks/gpu_plans.py || exit; done
 
-$(MAIN)/installed: PACKAGES = --editable '.[test,dev]'
 build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
 build/colab/installed: PACKAGES = 'tensorflow==2.20.*' keras==3.13.2 jax==0.7.2 'torch==2.11.*' --editable '.[test]'
 build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable '.[test]'
 
-INTERPRETER = $(if $(filter $(MAIN) build/colab,$*),$(MAIN_PYTHON),$(PYTHON))
+INTERPRETER = $(if $(filter colab,$*),$(MAIN_PYTHON),$(PYTHON))
+# uv does not read pip's settings, and this one may be where PyTorch's CPU build is.
+LINKS = $(or $(PIP_FIND_LINKS),$(shell build/uv/bin/pip config get global.find-links 2>/dev/null))
 
 # The benchmarks take only data from the first two. The others run a surrogate and exported models.
 build/data/installed: $(MAIN)/installed
@@ -107,8 +104,19 @@ build/hub/installed: $(MAIN)/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/hub keras-hub==0.22.2 regex
 	touch $@
 
-%/installed: pyproject.toml
-	$(INTERPRETER) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'
-	test -x $*/bin/pip || $(INTERPRETER) -m venv $*
-	$*/bin/pip install --quiet $(PACKAGES)
+# pip makes the main environment, as it does a user's.
+$(MAIN)/installed: pyproject.toml
+	$(MAIN_PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("memtune needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(MAIN_PYTHON) -m venv $(MAIN)
+	$(BIN)/pip install --quiet --editable '.[test,dev]'
 	touch $@
+
+# uv makes the others. It unpacks a wheel once for all of them, and compiles nothing in advance.
+build/%/installed: pyproject.toml | $(UV)
+	test -x $(@D)/bin/python || $(INTERPRETER) -m venv --without-pip $(@D)
+	$(UV) pip install --quiet --cache-dir build/uv/cache --python $(@D) $(addprefix --find-links ,$(LINKS)) $(PACKAGES)
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet uv
