@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import re
 import shutil
@@ -41,9 +42,25 @@ def pytest_configure(config):
         sys.modules.update(dict.fromkeys(["keras", "keras_tuner", *backends.NAMES]))
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Spares a run of one marker the other files, some of which import another backend."""
+    marker = config.getoption("markexpr")
+    if marker.isidentifier() and collection_path.match("test_*.py"):
+        return f"mark.{marker}" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_collection_finish():
+    """Keras and keras-tuner often collect garbage, which is slow over all that is imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _one_fork_server():
     """Spares each search the seconds that a fork server of its own would take to start."""
+    # The command would set this for one test, and each change of it takes a new fork server.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
     shared_launcher().hold()
     yield
     shared_launcher().release()

@@ -29,6 +29,12 @@ def only_on(name):
     return pytest.mark.skipif(name != BACKEND, reason=f"Keras is using {BACKEND}")
 
 
+def marking(mark, chosen, names):
+    """Returns the names as cases for `parametrize`, with the mark on those that are chosen."""
+    assert set(chosen) <= set(names)
+    return [pytest.param(name, marks=[mark] if name in chosen else []) for name in names]
+
+
 def touch(mib):
     """Returns that much memory, with every page of it in use."""
     return np.ones(mib * MIB, np.uint8)

@@ -1,39 +1,48 @@
 import re
+import runpy
 
 import pytest
 
 from tests.support import ROOT, run_script
 
+EXAMPLES = ROOT / "examples"
 
-def run_example(name):
-    path = ROOT / "examples" / name
-    return run_script(f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')")
+
+@pytest.fixture
+def run_example(capfd):
+    """Runs one in this process, which has imported Keras and has a fork server."""
+
+    def run(name):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return "".join(capfd.readouterr())
+
+    return run
 
 
 def test_the_lstm_learns_and_is_measured():
-    output = run_example("lstm_under_growth.py")
+    output = run_script((EXAMPLES / "lstm_under_growth.py").read_text())
     assert int(re.search(r"Accuracy (\d+)% .* with <peak RAM \d+ MiB>", output)[1]) > 85
     assert output.count("peak_ram_mb: ") == 4
 
 
-def test_the_unets_estimate_blames_its_widest_layers():
+def test_the_unets_estimate_blames_its_widest_layers(run_example):
     output = run_example("unet_estimate.py")
     assert re.search(r" 7\.\d MiB  weights", output)
     assert re.search(r"Largest tensors:\n +1024.0 MiB .*(join0|up0_a).*16 x 512 x 512 x 64", output)
 
 
-def test_the_embeddings_oversized_batch_is_pruned_and_its_tensor_named():
+def test_the_embeddings_oversized_batch_is_pruned_and_its_tensor_named(run_example):
     output = run_example("embedding_batch.py")
     assert "1 completed, 1 pruned" in output
     assert re.search(r"the largest tensor is .*words.* \(8192 x 512 x 256\), 4096 MiB", output)
 
 
-def test_two_scripts_run_side_by_side():
+def test_two_scripts_run_side_by_side(run_example):
     output = run_example("share_a_gpu.py")
     assert output.count("units: accuracy") == output.count("memtune: peak RAM") == 2
 
 
-def test_the_one_line_swap():
+def test_the_one_line_swap(run_example):
     output = run_example("one_line_swap.py")
     assert "2 completed, 1 pruned" in output
     assert "Best: {'units': 256}" in output
@@ -68,7 +77,7 @@ def text_of(cell):
 
 def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
-    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
     *_, search, summary, _, table = notebook.cells
     report = "rows = fragile.memory_table(); print(*rows.reason, rows.score[2], rows.message[1])"
     extra = [nbformat.v4.new_code_cell(source) for source in (IN_A_CELL, IN_A_CELL, report)]
@@ -89,14 +98,14 @@ def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
     assert 'assert case != "bug"' in text_of(extra[2])
 
 
-def test_a_unet_trains_in_a_quarter_of_its_memory():
+def test_a_unet_trains_in_a_quarter_of_its_memory(run_example):
     output = run_example("unet_in_a_quarter.py")
     plain, lean = map(int, re.search(r"took (\d+) MiB, and memtune.fit (\d+)", output).groups())
     assert lean <= plain / 4
     assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-5
 
 
-def test_a_network_is_tuned_for_a_phone_and_exported():
+def test_a_network_is_tuned_for_a_phone_and_exported(run_example):
     output = run_example("tune_for_a_phone.py")
-    assert "Once deployed, at batch size 1; max_model_mb of 50 KiB" in output
+    assert "for batch size 1; max_model_mb of 50 KiB" in output
     assert int(re.search(r"digits.tflite has (\d+) KiB", output)[1]) < 60

@@ -156,6 +156,7 @@ def test_trials_share_only_matrix_products_and_only_for_a_step_that_is_left_out(
     assert trial(2, {}) == [[], []]
 
 
+@pytest.mark.every_backend
 @only_on("jax")
 def test_a_peak_that_compiling_has_hidden_is_worked_out_until_the_run_goes_higher():
     import jax

@@ -11,6 +11,7 @@ from keras import layers
 import memtune
 from memtune import backends
 from memtune.cli import main
+from memtune.cli.self_test import MARK, checks
 from memtune.meters import devices
 from memtune.meters.gpu import Gpu
 from tests.support import (
@@ -27,6 +28,8 @@ from tests.support import (
     touch,
 )
 
+pytestmark = pytest.mark.every_backend
+
 
 def wide(units, depth=2, **arguments):
     stack = (layers.Dense(units, "relu", name=f"wide_{level}") for level in range(depth))
@@ -40,6 +43,7 @@ def search(build, cases, *data, fit=None, **options):
     return tuner
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("isolation", ["process", "inline"])
 def test_a_search_ends_in_a_model_that_scores_as_its_trial_did(isolation):
     x, y = digits()
@@ -69,11 +73,13 @@ def test_400_mib_more_of_tensors_reads_as_400_mib_more(start_method):
     assert table.peak_ram_mb[1] - table.peak_ram_mb[0] == pytest.approx(400, rel=0.05)
 
 
+@pytest.mark.oldest
 def test_a_trial_over_the_budget_is_stopped_and_the_search_goes_on():
     table = run_cases(lambda mib: float(touch(mib).size), [1024, 10], max_gpu_mb=300)
     assert list(table.reason) == ["over_budget", None]
 
 
+@pytest.mark.oldest
 def test_the_backends_own_refusal_is_out_of_memory_and_its_other_errors_are_not():
     def compute(case):
         if case == "huge":
@@ -84,6 +90,7 @@ def test_the_backends_own_refusal_is_out_of_memory_and_its_other_errors_are_not(
     assert list(table.reason) == ["out_of_memory", "error", None]
 
 
+@pytest.mark.oldest
 def test_20_gib_of_weights_are_turned_away_without_being_allocated():
     tuner = search(lambda units: wide(units, 21), [16384, 4], *digits(), max_gpu_mb=4096)
     table = tuner.memory_table()
@@ -91,6 +98,7 @@ def test_20_gib_of_weights_are_turned_away_without_being_allocated():
     assert table.peak_ram_mb[0] < 150
 
 
+@pytest.mark.oldest
 def test_a_batch_that_is_too_large_is_turned_away_and_the_layer_is_named():
     tuner = search(wide, [1024, 4], *digits(2**16), fit={"batch_size": 2**16}, max_gpu_mb=400)
     table = tuner.memory_table()
@@ -106,13 +114,14 @@ def convolutional():
     return classifier(*spread, *stack, *rest, optimizer="adam")
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("build", "batch_size"),
     [(lambda: wide(2048, 4), 4096), (convolutional, 128)],
     ids=["dense", "conv"],
 )
 def test_an_estimate_is_near_the_peak_and_its_lower_bound_below_it(build, batch_size):
-    x, y = digits(3 * batch_size)
+    x, y = digits(2 * batch_size)
     estimate = memtune.estimate(build, batch_size=batch_size, x=x, y=y)
     tuner = search(lambda case: build(), [0], x, y, fit={"batch_size": batch_size})
     [row] = tuner.memory_table().itertuples()
@@ -132,6 +141,7 @@ class Scaling(layers.Layer):
         return x * np.random.uniform(1, 2) if training else x
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("extra", [layers.BatchNormalization, Scaling])
 def test_predicting_changes_nothing_that_is_learnt(extra):
     def build(case):
@@ -152,6 +162,7 @@ def test_predicting_changes_nothing_that_is_learnt(extra):
     assert on.predicted_ram_mb.notna()[0] == (BACKEND != "torch" or extra is not Scaling)
 
 
+@pytest.mark.oldest
 def test_what_cannot_be_traced_is_unknown_and_trains_all_the_same():
     def build(case=0):
         return wide(256, **{"jit_compile" if BACKEND == "torch" else "run_eagerly": True})
@@ -170,22 +181,24 @@ def test_what_cannot_be_traced_is_unknown_and_trains_all_the_same():
     assert np.isnan(row.predicted_ram_mb)
 
 
+@pytest.mark.oldest
 def test_a_trained_model_and_tensors_reach_a_trial_as_they_are():
     x, y = digits(4096)
     model = wide(256)
-    model.fit(x, y, verbose=0)
+    model.fit(x, y, batch_size=2048, verbose=0)
     tensor = keras.ops.convert_to_tensor(x)
 
     def go_on():
         before = model(tensor)
-        model.fit(tensor, y, verbose=0)
+        model.fit(tensor, y, batch_size=2048, verbose=0)
         return before, int(model.optimizer.iterations)
 
     before, iterations = observe(go_on)
-    np.testing.assert_allclose(before, model.predict(x, verbose=0), atol=1e-5)
+    np.testing.assert_allclose(before, model.predict_on_batch(x), atol=1e-5)
     assert iterations == 2 * int(model.optimizer.iterations)
 
 
+@pytest.mark.oldest
 def test_mixed_precision_survives_into_trials_and_estimates():
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:
@@ -197,9 +210,10 @@ def test_mixed_precision_survives_into_trials_and_estimates():
     assert half.peak_mb
 
 
+@pytest.mark.oldest
 def test_the_largest_batch_runs_and_twice_that_does_not():
-    rows = memtune.max_batch_size(lambda: wide(512), max_gpu_mb=400)
-    assert memtune.estimate(lambda: wide(512), batch_size=2 * rows).peak_mb > 400
+    rows = memtune.max_batch_size(lambda: wide(512), max_gpu_mb=250)
+    assert memtune.estimate(lambda: wide(512), batch_size=2 * rows).peak_mb > 250
 
 
 @needs("torch")
@@ -219,6 +233,7 @@ def test_a_pytorch_data_loader_is_an_input(workers):
     assert list(table.status) == ["completed"] * 2
 
 
+@pytest.mark.oldest
 @needs("tensorflow")
 def test_a_tf_data_pipeline_is_an_input():
     import tensorflow as tf
@@ -227,42 +242,30 @@ def test_a_tf_data_pipeline_is_an_input():
     assert list(search(wide, [4], dataset).memory_table().status) == ["completed"]
 
 
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras is using TensorFlow")
-def test_nothing_needs_tensorflow(tmp_path):
-    (tmp_path / "tensorflow.py").write_text("raise ImportError('not installed')")
+@pytest.mark.oldest
+def test_the_caller_never_starts_the_backend_and_no_other_backend_needs_tensorflow():
+    if BACKEND != "tensorflow":
+        Path("tensorflow.py").write_text("raise ImportError('not installed')")
     output = run_script(
         """
+        import sys
         import keras, numpy as np, memtune
 
         def build(hp=None):
             model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
-            model.compile("sgd", "mse")
-            return model
-
-        tuner = memtune.Tuner(build, "loss", 1)
-        tuner.search(np.ones((8, 8)), np.ones(8), verbose=0)
-        print(tuner.memory_table().status[0], memtune.estimate(build, batch_size=8).reason)
-        """,
-        env={"PYTHONPATH": str(tmp_path)},
-    )
-    assert output.endswith("completed None\n")
-
-
-def test_the_caller_never_starts_the_backend():
-    output = run_script(
-        """
-        import keras, numpy as np, memtune
-
-        def build(hp):
-            model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
             model.compile("sgd", "mse", metrics=["mae"])
             return model
 
-        memtune.Tuner(build, "mae", 1).search(np.ones((8, 8)), np.ones(8), verbose=0)
-        print(memtune.backends.current().has_started())
+        x = np.ones((8, 8))
+        assert memtune.estimate(build, batch_size=8, x=x).peak_mb
+        if context := sys.modules.get("tensorflow.python.eager.context"):
+            assert context.context_safe() is None or context.context()._physical_devices is None
+        tuner = memtune.Tuner(build, "mae", 1)
+        tuner.search(x, np.ones(8), verbose=0)
+        print(tuner.memory_table().status[0], memtune.backends.current().has_started())
         """
     )
-    assert output.endswith("False\n")
+    assert output.endswith("completed False\n")
 
 
 def test_an_unknown_backend_is_refused():
@@ -270,6 +273,7 @@ def test_an_unknown_backend_is_refused():
         backends.named("numpy")
 
 
+@pytest.mark.oldest
 def test_the_standalone_tools():
     def train():
         with memtune.track() as usage:
@@ -284,11 +288,11 @@ def test_the_standalone_tools():
     assert memtune.release().held_ram_mb > 0
 
 
-def test_the_self_test_passes(monkeypatch, capsys):
-    monkeypatch.setattr(backends, "installed", lambda: [BACKEND])
-    assert main(["doctor", "--self-test", "--json"]) == 0, capsys.readouterr().out
-    results = json.loads(capsys.readouterr().out)["self_test"]
-    assert [one["passed"] for one in results] == [True] * 4 + [None] * 8
+def test_the_self_test_passes(capsys):
+    checks.main()
+    lines = capsys.readouterr().out.splitlines()
+    results = [json.loads(line.removeprefix(MARK)) for line in lines]
+    assert [one["passed"] for one in results] == [True] * 4 + [None] * 8, results
 
 
 def test_a_script_chooses_its_own_backend_under_memtune_run(monkeypatch, capfd):
@@ -307,6 +311,7 @@ def test_a_gpu_that_the_backend_cannot_use_is_an_error_and_no_result(monkeypatch
         run_cases(float, max_gpu_mb=1024)
 
 
+@pytest.mark.oldest
 @pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_deployment_costs_are_found_before_training():
     def build(hp):

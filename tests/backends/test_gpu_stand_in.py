@@ -15,7 +15,7 @@ import memtune
 from memtune import backends
 from memtune.backends.tensorflow.backend import TensorFlow
 from memtune.meters import devices, nvml
-from memtune.process import watchdog
+from memtune.process import launcher, watchdog
 from tests.basics import wait_until
 from tests.stand_ins.gpu import CONTEXT_MIB, Driver, StandInTensorFlow
 from tests.support import (
@@ -103,6 +103,8 @@ def test_with_a_gpu_the_two_budgets_are_separate(gpu):
     ],
 )
 def test_the_allocator_is_set_up_as_asked(gpu, options, expected, monkeypatch):
+    # TensorFlow reads this one as it starts, so the fork server that there is will do.
+    monkeypatch.setattr(launcher, "_import_environment", launcher._import_environment().copy)
     monkeypatch.setenv("TF_GPU_ALLOCATOR", "cuda_malloc_async")
     names = ("TF_FORCE_GPU_ALLOW_GROWTH", "TF_CPU_BFC_MEM_LIMIT_IN_MB", "TF_GPU_ALLOCATOR")
     assert observe(environment, *names, **options) == expected
@@ -287,36 +289,26 @@ def test_a_trial_runs_once_more_only_if_a_neighbour_crowded_it_out(
     assert ("another process" in table.message[1]) == (runs == 2)
 
 
-def test_whole_input_arrays_stay_on_the_host():
+def test_whole_input_arrays_stay_on_the_host(monkeypatch):
     """A second logical CPU is the default device here, as a GPU would be."""
-    output = run_script(
-        """
-        import keras, memtune, numpy as np, tensorflow as tf
 
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(cpu, halves)
+    def devices_in_fit(x):
+        make, seen = tf.data.Dataset.from_tensors, []
 
-        class Spy(memtune.Tuner):
-            def run_trial(self, trial, x):
-                make = tf.data.Dataset.from_tensors
+        def from_tensors(tensors):
+            dataset = make(tensors)
+            seen.extend(one.device[-5:] for one in dataset._tensors if one.shape == x.shape)
+            return dataset
 
-                def from_tensors(tensors):
-                    dataset = make(tensors)
-                    print(*(t.device[-5:] for t in dataset._tensors if t.shape == x.shape), end="")
-                    return dataset
+        tf.data.Dataset.from_tensors = from_tensors
+        with tf.device("CPU:1"):
+            model = keras.Sequential([keras.layers.Dense(3)])
+            model.compile("sgd", "mse")
+            model.fit(x, x, verbose=0)
+            return tf.convert_to_tensor(x).device[-5:], seen
 
-                tf.data.Dataset.from_tensors = from_tensors
-                with tf.device("CPU:1"):
-                    print("default", tf.convert_to_tensor(x).device[-5:], end=", data ")
-                    model = keras.Sequential([keras.layers.Dense(3)])
-                    model.compile("sgd", "mse")
-                    return model.fit(x, x, verbose=0).history["loss"][0]
-
-        Spy(max_trials=1).search(np.ones((64, 3), "float32"))
-        """
-    )
-    assert "default CPU:1, data CPU:0 CPU:0" in output
+    monkeypatch.setattr(TensorFlow, "_count_logical_cpus", lambda self: 2)
+    assert observe(devices_in_fit, np.ones((64, 3), "float32")) == ("CPU:1", ["CPU:0", "CPU:0"])
 
 
 def test_inline_trials_have_their_gpu_peak_reset_and_checked(gpu, stand_in_libraries):

@@ -28,6 +28,8 @@ from tests.support import (
     run_script,
 )
 
+pytestmark = pytest.mark.every_backend
+
 
 @only_on("jax")
 def test_jaxs_options_reach_a_trial():

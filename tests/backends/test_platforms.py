@@ -42,6 +42,7 @@ def test_the_watched_process_is_the_interpreter_and_not_a_launcher(tmp_path, mon
         assert process.stdout.read().decode().split() == [str(process.pid), str(tmp_path / "venv")]
 
 
+@pytest.mark.every_backend
 def test_native_windows_is_pointed_to_wsl_2_unless_the_backend_has_a_build_for_it(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     with pytest.raises(DeviceError) as raised:
@@ -65,6 +66,7 @@ def test_a_trial_on_another_accelerator_says_so_once_and_one_on_the_cpu_does_not
     assert capsys.readouterr().err.count("computes on Metal, whose memory memtune cannot") == 1
 
 
+@pytest.mark.every_backend
 @only_on("torch")
 @pytest.mark.parametrize(("gpus", "device"), [([], "cpu"), (None, "mps")])
 def test_no_gpus_takes_pytorch_off_apples_gpu(gpus, device, monkeypatch):
@@ -101,6 +103,7 @@ def test_tensorflow_keeps_a_plug_ins_gpu_unless_no_gpus_are_asked_for():
     assert output.splitlines()[-2:] == ["its GPU device", "None"]
 
 
+@pytest.mark.every_backend
 def test_a_backend_that_rounds_its_peaks_up_says_so(capsys):
     backends.current()._say_what_is_measured(Budget((Gpu("GPU-a", "RTX", None),), (0,)))
     assert ("are rounded up" in capsys.readouterr().err) == (BACKEND == "jax")

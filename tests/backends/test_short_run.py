@@ -9,7 +9,7 @@ from keras import layers
 
 import memtune
 from memtune import backends
-from memtune.tools import target
+from memtune.tools import compiling
 from tests.support import classifier, digits, only_on
 
 
@@ -64,7 +64,7 @@ def test_a_trial_on_jax_with_a_gpu_reports_its_peak(driver, monkeypatch):
 
 @only_on("jax")
 def test_compiling_for_another_gpu_is_refused_at_once_on_a_jax_that_cannot(monkeypatch):
-    monkeypatch.setattr(target, "has_cuda_plugin", lambda: True)
+    monkeypatch.setattr(compiling, "has_cuda_plugin", lambda: True)
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.7.2")
     with pytest.raises(memtune.MemtuneError, match=r'newer JAX than 0\.7\.2.*method="estimate"'):
         memtune.estimate(classifier, batch_size=8, device="H100", method="compile")

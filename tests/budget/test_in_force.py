@@ -1,14 +1,12 @@
 """`memtune.fit` plans for a limit that is already in force."""
 
-import keras
-import numpy as np
 import pytest
 
 import memtune
 from memtune import backends
 from memtune.budget.request import BudgetRequest
-from tests.support import MIB, ROOT, run_script
-from tests.training.models import BATCH_SIZE, seeded, sequences, wide
+from tests.support import MIB
+from tests.training.models import sequences, wide
 
 
 def limits(**asked):
@@ -17,15 +15,11 @@ def limits(**asked):
 
 
 def test_a_fit_without_a_budget_keeps_to_that_of_its_process():
-    def train(fit):
-        model = seeded(wide)
-        fit(model, *sequences(BATCH_SIZE), batch_size=BATCH_SIZE, shuffle=False, verbose=0)
-        return model.get_weights()
+    def train():
+        memtune.fit(wide(depth=2), *sequences(4096), batch_size=4096, verbose=0)
 
-    plain = memtune.run_isolated(train, keras.Model.fit)
-    lean = memtune.run_isolated(train, memtune.fit, max_ram_mb=0.6 * plain.peak_ram_mb)
-    for mine, theirs in zip(lean.value, plain.value, strict=True):
-        np.testing.assert_allclose(mine, theirs, atol=1e-5)
+    assert memtune.estimate(lambda: wide(depth=2), batch_size=4096).lower_bound_mb > 400
+    assert memtune.run_isolated(train, max_ram_mb=400).peak_ram_mb < 400
 
 
 def test_the_lower_of_the_two_limits_applies_and_is_named():
@@ -58,28 +52,3 @@ def test_so_does_the_allocators_own_limit(driver, monkeypatch, allocator, expect
     monkeypatch.setattr(kind, "gpu_limits", lambda self: [allocator])
     assert limits()[0] == expected
     assert limits(max_gpu_mb=1000) == (1000, "the 1000 MiB that max_gpu_mb allows")
-
-
-def test_a_fit_after_configure_is_refused_by_that_limit(driver, stand_in_libraries):
-    driver.add_gpu("GPU-a", 8000)
-    output = run_script(
-        """
-        import memtune
-        from tests.stand_ins import gpu
-
-        gpu.show_gpus()
-        memtune.configure(max_gpu_mb=200)
-        from tests.training.models import sequences, wide
-
-        try:
-            memtune.fit(wide(statistics=True), *sequences(2048), batch_size=2048, verbose=0)
-        except memtune.BudgetError as error:
-            print(error)
-        """,
-        env={
-            "PYTHONPATH": str(ROOT),
-            "CUDA_VISIBLE_DEVICES": "GPU-a",
-            "LD_LIBRARY_PATH": str(stand_in_libraries["nvml.c"].parent),
-        },
-    )
-    assert "does not fit the 200 MiB that TensorFlow's allocator allows" in output

@@ -15,7 +15,8 @@ from tests.estimated import compiled
 from tests.support import classifier
 
 
-def test_the_demo_prunes_some_candidates_and_ends_in_a_good_model():
+def test_the_demo_prunes_some_candidates_and_ends_in_a_good_model(monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     done = subprocess.run([sys.executable, "-m", "memtune", "demo"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.search(r"8 completed, [1-9]\d* pruned", done.stdout)

@@ -11,7 +11,7 @@ from keras import layers
 
 import memtune
 from tests.estimated import compiled, trial_peak, wide
-from tests.support import classifier, run_script
+from tests.support import classifier
 
 
 class Subclassed(keras.Model):
@@ -69,6 +69,7 @@ def test_an_estimate_is_near_a_trials_peak_and_its_bound_is_below_it(family):
     assert sum(estimate.breakdown.values()) == pytest.approx(estimate.peak_mb, rel=0.01)
 
 
+@pytest.mark.oldest
 def test_the_breakdown_names_what_costs_most():
     estimate = memtune.estimate(lambda: wide(optimizer="adam"), batch_size=8000)
     assert estimate.breakdown["weights"] == pytest.approx(1, abs=0.01)
@@ -100,6 +101,7 @@ def test_a_layer_made_outside_build_keeps_its_name_to_itself():
     assert set(estimate.layers) == {"dense", "dense_1"}
 
 
+@pytest.mark.oldest
 def test_a_model_far_larger_than_the_machine_has_an_estimate():
     def build():
         return compiled(
@@ -187,6 +189,7 @@ class Batches(keras.utils.PyDataset):
         return X[:5], Y[:5]
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("data", "copied_mib"),
     [
@@ -208,6 +211,7 @@ def test_an_existing_model_is_accepted_and_left_as_it_was():
     assert not model.optimizer.built
 
 
+@pytest.mark.oldest
 def test_with_xla_the_compiler_is_asked():
     estimate = memtune.estimate(lambda: wide(jit_compile=True), batch_size=8000)
     assert 1000 < estimate.lower_bound_mb < estimate.peak_mb
@@ -228,6 +232,7 @@ class Untraceable(layers.Layer):
         return x * x.numpy().max()
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -281,21 +286,6 @@ def test_the_callers_generators_are_left_as_they_were():
         return random.random(), np.random.rand()
 
     assert draw(lambda: memtune.estimate(classifier, batch_size=8)) == draw(lambda: None)
-
-
-def test_the_callers_backend_is_not_started():
-    run_script("""
-        import keras, memtune, numpy as np
-        from tensorflow.python.eager import context
-
-        def build():
-            model = keras.Sequential([keras.layers.Dense(1)])
-            model.compile("sgd", "mse")
-            return model
-
-        assert memtune.estimate(build, batch_size=8, x=np.ones((9, 3))).peak_mb
-        assert context.context_safe() is None or context.context()._physical_devices is None
-    """)
 
 
 def frozen(block):
@@ -376,6 +366,7 @@ def words(length):
     return build
 
 
+@pytest.mark.oldest
 def test_text_is_an_input_and_of_unknown_length_has_an_unknown_peak():
     assert memtune.estimate(words(512), batch_size=100).peak_mb > 100
     assert 10 < memtune.max_batch_size(words(512), max_ram_mb=100) < 100

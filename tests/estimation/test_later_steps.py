@@ -13,6 +13,8 @@ from memtune.core.result import PrunedBeforeTraining
 from memtune.estimation.checks import MemoryChecks
 from tests.support import BACKEND, MIB, classifier, digits, only_on
 
+pytestmark = pytest.mark.oldest
+
 IS_OLD_KERAS = keras.__version__.startswith("3.10") and BACKEND == "tensorflow"
 
 
@@ -46,6 +48,7 @@ def wide(**arguments):
     return classifier(*stack, **arguments)
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     "data",
     [
@@ -59,6 +62,7 @@ def test_a_validation_batch_that_cannot_fit_is_refused_before_training(data):
     assert kinds(events) == ["estimate", "refused"]
 
 
+@pytest.mark.every_backend
 def test_a_larger_validation_batch_that_fits_is_predicted_at_the_size_of_its_data():
     data = {"validation_data": digits(800), "validation_batch_size": 10**6}
     training, validation, *rest = guarded(lambda **c: wide().fit(*digits(8), **data, **c))
@@ -85,12 +89,14 @@ class LargeBatches(keras.utils.PyDataset):
         return digits(8000)
 
 
+@pytest.mark.every_backend
 @pytest.mark.skipif(IS_OLD_KERAS, reason="it traces one step for a dataset's batches of any size")
 def test_a_validation_dataset_is_refused_before_its_first_step():
     events = guarded(lambda **c: wide().fit(*digits(8), validation_data=LargeBatches(), **c))
     assert kinds(events) == ["estimate", "step", "refused"]
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("rows", [8, 9], ids=["whole batches", "a short last batch"])
 def test_a_second_fit_with_a_larger_batch_is_refused_without_another_compile(rows):
     def train(**common):
@@ -112,6 +118,7 @@ def test_so_it_is_with_several_steps_at_once():
     assert kinds(guarded(train)) == ["estimate", "step", "refused"]
 
 
+@pytest.mark.every_backend
 def test_a_second_fit_after_unfreezing_is_refused():
     def train(**common):
         base = keras.Sequential([keras.Input((8,)), *(layers.Dense(2048) for _ in range(7))])
@@ -142,6 +149,7 @@ def test_a_custom_loop_has_a_reason_for_its_missing_prediction():
     assert "Model.fit is not called" in reason
 
 
+@pytest.mark.every_backend
 @pytest.mark.skipif(BACKEND == "torch", reason="PyTorch always runs eagerly")
 def test_so_has_a_step_that_cannot_be_traced():
     reason, step = guarded(lambda **c: classifier(run_eagerly=True).fit(*digits(8), **c))
@@ -178,6 +186,7 @@ class Stop(BaseException):
     pass
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("eagerly", [False, True])
 @pytest.mark.parametrize("hook", ["judge", "wait_for_memory"])
 def test_the_callers_hooks_can_stop_the_run(hook, eagerly):

@@ -39,6 +39,7 @@ def least(device="cpu"):
     return estimate_on(device, deep, (8192, 16), 64)["lower_bound_mb"]
 
 
+@pytest.mark.oldest
 def test_xlas_constants_are_not_certain():
     class Table(layers.Layer):
         def call(self, x):
@@ -51,6 +52,7 @@ def test_xlas_constants_are_not_certain():
     assert estimate_on("GPU", build, (8,), 1)["lower_bound_mb"] < 4  # The table takes 16.
 
 
+@pytest.mark.oldest
 def test_on_a_gpu_tensors_that_grappler_can_swap_out_are_not_certain():
     assert least("cpu") > 320
     assert 30 < least("GPU") < 100  # One kernel's own tensors.
@@ -63,6 +65,7 @@ def test_but_a_recurrent_layers_lists_are():
     assert estimate_on("GPU", build, (256, 8), 256)["lower_bound_mb"] > 4 * 16
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("way", ["set_jit", "flags", "scope"])
 def test_with_auto_clustering_no_tensor_is_certain(way):
     def build():
@@ -98,6 +101,7 @@ def test_the_terms_of_a_long_sum_need_not_exist_together():
     assert bound < trial_peak(build, x, y, 8)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(("kind", "gates"), [(layers.LSTM, 4), (layers.GRU, 3)])
 def test_cudnns_reserve_space_is_likely_and_not_certain(kind, gates):
     def build():

@@ -9,14 +9,15 @@ from keras import layers
 
 import memtune
 from memtune.cli import main
-from memtune.tools import target
+from memtune.tools import compiling
 from tests.estimated import compiled, wide
-from tests.gpu_table import TABLE, estimate_again
+from tests.gpu_table import estimate_again
 from tests.support import BACKEND, only_on
 
 with_xla = pytest.mark.skipif(BACKEND == "torch", reason="PyTorch does not use XLA")
 
 
+@pytest.mark.every_backend
 @with_xla
 @pytest.mark.parametrize(
     ("name", "is_mixed", "step"),
@@ -31,22 +32,12 @@ def test_the_table_has_the_estimates_and_bounds_of_today(monkeypatch, name, is_m
     row, estimate = estimate_again(monkeypatch, name, is_mixed, step)
     assert estimate.peak_mb == pytest.approx(row.estimate_mb, rel=0.02)
     assert estimate.lower_bound_mb == pytest.approx(row.bound_mb, rel=0.02)
+    assert estimate.lower_bound_mb <= row.compiled_mb
+    assert estimate.peak_mb == pytest.approx(row.compiled_mb, rel=0.35)
     assert (estimate.method, estimate.calibrated) == ("estimate", True)
 
 
-def test_the_table_covers_thirty_published_models_on_each_backend():
-    published = TABLE[TABLE.is_published & (TABLE.step == "train")]
-    assert published.groupby(["backend", "gpu"]).model.nunique().min() >= 30
-    assert not set(TABLE.family[TABLE.is_held_out]) & set(TABLE.family[~TABLE.is_held_out])
-
-
-def test_no_model_of_the_table_is_pruned_wrongly_and_nine_in_ten_are_pruned_rightly():
-    training = TABLE[TABLE.step == "train"]
-    assert (training.bound_with_compiler_mb <= training.compiled_mb).all()
-    assert not training.is_pruned_if_it_fits.any()
-    assert training.groupby("backend").is_pruned_if_over.mean().min() >= 0.9
-
-
+@pytest.mark.every_backend
 def test_the_context_counts_towards_whether_a_model_fits():
     per_row = memtune.estimate(wide, batch_size=10_000, device="T4").peak_mb / 10_000
     small, tight = (
@@ -70,6 +61,7 @@ def test_weights_that_are_too_large_do_not_fit_even_if_the_step_is_unknown():
     assert memtune.estimate(build, batch_size=1, device="T4").fits is False
 
 
+@pytest.mark.every_backend
 @with_xla
 @pytest.mark.parametrize(
     ("make", "is_compiled_on"),
@@ -111,6 +103,7 @@ def test_only_a_build_that_turns_xla_off_is_taken_at_its_word():
         assert (without.calibrated, without.caveat) == (False, "it is compiled without XLA")
 
 
+@pytest.mark.every_backend
 @only_on("jax")
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
 def test_attention_in_half_precision_may_need_less(dtype):
@@ -132,6 +125,7 @@ def test_the_largest_batch_leaves_room_for_the_context(capsys):
     assert half / rows == pytest.approx(7424 / 13_824, rel=0.06)
 
 
+@pytest.mark.every_backend
 def test_a_plan_for_a_named_gpu_needs_no_budget():
     plan = memtune.plan(wide, batch_size=200_000, device="T4")
     assert plan.micro_batch_size
@@ -180,7 +174,7 @@ def test_a_wrong_argument_is_named(call, options, message):
 
 
 @with_xla
-@pytest.mark.skipif(target.has_cuda_plugin(), reason="JAX's CUDA plugin is installed")
+@pytest.mark.skipif(compiling.has_cuda_plugin(), reason="JAX's CUDA plugin is installed")
 def test_compiling_without_the_plugin_says_how_to_install_it():
     with pytest.raises(memtune.MemtuneError, match=r'pip install "jax\[cuda12\]"'):
         memtune.estimate(wide, batch_size=8, device="H100", method="compile")

@@ -61,6 +61,7 @@ def reasons(tuner):
     return list(tuner.memory_table().reason.fillna(""))
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("isolation", ["process", "inline"])
 def test_a_tuned_batch_size_is_turned_away_before_its_first_step(isolation):
     tuner = search(BatchSizes(), [4000, 16], max_ram_mb=200, isolation=isolation)
@@ -74,6 +75,7 @@ def test_a_tuned_batch_size_is_turned_away_before_its_first_step(isolation):
     assert pruned.parameters == completed.parameters
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     "hypermodel",
     [
@@ -152,19 +154,18 @@ def test_predict_false_estimates_nothing():
 
 
 @pytest.mark.parametrize("isolation", ["process", "inline"])
-@pytest.mark.parametrize("raises", [False, True])
-def test_a_trial_that_catches_everything_is_pruned_all_the_same(isolation, raises):
+def test_a_trial_that_catches_everything_is_pruned_all_the_same(isolation):
     class Catching(BatchSizes):
-        def fit(self, *args, **kwargs):
+        def fit(self, hp, *args, **kwargs):
             try:
-                return super().fit(*args, **kwargs)
+                return super().fit(hp, *args, **kwargs)
             except BaseException as error:
-                if raises:
+                if hp["case"] == 4001:
                     raise RuntimeError from error
                 return 0.0
 
-    tuner = search(Catching(), [4000, 16], max_ram_mb=200, isolation=isolation)
-    assert reasons(tuner) == ["predicted", ""]
+    tuner = search(Catching(), [4000, 4001, 16], max_ram_mb=200, isolation=isolation)
+    assert reasons(tuner) == ["predicted", "predicted", ""]
 
 
 def test_a_failing_estimator_fails_no_trial(monkeypatch):
@@ -202,6 +203,7 @@ def test_finished_trials_correct_later_predictions_also_after_resuming(capsys):
     assert f"off by {errors.median():.0%} in the median" in capsys.readouterr().out
 
 
+@pytest.mark.oldest
 def test_the_gpu_is_what_a_model_is_held_against(driver):
     driver.add_gpu("GPU-a", 8000)
     tuner = search(BatchSizes(), [4000, 400], max_gpu_mb=400)

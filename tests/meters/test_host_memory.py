@@ -31,11 +31,11 @@ def use(mib):
 
 def hold(mib):
     held = touch(mib)
-    time.sleep(0.5)
+    time.sleep(1)
     return float(held[0])
 
 
-def test_400_mib_more_reads_as_400_mib_more(start_method):
+def test_400_mib_more_reads_as_400_mib_more():
     small, large = run_cases(use, [10, 410]).peak_ram_mb
     assert large - small == pytest.approx(400, rel=0.03)
 
@@ -125,9 +125,12 @@ def test_a_greedy_trial_is_stopped_near_the_budget_and_the_search_goes_on(grab):
 
 def test_the_budget_holds_without_a_fork_server(monkeypatch):
     monkeypatch.setenv("MEMTUNE_START_METHOD", "spawn")
-    table = run_cases(use, [2048, 10], max_ram_mb=300)
-    assert list(table.status) == ["pruned", "completed"]
-    assert 300 < table.peak_ram_mb[0] < 400
+    tuner = tuner_for(use, [2048], max_ram_mb=300)
+    with pytest.raises(memtune.BudgetError):
+        tuner.search(verbose=0)
+    [row] = tuner.memory_table().itertuples()
+    assert row.reason == "over_budget"
+    assert 300 < row.peak_ram_mb < 400
 
 
 @pytest.mark.parametrize(

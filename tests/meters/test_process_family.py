@@ -214,6 +214,7 @@ def keep_batches(count):
     return len(list(torch.utils.data.DataLoader(rows, 1, num_workers=2, collate_fn=fill)))
 
 
+@pytest.mark.every_backend
 @pytest.mark.skipif(os.environ["KERAS_BACKEND"] != "torch", reason="needs PyTorch")
 def test_the_batches_of_a_data_loaders_workers_count():
     few, many = (memtune.run_isolated(keep_batches, count).peak_ram_mb for count in (2, 22))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from keras import layers
 
 import memtune
+from memtune.core import clock
 from memtune.meters.machine import Machine
-from memtune.tools import fresh_process, progress
 from memtune.tools.size_search import find_largest
 from tests.basics import jumping_clock
 from tests.estimated import compiled, trial_peak, wide
@@ -22,8 +22,8 @@ from tests.support import MIB, only_on
 
 def test_the_largest_batch_fits_a_trial_and_half_as_much_again_does_not():
     rows = memtune.max_batch_size(wide, max_ram_mb=300)
-    x, y = np.ones((5 * rows, 4), np.float32), np.ones((5 * rows, 3), np.float32)
-    assert 220 < trial_peak(wide, x[: 3 * rows], y[: 3 * rows], rows) < 300
+    x, y = np.ones((3 * rows, 4), np.float32), np.ones((3 * rows, 3), np.float32)
+    assert 220 < trial_peak(wide, x, y, rows) < 300
     assert trial_peak(wide, x, y, rows * 3 // 2) > 300
     assert memtune.max_batch_size(wide, max_gpu_mb=300, training=False) > 1.5 * rows
 
@@ -97,9 +97,7 @@ def test_a_budget_beyond_the_machine_does_not_give_a_batch_beyond_it():
 
 
 def test_a_search_that_is_out_of_time_cuts_its_run_and_returns_the_best_so_far(monkeypatch, capsys):
-    clock = jumping_clock(3599.5, when=lambda: count_runs() >= 2)
-    monkeypatch.setattr(progress, "time", clock)
-    monkeypatch.setattr(fresh_process, "time", clock)
+    monkeypatch.setattr(clock, "time", jumping_clock(3599.5, when=lambda: count_runs() >= 2))
     with pytest.warns(UserWarning, match="search_timeout of 3600 s.*a larger one may") as caught:
         rows = memtune.max_batch_size(noting_runs(3), max_ram_mb=400, search_timeout="1h")
     *_, best, cut = map(int, re.findall(r"with a batch of (\d+)", capsys.readouterr().err))

@@ -12,7 +12,7 @@ import pytest
 import memtune
 from memtune.budget.preflight import doubts_about_share
 from memtune.budget.request import BudgetRequest
-from memtune.tools import fresh_process, progress
+from memtune.core import clock
 from tests.basics import jumping_clock
 from tests.support import MIB, ROOT, classifier, digits, run_script, touch
 
@@ -104,9 +104,7 @@ def test_out_of_time_the_smallest_budget_so_far_is_returned(tmp_path, monkeypatc
         touch(100)
         (tmp_path / "ran").touch()
 
-    clock = jumping_clock(599.5, when=(tmp_path / "ran").exists)
-    monkeypatch.setattr(progress, "time", clock)
-    monkeypatch.setattr(fresh_process, "time", clock)
+    monkeypatch.setattr(clock, "time", jumping_clock(599.5, when=(tmp_path / "ran").exists))
     with pytest.warns(UserWarning, match="search_timeout of 600 s.*less may do"):
         assert 100 <= memtune.min_budget(work, search_timeout="10m") <= 110
 
@@ -153,7 +151,7 @@ def test_configure_too_late_says_what_to_move():
         memtune.configure(0.46)
 
 
-def test_configure_limits_the_process_and_may_be_repeated(driver, stand_in_libraries):
+def test_configure_limits_the_process_and_its_fits_and_may_be_repeated(driver, stand_in_libraries):
     driver.add_gpu("GPU-a", 1000)
     output = run_script(
         """
@@ -168,6 +166,13 @@ def test_configure_limits_the_process_and_may_be_repeated(driver, stand_in_libra
             memtune.configure("50%")
         except memtune.MemtuneError as error:
             print(error)
+
+        from tests.training.models import sequences, wide
+
+        try:
+            memtune.fit(wide(True, depth=2), *sequences(2048), batch_size=2048, verbose=0)
+        except memtune.BudgetError as error:
+            print(error)
         """,
         env={
             "PYTHONPATH": str(ROOT),
@@ -177,6 +182,7 @@ def test_configure_limits_the_process_and_may_be_repeated(driver, stand_in_libra
     )
     assert "250 false\nconfigure() has been called with other arguments" in output
     assert "no room for 4 processes" in output
+    assert "does not fit the 250 MiB that TensorFlow's allocator allows" in output
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import pickle
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 import memtune
 from memtune.core.timeline import Point, Timeline
 from memtune.meters.nesting import GpuPeaks, GpuUse
+from memtune.process import launcher
 from tests.support import (
     MIB,
     build_small,
@@ -73,18 +75,20 @@ def test_a_blocks_child_processes_count_and_an_exception_ends_it():
     assert threading.active_count() <= threads
 
 
-def test_older_children_count_by_what_they_gain_and_a_fork_server_does_not():
-    output = run_script(
-        """
-        import keras, memtune, pickle
+def test_older_children_count_by_what_they_gain_and_a_fork_server_does_not(monkeypatch):
+    def hold():
+        held = touch(300)
+        time.sleep(1.3)
+        return held.size
 
+    monkeypatch.setattr(launcher, "_launchers", {})  # The first call then starts a fork server.
+    try:
         for _ in range(2):
             with memtune.track() as usage:
-                memtune.run_isolated(lambda: [b"x" * 300 * 2**20, __import__("time").sleep(1.3)][1])
-            print(pickle.loads(pickle.dumps(usage)).peak_ram_mb)
-        """
-    )
-    assert list(map(float, output.split()[-2:])) == pytest.approx([360, 360], abs=70)
+                memtune.run_isolated(hold)
+            assert pickle.loads(pickle.dumps(usage)).peak_ram_mb == pytest.approx(360, abs=70)
+    finally:
+        launcher.shared_launcher().stop_lingering()
 
 
 def test_tracking_a_data_pipeline_loads_no_backend():

@@ -11,6 +11,7 @@ from keras import layers
 import memtune
 from memtune.training.planner import Planner, Way
 
+IS_TENSORFLOW = keras.config.backend() == "tensorflow"
 RANDOM = np.random.default_rng(0)
 ROWS = 22  # Two batches of eight, and a short one.
 BATCH_SIZE = 512  # For `wide`.
@@ -92,7 +93,7 @@ def forcing(rows=None, recompute=None):
     with (
         mock.patch.object(Planner, "choose", choose),
         mock.patch("memtune.backends.tensorflow.graph_facts.SMALL_BYTES", 1)
-        if keras.config.backend() == "tensorflow"
+        if IS_TENSORFLOW
         else contextlib.nullcontext(),
     ):
         yield plans
@@ -109,6 +110,7 @@ def train_both(build, *data, tolerance=1e-5, memtune_only=None, **arguments):
     if isinstance(data[0], np.ndarray | list | dict):
         arguments.setdefault("batch_size", 8)
     plain = seeded(build)
+    plain.run_eagerly = IS_TENSORFLOW and not plain.jit_compile  # It is sooner than tracing.
     before = plain.get_weights()
     expected = plain.fit(*data, **arguments).history
     model = seeded(build)

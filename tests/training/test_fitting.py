@@ -41,6 +41,7 @@ def train(statistics, **budget):
     return model.get_weights()
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("statistics", "share"), [(False, 0.5), pytest.param(True, 0.6, marks=not_on_jax)]
 )
@@ -52,6 +53,7 @@ def test_a_model_trains_within_a_share_of_its_plain_peak_and_ends_the_same(stati
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
+@pytest.mark.every_backend
 @only_on("torch")
 def test_the_outputs_that_keras_holds_without_need_do_not_count_against_recomputing():
     def build():
@@ -78,6 +80,7 @@ def test_a_looser_budget_gets_a_faster_plan():
     assert plans[2].summary is None
 
 
+@pytest.mark.every_backend
 def test_a_plan_for_a_gpu_that_is_not_there_recomputes():
     plan = memtune.plan(lambda: wide(True), batch_size=BATCH_SIZE, max_gpu_mb=600, device="gpu")
     assert plan.segments
@@ -95,6 +98,7 @@ def test_when_nothing_fits_the_error_comes_before_any_training():
     assert model.optimizer.iterations.numpy() == 0
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("way", [{"rows": 3}, {"recompute": 1}])
 def test_after_ctrl_c_the_model_is_an_ordinary_one(way):
     def interrupt(batch, logs):
@@ -130,6 +134,7 @@ def pipeline():
     return tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("make", [Batches, pytest.param(pipeline, marks=needs("tensorflow"))])
 def test_datasets(make):
     with forcing(rows=3) as plans:
@@ -206,6 +211,7 @@ def test_arrays_are_not_copied_and_are_shuffled_and_split_as_usual():
         np.testing.assert_allclose(lean.value[name], values, rtol=1e-5)
 
 
+@pytest.mark.every_backend
 def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan(monkeypatch):
     """No GPU is used. The first step really runs, and so updates or donates the model's state."""
     steps = type(backends.current().steps())
@@ -237,6 +243,7 @@ def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
+@pytest.mark.every_backend
 def test_a_model_whose_memory_is_unknown_trains_with_a_warning():
     options = {"jit_compile": True} if BACKEND == "torch" else {"run_eagerly": True}
     model = dense(**options)

@@ -35,11 +35,13 @@ def around(function):
     return keras.Sequential([keras.Input(SHAPE), layers.Dense(4), Calling(function)])
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("name", APART)
 def test_a_layer_that_keeps_rows_apart_is_split(name):
     assert why_not_split(around(APART[name]), SEQUENCES[:8], part=1) is None
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("name", MIXING)
 def test_any_other_is_found_although_the_data_do_not_show_it(name):
     reason = why_not_split(around(MIXING[name]), np.zeros((8, *SHAPE), "float32"))
@@ -47,6 +49,7 @@ def test_any_other_is_found_although_the_data_do_not_show_it(name):
     assert "raises" not in reason
 
 
+@pytest.mark.every_backend
 def test_a_bare_squeeze_is_not_given_a_single_row():
     model = around(lambda x, _: x * ops.softmax(ops.squeeze(x), axis=1))
     assert why_not_split(model, SEQUENCES[:8]) is None
@@ -76,6 +79,7 @@ def by_name():
     return keras.Model(given, layers.Embedding(9, 2)(given["z"])[:, 0] + given["a"])
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("build", "x"),
     [
@@ -148,6 +152,7 @@ def regressor(function):
     return compiled(keras.Sequential([*around(function).layers, layers.Flatten(), layers.Dense(2)]))
 
 
+@pytest.mark.every_backend
 def test_averages_and_sums_over_rows_come_out_as_in_the_whole_batch():
     def tracked(x, layer):
         if layer.tracker:  # On JAX, Keras's own fit cannot update a layer's metric.
@@ -194,6 +199,7 @@ def test_targets_that_broadcast_over_the_rows_get_the_whole_loss(size, y):
     assert plans[0].has_whole_loss
 
 
+@pytest.mark.every_backend
 def test_a_short_batch_on_which_the_model_differs_is_not_split():
     def build():
         return regressor(adding(lambda x, _: ops.max(x) if x.shape[0] == 6 else ops.mean(x)))
@@ -203,9 +209,9 @@ def test_a_short_batch_on_which_the_model_differs_is_not_split():
             yield from ((SEQUENCES[at : at + 8], Y[at : at + 8]) for at in range(0, ROWS, 8))
 
     expected, model = seeded(build), seeded(build)
+    expected.run_eagerly = BACKEND == "tensorflow"  # Its graph would forget the batch's size.
     for _, batch in zip(range(6), batches(), strict=False):
         expected.train_on_batch(*batch)
-        expected.make_train_function(force=True)  # TensorFlow would forget the batch's size.
     with forcing(rows=3) as plans:
         memtune.fit(model, batches(), steps_per_epoch=6, shuffle=False, verbose=0)
     assert [(plan.batch_size, plan.micro_batch_size) for plan in plans] == [(8, 3), (6, None)]
@@ -226,6 +232,7 @@ class Changing(keras.callbacks.Callback):
                 self.model.make_train_function(force=True)
 
 
+@pytest.mark.every_backend
 @pytest.mark.skipif(BACKEND == "jax", reason="Keras's own fit does not allow it")
 def test_a_plan_ends_when_a_callback_unfreezes_batch_statistics():
     def build():
@@ -265,6 +272,7 @@ def test_rounding_decides_nothing(dtype):
     assert plans[0].micro_batch_size == 3, plans[0].notes
 
 
+@pytest.mark.every_backend
 @only_on("torch")
 def test_planning_does_not_advance_a_layers_own_counter():
     def fading(x, layer):

@@ -9,7 +9,7 @@ import pytest
 from keras import layers, ops
 
 import memtune
-from tests.support import BACKEND, only_on
+from tests.support import BACKEND, marking, only_on
 from tests.training.models import (
     CLASSES,
     IMAGES,
@@ -135,7 +135,10 @@ if BACKEND == "tensorflow":  # On the others, Keras's own cross-entropy clips th
     WHOLE_LOSS["saturated outputs"] = (saturated, (X, CLASSES), {})
 
 
-@pytest.mark.parametrize("name", [*ONE_PASS, *WHOLE_LOSS])
+@pytest.mark.parametrize(
+    "name",
+    marking(pytest.mark.every_backend, ["Adam", "loss scaling", "a mask"], ONE_PASS | WHOLE_LOSS),
+)
 def test_micro_batches(name):
     build, data, arguments = (ONE_PASS | WHOLE_LOSS)[name]
     with forcing(rows=3) as plans:
@@ -209,7 +212,11 @@ class OwnStep(keras.Sequential):
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: dense(layers.BatchNormalization()), "would get another value"),
+        pytest.param(
+            lambda: dense(layers.BatchNormalization()),
+            "would get another value",
+            marks=pytest.mark.every_backend,
+        ),
         (lambda: dense(Centred()), "the layer centred.* combines rows"),
         (lambda: dense(Summed(1e-5)), "not an average over rows"),
         (lambda: compiled(OwnStep([keras.Input((6,)), *dense().layers])), "its own train_step"),
@@ -244,6 +251,7 @@ def test_a_layer_that_mixes_rows_only_at_times_is_not_split(middle, is_split):
     assert "raises" not in str(plans[0].notes)
 
 
+@pytest.mark.every_backend
 def test_state_that_does_not_depend_on_the_batch_updates_once():
     with forcing(rows=3, recompute=1) as plans:
         model = train_both(lambda: dense(Counting()), X, Y)
@@ -295,7 +303,7 @@ def attention():
 @pytest.mark.parametrize(
     ("build", "data", "count"),
     [
-        (residual, (IMAGES, Y), 1.5),
+        pytest.param(residual, (IMAGES, Y), 1.5, marks=pytest.mark.every_backend),
         (residual, (IMAGES, Y), 4),
         (Subclassed, (IMAGES, Y), 2),
         (shared_and_frozen, (IMAGES, Y), 2),
@@ -327,6 +335,7 @@ def test_mixed_precision():
     assert plans[0].segments, plans[0].notes
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("loss", ["mse", largest_error], ids=["one pass", "whole loss"])
 def test_dropout_is_new_for_each_micro_batch_and_the_same_in_both_passes(loss):
     """With this model, a weight changes only if dropout has kept the input that it belongs to."""
@@ -350,6 +359,7 @@ class Fickle(layers.Layer):
         return x * (1 + (random.random() > 0.999999))
 
 
+@pytest.mark.every_backend
 def test_a_layer_that_draws_from_pythons_generator_is_not_run_twice():
     with forcing(recompute=1) as plans:
         train_both(lambda: dense(Fickle()), X, Y)
@@ -357,6 +367,7 @@ def test_a_layer_that_draws_from_pythons_generator_is_not_run_twice():
     assert "draws from Python's" in plans[0].notes[0]
 
 
+@pytest.mark.every_backend
 def test_approximate_splits_batch_statistics_and_updates_them_once():
     def build():
         model = keras.Sequential([keras.Input((6,)), layers.BatchNormalization(momentum=0.5)])
@@ -370,6 +381,7 @@ def test_approximate_splits_batch_statistics_and_updates_them_once():
     np.testing.assert_allclose(model.layers[0].moving_mean.numpy(), X[:8].mean(0) / 2, atol=1e-6)
 
 
+@pytest.mark.every_backend
 def test_evaluate_and_predict():
     model = seeded(tagger)
     expected = model.evaluate(TOKENS, TOKENS, batch_size=16, verbose=0, return_dict=True)
