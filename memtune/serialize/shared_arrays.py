@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from memtune.core.checksums import blocks_of, checksum
@@ -35,14 +36,6 @@ def is_large_array(value: object) -> bool:
         return False
     assert isinstance(value, np.ndarray)
     return value.nbytes >= _SMALLEST_BYTES and not value.dtype.hasobject
-
-
-def _span(array: Array) -> tuple[int, int]:
-    """Returns the addresses at which an array's bytes begin and end."""
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    start = array.ctypes.data
-    low = start + sum(reach for reach in reaches if reach < 0)
-    return low, start + sum(reach for reach in reaches if reach > 0) + array.itemsize
 
 
 def _root(array: Array) -> Array:
@@ -133,7 +126,7 @@ class SharedArrays:
         ):
             layout = _layout(array, root.offset + array.ctypes.data - root.ctypes.data)
             return _open_mapped, (os.fspath(root.filename or ""), root.mode == "r", layout)
-        low, high = _span(array)
+        low, high = byte_bounds(array)
         if high - low > 2 * array.nbytes:  # A thin slice, such as one column of many.
             copy = self._place(
                 (array.ctypes.data, array.shape, array.strides), array, 0, array.nbytes
@@ -142,7 +135,7 @@ class SharedArrays:
             packed = array.shape, array.dtype, copy.offset, None
             return _view, (packed, (packed, copy.checksum))
         if root.flags.forc and 0 < root.nbytes <= 2 * (high - low):  # Its other views may follow.
-            low, high = _span(root)
+            low, high = byte_bounds(root)
         copy = self._place(id(root), root, low, high)
         raw = (ctypes.c_ubyte * (copy.high - copy.low)).from_address(copy.low)
         self._refresh(copy, np.frombuffer(memoryview(raw), np.uint8))
