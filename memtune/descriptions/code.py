@@ -11,7 +11,6 @@ import types
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from memtune.descriptions import arrays
 
@@ -80,15 +79,6 @@ def parameters_of(kind: type) -> frozenset[str]:
                 _parameters[base] = frozenset(inspect.signature(vars(base)["__init__"]).parameters)
     names = frozenset(name for base in kind.__mro__ for name in _parameters[base])
     return names - {"self", "args", "kwargs"}
-
-
-def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    """Returns the variables that a function shares with the one that defined it."""
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It is not assigned yet.
-            found[name] = cell.cell_contents
-    return found
 
 
 @functools.lru_cache(maxsize=256)

@@ -22,6 +22,7 @@ import numpy as np
 
 from memtune.descriptions import arrays, code
 from memtune.descriptions.differences import UNKNOWN
+from memtune.serialize import own_code
 
 LONGEST_LIST = 32
 _LONGEST_TEXT = 32  # A longer one, or a URL, may hold data or a secret.
@@ -111,7 +112,7 @@ class Describer(abc.ABC):
 
     def function(self, function: Any, given: Mapping[str, Any]) -> Any:
         """Describes a function by its name and its closure, and the user's own by its code too."""
-        closure = code.closure_of(function) if isinstance(function, types.FunctionType) else {}
+        closure = own_code.closure_of(function) if isinstance(function, types.FunctionType) else {}
         if not code.is_own(function):
             inner = {name: one for name, one in {**closure, **given}.items() if counts(name, False)}
             described = {name: self.describe(one) for name, one in sorted(inner.items())}

@@ -91,7 +91,7 @@ def _function_steps(function: types.FunctionType, module: str | None) -> Iterato
         return
     user = f"(used by {function.__qualname__})"
     for name, value in own_code.closure_of(function).items():
-        yield ObjectPath(value, name, module)
+        yield ObjectPath(value, f"{name} {user}", module)
     yield ObjectPath(function.__defaults__, f"{function.__qualname__}.__defaults__", module)
     owner = _importable(function.__globals__.get("__name__", "")) or module
     for name in own_code.names_in(function.__code__) & function.__globals__.keys():

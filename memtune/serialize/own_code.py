@@ -106,7 +106,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It is not assigned yet.
-            found[f"{name} (used by {function.__qualname__})"] = cell.cell_contents
+            found[name] = cell.cell_contents
     return found
 
 
