@@ -5,7 +5,7 @@ import importlib.util
 import sys
 
 from memtune.backends.base import Backend
-from memtune.compat import keras_2
+from memtune.compat import keras_2, versions
 from memtune.errors import MemtuneError
 
 _CLASSES = {"tensorflow": "TensorFlow", "jax": "Jax", "torch": "Torch"}
@@ -50,6 +50,7 @@ def named(name: str) -> Backend:
             f"Keras is using its {name} backend, which memtune does not support. Before Keras is "
             f"imported, set KERAS_BACKEND to one of {', '.join(NAMES)}."
         )
-    module = importlib.import_module(f"memtune.backends.{name}.backend")
+    with versions.needed_to(versions.RUNNING):
+        module = importlib.import_module(f"memtune.backends.{name}.backend")
     backend: Backend = getattr(module, _CLASSES[name])()
     return backend

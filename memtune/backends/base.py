@@ -3,20 +3,22 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from memtune.backends.dataflow import Step
 from memtune.budget.limits import Budget
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.core import importing, notes
 from memtune.core.importing import Around
-from memtune.errors import DeviceError
+from memtune.errors import DeviceError, MemtuneError
 from memtune.meters import devices
 from memtune.meters.nesting import GpuPeaks, GpuUse
 
@@ -76,8 +78,6 @@ class Backend(abc.ABC):
         rounds_peaks_up: Whether its allocator counts the unused end of a block as in use.
         can_reserve: Whether it can take its whole cap at the start.
         array_copies: How many copies of a whole input array `fit` is likely to make.
-        features: Those that every trial on it uses, if the installed libraries allow.
-        late_limits: The feature behind `around_start`.
     """
 
     name: str
@@ -88,39 +88,34 @@ class Backend(abc.ABC):
     can_reserve = True
     can_reset_peaks = True
     array_copies = 0
-    features: tuple[Feature, ...]
-    late_limits: Feature
 
     # These methods never start the backend, so the caller's process may use them.
 
     def warm_up(self) -> None:
         """Does the work that every trial would repeat. Only memtune's own processes call it."""
-        from memtune.compat import keras_state
-
-        for feature in (*self.features, keras_state.SESSION):
-            feature.probe_quietly()
-        if self._prediction().probe_quietly():
+        if not self.why_no_prediction():
             self.tracer(lambda: None, need_values=True)
 
     def can_predict(self) -> bool:
-        """Tells whether `tracer` works with the installed libraries.
+        """Tells whether `tracer` works with the installed libraries, and warns once if not."""
+        if problem := self.why_no_prediction():
+            _warn_once(f"{problem} Until then, every trial trains under its budget.")
+        return not problem
 
-        If not, it warns once. It stays silent in a trial's process, so ask in the caller too.
-        """
-        return self._prediction().is_available()
+    def why_no_prediction(self) -> str | None:
+        """Says what `tracer` lacks in the installed libraries, and the remedy."""
+        try:
+            with versions.needed_to(versions.ESTIMATING):
+                self._check_tracing()
+        except MemtuneError as error:
+            return str(error)
+        return None
 
-    def why_no_prediction(self) -> str:
-        """Says what `can_predict` has found missing, as a clause."""
-        return self._prediction().describe_missing()
+    def _check_tracing(self) -> None:
+        from memtune.compat import keras_tracing
 
-    def _prediction(self) -> Feature:
-        feature: Feature = importlib.import_module(f"memtune.compat.{self.name}.tracing").PREDICTION
-        return feature
-
-    def _check_features(self) -> None:
-        """Warns of the features that are off, or refuses, before the first trial."""
-        for feature in self.features:
-            feature.is_available()
+        keras_tracing.check()
+        importlib.import_module(f"memtune.compat.{self.name}.tracing")
 
     @abc.abstractmethod
     def has_started(self) -> bool:
@@ -130,34 +125,21 @@ class Backend(abc.ABC):
         """Tells whether the backend or CUDA may have started, so that a fork could not use it."""
         return self.has_started() or devices.has_started_cuda()
 
+    @abc.abstractmethod
     def around_start(self, around: Around) -> None:
         """Has the backend start inside `around()`, on entering which `limit` still works."""
-        if self.late_limits.is_available():
-            self._around_start(around)
-        else:
-            with around():
-                pass
-
-    @abc.abstractmethod
-    def _around_start(self, around: Around) -> None:
-        """Does that with the hooks of `late_limits`."""
 
     @abc.abstractmethod
     def visible_gpus(self) -> list[int] | None:
         """Returns the GPUs that this process has left visible, or `None` if it has not chosen."""
 
+    @abc.abstractmethod
     def settings(self, threads: int | None) -> dict[str, Any]:
         """Returns, as plain data, the settings of this process that `start` gives a trial.
 
         Args:
             threads: How many the trial may compute with, unless the user has chosen.
         """
-        self._check_features()
-        return self._settings(threads)
-
-    @abc.abstractmethod
-    def _settings(self, threads: int | None) -> dict[str, Any]:
-        """Reads them."""
 
     @abc.abstractmethod
     def gpu_use(self) -> list[GpuUse]:
@@ -196,7 +178,6 @@ class Backend(abc.ABC):
         Raises:
             DeviceError: If it cannot use the GPUs, or has already started on others.
         """
-        self._check_features()
         if not self.has_started():
             self.take_gpus(dataclasses.replace(budget, gpu_limits=()))
         in_use = self._run_first_operation()
@@ -283,9 +264,12 @@ class Backend(abc.ABC):
         Raises:
             MemtuneError: If the installed libraries lack a name that this needs.
         """
-        steps: Steps = importlib.import_module(f"memtune.backends.{self.name}.steps").Steps()
-        for feature in (self._prediction(), *steps.features):
-            feature.require()
+        from memtune.compat import keras_steps
+
+        with versions.needed_to(versions.PLANNING):
+            self._check_tracing()
+            keras_steps.check()
+            steps: Steps = importlib.import_module(f"memtune.backends.{self.name}.steps").Steps()
         return steps
 
     def arrays_on_host(self) -> AbstractContextManager[object]:
@@ -300,6 +284,11 @@ class Backend(abc.ABC):
             before_allocating: Called before large variables take memory. It may raise.
             need_values: False if the model will never train, so that its weights need no values.
         """
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 def hide_gpus_from_tensorflow() -> None:

@@ -13,7 +13,6 @@ import numpy as np
 from memtune.backends.dataflow import Step
 from memtune.backends.programs import Program
 from memtune.compat import keras_steps
-from memtune.compat.features import Feature
 
 T = TypeVar("T")
 Tensors = list[Any]
@@ -33,7 +32,6 @@ class Steps(abc.ABC):
     """Works on a model whose state is in its variables, as it always is except on JAX.
 
     Attributes:
-        features: Those that it cannot do without.
         is_eager: Whether a step's Python code runs for every batch.
         copies_state: Whether `updater` makes new weights and optimizer state beside the old.
         splitting_bytes: The RAM that stays taken by the check's kernels and programs, and by the
@@ -41,7 +39,6 @@ class Steps(abc.ABC):
         instead_of_running: If set, it makes the functions that `compile` and `updater` return.
     """
 
-    features: tuple[Feature, ...] = (keras_steps.PLANS,)
     is_eager = False
     copies_state = False
     splitting_bytes: int

@@ -1,5 +1,5 @@
 """Every use of another library's private names, and every patch of one.
 
-Each such name is a hook of one `features.Feature`, which says what happens when the name is gone.
-A module here imports private names inside its functions, so that importing it never fails.
+The names are used directly, and `versions` words the error if one is gone. A module that every run
+needs imports them inside its functions, so that a missing one stops only the work that uses it.
 """

@@ -6,37 +6,16 @@ from typing import Any
 
 import keras
 
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.core.patching import patched
 
-COPYING = Feature(
-    "copy Keras's layers, optimizers, losses and metrics",
-    (
-        "keras:Layer._flatten_layers",
-        "keras:Optimizer._var_key",
-        "keras.src.ops.function:make_node_key",
-        "keras.src.saving.object_registration:get_registered_name",
-        "keras.src.utils.backend_utils:DynamicBackend",
-        "keras.src.utils.tracking:TrackedList",
-        "_eval_epoch_iterator in keras:Model",
-        "_exclude_from_weight_decay in keras:Optimizer",
-        "_inbound_nodes in keras:Operation",
-        "_nodes in keras:Function",
-        "_nodes_by_depth in keras:Function",
-        "_tracker in keras:Layer",
-        "_trainable_variables_indices in keras:Optimizer",
-        "config in keras.src.utils.tracking:Tracker",
-        "stored_ids in keras.src.utils.tracking:Tracker",
-    ),
-    "A search that would send one to its trials is refused before the first trial.",
-)
-
 _TRACES = ("train_function", "test_function", "predict_function", "_eval_epoch_iterator")
-# An optimizer's indexes of variables. Older Keras does not have the last.
+# An optimizer's indexes of variables. Keras 3.10 does not have the last.
 _BY_KEY = ("_trainable_variables_indices", "_exclude_from_weight_decay", "_weight_decay_by_var_key")
 _KEY = "memtune_key"
 
 
+@versions.needed_to(versions.RUNNING)
 def all_layers(model: Any) -> list[Any]:
     """Returns a model and every layer in it, at any depth."""
     return list(model._flatten_layers())
@@ -63,12 +42,15 @@ def is_dynamic_backend(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == ("keras.src.utils.backend_utils", "DynamicBackend")
 
 
+@versions.needed_to(versions.COPYING)
 def attributes_of(value: Any) -> dict[str, Any]:
     """Returns what `fill` needs to make a copy: all of an object's attributes but its traces."""
+    _check_indexes()
     key = {_KEY: _key_of(value)} if isinstance(value, keras.Variable) else {}
     return key | {name: None if name in _TRACES else one for name, one in vars(value).items()}
 
 
+@versions.needed_to(versions.COPYING)
 def fill(objects: Sequence[tuple[Any, dict[str, Any]]]) -> None:
     """Gives empty objects their attributes, and rebuilds the indexes that Keras keeps by `id`."""
     for value, state in objects:
@@ -83,6 +65,14 @@ def fill(objects: Sequence[tuple[Any, dict[str, Any]]]) -> None:
         if isinstance(value, keras.Optimizer):
             for name in state.keys() & _BY_KEY:
                 vars(value)[name] = _with_keys(state[name], keys)
+
+
+def _check_indexes() -> None:
+    """Looks for the indexes that `fill` rebuilds. With a stale one, a copy would train wrongly."""
+    versions.require_names("keras.src.layers.layer", "_tracker")
+    versions.require_names("keras.src.ops.function", "_nodes", "make_node_key")
+    versions.require_names("keras.src.optimizers.base_optimizer", *_BY_KEY[:2])
+    versions.require_names("keras.src.utils.tracking", "TrackedList", "stored_ids")
 
 
 def _key_of(variable: Any) -> Any:
@@ -106,6 +96,7 @@ def _with_keys(index: Any, keys: dict[Any, Any]) -> Any:
     return {keys[key] for key in index if key in keys}
 
 
+@versions.needed_to(versions.COPYING)
 def save(layer: Any) -> tuple[Any, Any, dict[str, Any]]:
     """Pickles a layer as Keras does.
 

@@ -2,25 +2,13 @@
 
 import contextlib
 import functools
-import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.core.patching import patched
-
-# Programs import `load_model` by name, so only what it calls can be replaced.
-_LOADERS = (
-    "keras.src.saving.saving_lib:load_model",
-    "keras.src.legacy.saving.legacy_h5_format:load_model_from_hdf5",
-)
-LOADING = Feature(
-    "give load_model the file that the trial's own ModelCheckpoint saved",
-    _LOADERS,
-    "Give each trial's ModelCheckpoint a path of its own.",
-)
 
 _given: dict[tuple[int, str], object] = {}
 
@@ -64,11 +52,19 @@ def loading_from(choose: Callable[[Any], Any]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(around_hook(keras.Model, "load_weights", load_weights))
-        for hook in () if LOADING.missing else _LOADERS:
-            module, name = hook.split(":")
-            loader = functools.partial(load_model, pkgutil.resolve_name(hook))
-            stack.enter_context(patched(pkgutil.resolve_name(module), name, loader))
+        for module, name, loader in _loaders():
+            stack.enter_context(patched(module, name, functools.partial(load_model, loader)))
         yield
+
+
+@versions.needed_to(versions.RUNNING)
+def _loaders() -> list[tuple[Any, str, Any]]:
+    """Programs import `load_model` by name, so only what it calls can be replaced."""
+    from keras.src.legacy.saving import legacy_h5_format as h5
+    from keras.src.saving import saving_lib
+
+    places = (saving_lib, "load_model"), (h5, "load_model_from_hdf5")
+    return [(module, name, getattr(module, name)) for module, name in places]
 
 
 @contextlib.contextmanager

@@ -6,32 +6,17 @@ from typing import Any
 
 import keras
 
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.errors import ArgumentError
 
-READING_BATCHES = Feature(
-    "read an example from a dataset, a table or a tensor",
-    (
-        "keras.src.trainers.data_adapters:get_data_adapter",
-        "keras.src.trainers.data_adapters.data_adapter:DataAdapter.get_numpy_iterator",
-    ),
-    "estimate and max_batch_size take only NumPy arrays or input_shape.",
-)
 
-CALLBACK_ORDER = Feature(
-    "run MemoryCallback before the other callbacks",
-    ("callbacks in keras:callbacks.CallbackList.set_model",),
-    "Its figures reach only the loggers that are listed after it.",
-)
-
-
+@versions.needed_to(versions.ESTIMATING)
 def first_batch(x: Any, y: Any) -> Any:
     """Returns the first batch that `fit` would make of some data, as NumPy arrays.
 
     Raises:
         ArgumentError: If `fit` does not take such data.
     """
-    READING_BATCHES.require(ArgumentError)
     from keras.src.trainers import data_adapters
 
     try:
@@ -44,13 +29,12 @@ def first_batch(x: Any, y: Any) -> Any:
     return next(iter(adapter.get_numpy_iterator()))
 
 
+@versions.needed_to(versions.RUNNING)
 def move_to_front(kind: type) -> None:
     """Puts the callbacks of one kind first, in the `CallbackList` that is calling one of them.
 
     Keras does not tell a callback which list it is in, so the list is looked up on the call stack.
     """
-    if not CALLBACK_ORDER.is_available():
-        return
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         # Reading the locals of any other frame could keep the user's arrays alive.
         if frame.f_globals.get("__name__") == keras.callbacks.CallbackList.__module__:

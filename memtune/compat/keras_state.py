@@ -7,23 +7,9 @@ from typing import Any, Self
 
 import keras
 
-from memtune.compat.features import Feature
+from memtune.compat import versions
 
-SESSION = Feature(
-    "keep all of Keras's settings from one trial to the next",
-    (
-        "keras.src.backend.common.global_state:get_global_attribute",
-        "keras.src.backend.common.global_state:set_global_attribute",
-        "dtype_policy in keras:config.dtype_policy",
-        "custom_objects_scope_dict in keras:saving.CustomObjectScope",
-        "safe_mode_saving in keras:config.enable_unsafe_deserialization",
-        "object_name_uids in keras.src.utils.naming:uniquify",
-    ),
-    "Trials keep the dtype policy and registered objects, but a custom_object_scope or "
-    "enable_unsafe_deserialization() holds only inside build, and layers may be numbered anew.",
-)
-
-# Those that `keras.config` reads with `name()` and writes with `set_name()`. Older Keras has fewer.
+# Those that `keras.config` reads with `name()` and writes with `set_name()`.
 _CONFIG = ("floatx", "epsilon", "image_data_format", "max_epochs", "max_steps_per_epoch")
 
 # `clear_session` forgets the next two groups along with the models.
@@ -48,11 +34,9 @@ class KerasState:
     @classmethod
     def capture(cls) -> Self:
         """Reads this process's settings."""
-        names = [name for name in _CONFIG if hasattr(keras.config, name)]
-        if not SESSION.is_available():
-            names.append("dtype_policy")
+        _check_policy_key()
         return cls(
-            config={name: getattr(keras.config, name)() for name in names},
+            config={name: getattr(keras.config, name)() for name in _CONFIG},
             switches={
                 name: getattr(keras.config, f"is_{name}_enabled")() is not False
                 for name in _SWITCHES
@@ -82,19 +66,25 @@ class KerasState:
                     keras.saving.register_keras_serializable(*name.split(">", 1))(value)
 
 
+@versions.needed_to(versions.RUNNING)
+def _check_policy_key() -> None:
+    before = _read("dtype_policy")
+    is_found = keras.config.dtype_policy() is _read("dtype_policy")
+    _write("dtype_policy", before)
+    if not is_found:
+        raise AttributeError("Keras no longer keeps its dtype policy under dtype_policy")
+
+
 def _read(name: str) -> Any:
-    if SESSION.missing:
-        return None
     from keras.src.backend.common import global_state
 
     return global_state.get_global_attribute(name)
 
 
 def _write(name: str, value: object) -> None:
-    if not SESSION.missing:
-        from keras.src.backend.common import global_state
+    from keras.src.backend.common import global_state
 
-        global_state.set_global_attribute(name, value)
+    global_state.set_global_attribute(name, value)
 
 
 @contextlib.contextmanager

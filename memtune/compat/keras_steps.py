@@ -8,38 +8,22 @@ from typing import Any
 
 import keras
 
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.core.patching import patched
 
-_COMMON = "keras.src.backend.common"
 # What Keras keeps for each thread while one layer calls another.
 _CALL, _OF_A_CALL = "current_call_ctx", ("autocast_scope", "torch_device")
 
-PLANS = Feature(
-    "train a model in less memory",
-    (
-        "keras:Function._run_through_graph",
-        "keras:Layer._clear_losses",
-        "keras:Layer._flatten_layers",
-        "keras:Model._compute_loss",
-        f"{_COMMON}.global_state:get_global_attribute",
-        f"{_COMMON}.global_state:set_global_attribute",
-        f"{_COMMON}.masking:get_keras_mask",
-        f"{_COMMON}.masking:set_keras_mask",
-        f"{_COMMON}.stateless_scope:get_stateless_scope",
-        "keras.src.ops.symbolic_arguments:SymbolicArguments.fill_in",
-        "_call_has_training_arg in keras:Layer",
-        "_fn_kwargs in keras.src.losses.losses:LossFunctionWrapper",
-        "_functional in keras:Sequential",
-        "_loss_tracker in keras:Model",
-        "_nodes_by_depth in keras:Function",
-        "_value in keras:Variable",
-        f"{_CALL} in keras:Layer",
-        "autocast_scope in keras.src.backend.common.variables:get_autocast_scope",
-        "seed_generator_state in keras:random.SeedGenerator",
-    ),
-    "fit, evaluate, predict, plan and rescue= refuse to run.",
-)
+
+def check() -> None:
+    """Looks for the names without which a planned step would go on, and compute something else."""
+    versions.require_names("keras.src.layers.layer", _CALL)
+    versions.require_names("keras.src.backend.common.variables", "autocast_scope")
+    versions.require_names("keras.src.activations.activations", "_keras_logits")
+    versions.require_names("keras.src.losses.losses", "_fn_kwargs")
+    versions.require_names(
+        "keras.src.random.seed_generator", "global_seed_generator", "seed_generator_state"
+    )
 
 
 def call(model: Any, x: Any, training: bool) -> Any:

@@ -7,25 +7,18 @@ from typing import Any
 
 import keras
 
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.compat.keras_copying import all_layers
 from memtune.core.patching import patched
 
-_HOOKS = (
-    "keras:Layer._flatten_layers",
-    "keras:Variable._direct_assign",
-    "keras:Variable._initialize_with_initializer",
-    "_dtype in keras:Variable",
-    "_value in keras:Variable",
-)
 
-
-def prediction_feature(*hooks: str) -> Feature:
-    """Returns the feature for one backend, given the hooks that only that backend needs."""
-    return Feature(
-        "estimate memory before training",
-        (*_HOOKS, *hooks),
-        "Every trial trains under its budget, as with predict=False, and estimates are unknown.",
+def check() -> None:
+    """Looks up what would fail in the user's own `build`, where an error would end the trial."""
+    deferring(lambda *_: False)
+    is_inferring_shapes()
+    versions.require_names(
+        "keras.src.backend.common.variables",
+        *("_convert_to_tensor", "_direct_assign", "_dtype", "_trainable", "_value"),
     )
 
 

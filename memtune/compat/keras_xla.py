@@ -6,26 +6,21 @@ from typing import Any
 
 import keras
 
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.compat.keras_copying import all_layers
 from memtune.core.patching import patched
-
-CHOICE = Feature(
-    "tell whether Keras would compile a model with XLA on a GPU",
-    ("keras.src.trainers.trainer:model_supports_jit",),
-    "On TensorFlow, estimates for a GPU that is not there are uncalibrated.",
-)
 
 _assumed: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
+@versions.needed_to(versions.ESTIMATING)
 def build_as_on_a_gpu(build: Callable[[], Any]) -> Any:
     """Returns the model that `build` does, with the `jit_compile` that it would have on a GPU.
 
     Keras resolves "auto" at once, and on TensorFlow without a GPU to False. So in a model that
     `build` does not compile itself, False is assumed to have been "auto".
     """
-    if keras.config.backend() != "tensorflow" or not CHOICE.is_available():
+    if keras.config.backend() != "tensorflow":
         return build()
     from keras.src.trainers.trainer import model_supports_jit
 

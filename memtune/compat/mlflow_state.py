@@ -6,21 +6,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
-from memtune.compat.features import Feature
-from memtune.errors import TransferError
+from memtune.compat import versions
 
 _FLUENT, _AUTOLOGGING = "mlflow.tracking.fluent", "mlflow.utils.autologging_utils"
-
-STATE = Feature(
-    "give trials MLflow's active run and autologging",
-    (
-        "mlflow.tracking.fluent:_active_experiment_id",
-        "mlflow.tracking.fluent:_active_run_stack",
-        "mlflow.utils.autologging_utils:AUTOLOGGING_INTEGRATIONS",
-        "mlflow.utils.autologging_utils.safety:_AUTOLOGGING_PATCHES",
-    ),
-    "A search in a process that has imported MLflow is refused before the first trial.",
-)
 
 
 @dataclass(frozen=True)
@@ -38,11 +26,11 @@ class MlflowState:
     autologging: dict[str, dict[str, Any]]
 
     @classmethod
+    @versions.needed_to(versions.COPYING)
     def capture(cls, with_autologging: bool) -> Self | None:
         """Reads this process's state; `None` if it has not used MLflow."""
         if (fluent := sys.modules.get(_FLUENT)) is None:
             return None
-        STATE.require(TransferError)
         mlflow = sys.modules["mlflow"]
         tracking = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
         registry = mlflow.get_registry_uri()
@@ -79,15 +67,14 @@ class MlflowState:
 
 
 def _active_runs() -> list[Any]:
-    stack = sys.modules[_FLUENT]._active_run_stack
-    runs: list[Any] = stack if isinstance(stack, list) else stack.get()  # A list before 2.18.
+    runs: list[Any] = sys.modules[_FLUENT]._active_run_stack.get()
     return runs
 
 
 def _autologging() -> dict[str, dict[str, Any]]:
     """`mlflow.autolog()` comes first. Of two that patch one method, the later one holds."""
-    settings = sys.modules[_AUTOLOGGING].AUTOLOGGING_INTEGRATIONS
-    patched = list(sys.modules[f"{_AUTOLOGGING}.safety"]._AUTOLOGGING_PATCHES)
+    settings = importlib.import_module(_AUTOLOGGING).AUTOLOGGING_INTEGRATIONS
+    patched = list(importlib.import_module(f"{_AUTOLOGGING}.safety")._AUTOLOGGING_PATCHES)
     calls = {}
     for name in dict.fromkeys(
         ["mlflow", *(one for one in settings if one not in patched), *patched]

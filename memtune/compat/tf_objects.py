@@ -4,39 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from memtune.compat.features import Feature
-from memtune.errors import TransferError
-
-_FUNCTION = "tensorflow.python.eager.polymorphic_function.polymorphic_function:Function"
-
-COPYING = Feature(
-    "copy a tf.function, a lookup table or a MirroredStrategy",
-    (
-        f"_autograph in {_FUNCTION}",
-        f"_jit_compile in {_FUNCTION}",
-        f"_reduce_retracing in {_FUNCTION}",
-        "_default_value in tensorflow:lookup.StaticHashTable",
-        "_default_value in tensorflow:lookup.experimental.MutableHashTable",
-        "_cross_device_ops in tensorflow.python.distribute.mirrored_strategy:MirroredExtended",
-    ),
-    "A search that would send one to its trials is refused before the first trial.",
-)
-
-DATASET_GRAPHS = Feature(
-    "run a tf.data pipeline inside the trial",
-    (
-        "tensorflow:data.Dataset._functions",
-        "tensorflow:data.Dataset._inputs",
-        "_tensors in tensorflow.python.data.ops.from_tensor_slices_op:_TensorSliceDataset",
-    ),
-    "The pipeline runs in your process, which sends its batches to the trial. That is slower, and "
-    "does not work on a cluster.",
-)
+from memtune.compat import versions
 
 
+@versions.needed_to(versions.COPYING)
 def function_options(function: Any) -> dict[str, Any]:
     """Returns the arguments that `tf.function` was given."""
-    COPYING.require(TransferError)
     return {
         "input_signature": function.input_signature,
         "autograph": function._autograph,
@@ -45,15 +18,15 @@ def function_options(function: Any) -> dict[str, Any]:
     }
 
 
+@versions.needed_to(versions.COPYING)
 def default_of(table: Any) -> Any:
     """Returns what a lookup table answers for a key that it does not hold."""
-    COPYING.require(TransferError)
     return table._default_value
 
 
+@versions.needed_to(versions.COPYING)
 def cross_device_ops(strategy: Any) -> Any:
     """Returns the reduction that a `MirroredStrategy` was given, if any."""
-    COPYING.require(TransferError)
     reduction = strategy.extended._cross_device_ops
     is_public = hasattr(tf.distribute, type(reduction).__name__)  # Else the strategy chose it.
     return reduction if is_public else None
@@ -66,6 +39,7 @@ def held_bytes(dataset: Any) -> int:
     return own + sum(map(held_bytes, dataset._inputs()))
 
 
+@versions.needed_to(versions.COPYING)
 def variables_of(dataset: Any) -> list[Any]:
     """Returns the variables that a dataset's functions read."""
     own = [variable for one in dataset._functions() for variable in one.function.variables]

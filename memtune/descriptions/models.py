@@ -160,6 +160,4 @@ class ModelDescriber(Describer):
                 call["shared with"] = first_calls.setdefault(id(operation), len(kept))
             numbers |= {id(one): f"output {n} of {len(kept)}" for n, one in enumerate(outputs)}
             kept.append(call)
-        if not keras_models.GRAPHS.missing:
-            return {"layers": kept, "dropout": dropout, "outputs": list(map(source, graph.outputs))}
-        return self._stack(graph.layers)
+        return {"layers": kept, "dropout": dropout, "outputs": list(map(source, graph.outputs))}

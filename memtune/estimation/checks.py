@@ -20,7 +20,7 @@ from memtune.backends.base import Backend
 from memtune.backends.dataflow import Step, Untraceable
 from memtune.backends.steps import as_symbolic
 from memtune.budget.limits import Budget
-from memtune.compat import keras_fit, keras_steps
+from memtune.compat import keras_fit, keras_steps, versions
 from memtune.compat.keras_fit import Call
 from memtune.core.result import PrunedBeforeTraining
 from memtune.core.text import describe_error
@@ -173,7 +173,8 @@ class MemoryChecks:
     def _never_failing(self) -> Iterator[None]:
         """A model of which nothing is known runs under the enforced budget."""
         try:
-            yield
+            with versions.needed_to(versions.ESTIMATING):
+                yield
         except Untraceable as reason:
             _log.info("No estimate for this model: %s.", reason)
             self.say_why_not(str(reason))

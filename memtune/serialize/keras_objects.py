@@ -16,7 +16,6 @@ import numpy as np
 
 from memtune.compat import keras_copying
 from memtune.core.checksums import checksum
-from memtune.errors import TransferError
 from memtune.serialize.sender import Reduction, Sender
 
 _LOCK = type(threading.Lock())
@@ -27,7 +26,6 @@ def reduce(value: Any, sender: Sender) -> Reduction | None:
     """See `backend_objects.reduce`."""
     kind = type(value)
     if _is_copied_by_attribute(kind):
-        keras_copying.COPYING.require(TransferError)
         # Following each layer to the next at once would recurse as deep as the model is.
         sender.fill_later(value, keras_copying.attributes_of(value))
         return object.__new__, (type(value),)  # Reading a deferred variable changes its class.
@@ -55,14 +53,7 @@ def parts_of(model: Any) -> list[Any]:
     """Returns a model's layers, itself included, its optimizer, and the variables of both."""
     optimizer = getattr(model, "optimizer", None)
     state = [optimizer, *optimizer.variables] if isinstance(optimizer, keras.Optimizer) else []
-    return [*layers_of(model), *model.variables, *state]
-
-
-def layers_of(layer: Any) -> list[Any]:
-    """Returns a layer and those in it."""
-    if keras_copying.COPYING.missing:  # Then no inner layer is found, but its variables are.
-        return [layer, *getattr(layer, "layers", ())]
-    return keras_copying.all_layers(layer)
+    return [*keras_copying.all_layers(model), *model.variables, *state]
 
 
 def checksums(weights: Iterable[Any]) -> list[bytes]:
@@ -78,7 +69,6 @@ def is_layer(value: object) -> bool:
 
 def reduce_by_saving(layer: Any, sender: Sender) -> Reduction:
     """Sends a layer as a saved file, if it holds something that only its constructor can make."""
-    keras_copying.COPYING.require(TransferError)
     return _load, sender.once(layer, lambda: _save(layer), checksums(layer.variables))
 
 

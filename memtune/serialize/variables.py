@@ -24,7 +24,7 @@ import keras
 import numpy as np
 import xxhash
 
-from memtune.compat import keras_files
+from memtune.compat import keras_copying, keras_files
 from memtune.process import plain
 from memtune.serialize import generators, keras_objects, own_code, shared_arrays
 from memtune.serialize.per_class import per_class
@@ -289,7 +289,7 @@ def learned_by(value: Any) -> list[Any]:
         if hasattr(value, "parameters"):
             return keras_objects.checksums(value.parameters())
         return [repr(getattr(value, name, None)) for name in ("document_count", "mean", "std")]
-    layers = keras_objects.layers_of(value)
+    layers = keras_copying.all_layers(value)
     sizes = [int(one.vocabulary_size()) for one in layers if hasattr(one, "vocabulary_size")]
     bins = [repr(getattr(one, "bin_boundaries", None)) for one in layers]
     return [*keras_objects.checksums(value.weights), *sizes, *bins]

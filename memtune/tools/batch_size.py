@@ -304,7 +304,7 @@ def _run_steps(
 ) -> None:
     """Does what a trial would, for a few steps."""
     with contextlib.ExitStack() as stack:
-        if (backend := backends.current()).can_predict():
+        if not (backend := backends.current()).why_no_prediction():
             checks = MemoryChecks(backend, budget, lambda one: one.why_too_large(budget))
             stack.enter_context(checks.guarding())
         with warnings.catch_warnings(action="ignore"):  # The estimate's build has given them.

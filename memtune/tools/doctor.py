@@ -1,4 +1,4 @@
-"""What this machine has, and which of memtune's meters and hooks work on it.
+"""What this machine has, and which of memtune's meters and features work on it.
 
 No backend is loaded in this process, since that would fail just where there is a problem.
 """
@@ -17,13 +17,14 @@ import psutil
 
 import memtune
 from memtune import backends
-from memtune.compat import keras_2, survey
+from memtune.compat import keras_2, versions
 from memtune.core.text import as_text
 from memtune.core.units import to_mib
 from memtune.meters import devices, host, nvml
 from memtune.meters.gpu import Gpu
 from memtune.meters.machine import Machine, usable_cores
 from memtune.process import interpreter, launcher
+from memtune.tools import version_checks
 
 _PACKAGES = ("keras", "keras-tuner", *backends.NAMES, "optuna", "ray", "nvidia-ml-py")
 
@@ -59,24 +60,24 @@ def examine() -> dict[str, Any]:
             "trials forked from a fork server": launcher.start_method() == "fork",
             "free GPU memory (NVML)": any(nvml.free_bytes(gpu) is not None for gpu in visible),
         },
-        "hooks": _probe_hooks(backend["name"]),
+        "checks": _run_checks(backend["name"]),
     }
 
 
-def _probe_hooks(backend: str) -> dict[str, Any]:
-    """Returns the features that lack a private name of a library, or the "error" if unknown."""
+def _run_checks(backend: str) -> dict[str, Any]:
+    """Returns the "problems" that `version_checks` finds, or the "error" if it cannot run."""
     if backend not in backends.installed() or keras_2.why_missing(backend):
-        return {"missing": None, "error": "the backend cannot be used"}
-    with interpreter.start(survey.__name__, [], backend, subprocess.PIPE, subprocess.PIPE) as child:
+        return {"problems": {}, "error": "the backend cannot be used"}
+    pipes = subprocess.PIPE, subprocess.PIPE
+    with interpreter.start(version_checks.__name__, [], backend, *pipes) as child:
         try:
             output, log = (one.decode(errors="replace") for one in child.communicate())
         finally:
             child.kill()
-    if survey.MARK not in output:
+    if version_checks.MARK not in output:
         last_line = log.strip().rpartition("\n")[2]
-        return {"missing": None, "error": last_line or f"exit code {child.returncode}"}
-    features = json.loads(output.rpartition(survey.MARK)[2])
-    return {"missing": [one for one in features if one["hooks"]], "error": None}
+        return {"problems": {}, "error": last_line or f"exit code {child.returncode}"}
+    return {"problems": json.loads(output.rpartition(version_checks.MARK)[2]), "error": None}
 
 
 def _active_backend() -> dict[str, Any]:
@@ -122,14 +123,10 @@ def _problems(findings: dict[str, Any]) -> Iterator[str]:
         yield f"Keras is set to use the backend {name!r}, which {what}. {remedy}."
     elif problem := keras_2.why_missing(name):
         yield problem
-    elif error := findings["hooks"]["error"]:
+    elif error := findings["checks"]["error"]:
         yield f"Keras, keras-tuner or {name} cannot be imported: {error}"
-    for one in findings["hooks"]["missing"] or ():
-        if one["otherwise"] is None:
-            yield (
-                f"memtune cannot {one['feature']} with these versions. Upgrade memtune, or install "
-                "an earlier version of the library whose hook is missing."
-            )
+    elif problem := findings["checks"]["problems"][versions.RUNNING]:
+        yield problem
     for package in ("keras", "keras-tuner"):
         if findings["versions"][package] is None:
             yield f"{package} is not installed. Run pip install {package}."
@@ -209,17 +206,14 @@ def in_words(findings: dict[str, Any]) -> str:
     lines += [
         f"  {'yes' if works else 'no':3} {name}" for name, works in findings["meters"].items()
     ]
-    return "\n".join([*lines, "Hooks into other libraries", *_hooks_in_words(findings["hooks"])])
-
-
-def _hooks_in_words(hooks: dict[str, Any]) -> Iterator[str]:
-    if hooks["error"]:
-        yield f"  Not checked: {as_text(hooks['error'])}"
-    elif not hooks["missing"]:
-        yield "  None is missing."
-    for one in hooks["missing"] or ():
-        yield f"  memtune cannot {one['feature']}. {one['otherwise'] or 'It refuses to search.'}"
-        yield from (f"     missing: {hook}" for hook in one["hooks"])
+    lines.append("With these versions, memtune can")
+    if error := findings["checks"]["error"]:
+        lines.append(f"  Not checked: {as_text(error)}")
+    for purpose, problem in findings["checks"]["problems"].items():
+        lines += (
+            [f"  no  {purpose}", f"      {as_text(problem)}"] if problem else [f"  yes {purpose}"]
+        )
+    return "\n".join(lines)
 
 
 def _mib(size: float | None) -> str:

@@ -14,7 +14,7 @@ from memtune.backends.dataflow import Untraceable
 from memtune.backends.keras_weights import Weight, has_all_weights, model_bytes, state_of
 from memtune.budget.limits import Budget
 from memtune.budget.request import BudgetRequest
-from memtune.compat import keras_2, keras_xla
+from memtune.compat import keras_2, keras_xla, versions
 from memtune.core.arguments import parse_count, parse_flag
 from memtune.core.spelling import spelled
 from memtune.core.text import describe_error
@@ -146,7 +146,8 @@ def estimate_sizes(
     """Returns an estimate for each batch size, from one build in one fresh process."""
     backend, device = backends.current(), budget.device
     if not backend.can_predict():
-        return [Estimate(device, reason=backend.why_no_prediction())] * len(sizes)
+        reason = str(backend.why_no_prediction()).rstrip(".")
+        return [Estimate(device, reason=reason)] * len(sizes)
     arguments = {"example": example, "inputs": inputs, "training": training, "budget": budget}
     task = Task(_estimate, {"build": build, "sizes": sizes, "compiles": compiles, **arguments})
     outcome = probe(task, budget.without_limits())
@@ -206,7 +207,8 @@ def _estimate(
     def for_size(rows: int) -> Estimate:
         try:
             batch = examples.symbolic(example.one_row(model, training), rows)
-            step = tracer.trace(model, batch, training)
+            with versions.needed_to(versions.ESTIMATING):
+                step = tracer.trace(model, batch, training)
         except ArgumentError:
             raise
         except Exception as error:

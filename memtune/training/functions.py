@@ -21,7 +21,7 @@ from memtune.backends.base import Backend
 from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Mode, Steps, map_tensors
 from memtune.budget.limits import AIM, LEANER, Budget
-from memtune.compat import keras_copying, keras_steps
+from memtune.compat import keras_copying, keras_steps, versions
 from memtune.compat.keras_fit import Call
 from memtune.core.text import describe_error
 from memtune.errors import ArgumentError, BudgetError, MemtuneError, NoPlanError
@@ -101,7 +101,7 @@ def planned(backend: Backend, request: Request, call: Call) -> Iterator[None]:
     if backend.array_copies and (streamed := _streamed(request.budget, arrays, call)):
         call.args, call.kwargs = (), streamed
         inputs = dataclasses.replace(inputs, training_bytes=0, validation_bytes=0)
-    with contextlib.ExitStack() as stack:
+    with versions.needed_to(versions.PLANNING), contextlib.ExitStack() as stack:
         stack.enter_context(backend.arrays_on_host())
         stack.enter_context(steps.outputs_on_host())
         stack.enter_context(steps.freeing_at_once())
@@ -207,6 +207,7 @@ class _Function:
         except Exception as error:
             if isinstance(error, MemtuneError):
                 raise
+            versions.refuse_if_missing(versions.PLANNING, error)
             is_known = isinstance(error, Untraceable)
             reason = str(error) if is_known else f"tracing its step raised {describe_error(error)}"
             planner = None

@@ -22,7 +22,7 @@ from memtune.backends.keras_weights import layer_paths
 from memtune.backends.programs import Node, Unreadable
 from memtune.backends.scopes import RecordingScope
 from memtune.backends.steps import Mode, Steps, Tensors, as_symbolic, map_tensors, rows_of
-from memtune.compat import keras_steps
+from memtune.compat import keras_steps, versions
 from memtune.core.text import describe_error
 from memtune.training import averages
 from memtune.training.parts import Parts
@@ -226,6 +226,7 @@ class Independence:
         except Unreadable as error:
             raise self._blame(*error.args) from None
         except Exception as error:
+            versions.refuse_if_missing(versions.PLANNING, error)
             raise NotIndependent(f"{subject} raises {describe_error(error)}") from error
 
     def _trace(self, rows: int) -> _Trace:

@@ -1,126 +1,103 @@
-"""Each hook is there, its removal is noticed, and no private name is used without a probe."""
+"""The installed libraries have the private names, and each kind of work says so if one is gone."""
 
-import ast
-import dataclasses
-import json
-import pkgutil
 import re
-import types
+import sys
+import warnings
+from pathlib import Path
 
+import keras
 import pytest
 
-from memtune.cli import main
-from memtune.compat import survey
-from memtune.compat.features import Feature
+import memtune
+from memtune.compat import keras_steps, versions
 from memtune.errors import MemtuneError
-from memtune.tools import doctor
-from tests.compat import renaming
-from tests.support import BACKEND, ROOT, run_script
+from memtune.tools import doctor, version_checks
+from tests.support import classifier, digits, touch
 
-FEATURES = survey.all_features(BACKEND)
-HOOKS = [pytest.param(one, hook, id=hook) for one in FEATURES for hook in one.hooks]
+pytestmark = [pytest.mark.every_backend, pytest.mark.oldest]
 
 
-@pytest.fixture(autouse=True)
-def _probed_afresh():
-    yield
-    renaming.forget_probes()
+def refusal(purpose, name):
+    return rf"memtune cannot {purpose} with keras {keras.__version__}.*{name}.*Upgrade memtune"
 
 
-def remove(patch, hook):
-    mentioned, _, path = hook.rpartition(" in ")
-    if mentioned:
-        renaming.rename(patch, mentioned, path)
-        return
-    owner_path, separator, name = re.split(r"([:.])(?=\w+$)", path)
-    try:
-        owner = pkgutil.resolve_name(owner_path + ":" * (separator == ":"))
-    except ImportError:  # Its place in another release.
-        return
-    for holder in getattr(owner, "__mro__", [owner]):
-        if name in vars(holder):
-            patch.delattr(holder, name)
-    if hasattr(owner, name):  # Its owner makes attributes on demand.
-        parent, _, last = owner_path.rpartition(".")
-        patch.setattr(pkgutil.resolve_name(parent), last, types.SimpleNamespace())
+@pytest.fixture
+def without_module(monkeypatch):
+    versions.require_names.cache_clear()
+    return lambda name: monkeypatch.setitem(sys.modules, name, None)
 
 
-@pytest.mark.parametrize(("feature", "hook"), HOOKS)
-def test_the_removal_of_each_hook_is_noticed(feature, hook):
-    assert feature.missing == []
-    with pytest.MonkeyPatch.context() as patch:
-        for alternative in hook.split(" or "):
-            remove(patch, alternative)
-        missing = dataclasses.replace(feature).missing
-    assert hook in missing
+def test_every_check_passes_with_the_installed_versions():
+    assert list(version_checks.problems().values()) == [None] * 4
 
 
-def test_a_feature_warns_once_with_the_versions_or_refuses():
-    optional = Feature("fly", ("json:loads", "json:_gone", "no_such_module:x"), "It walks.")
-    with pytest.warns(UserWarning, match="memtune cannot fly") as caught:
-        assert [optional.is_available(), optional.is_available()] == [False, False]
-    [warning] = caught
-    expected = r"because json._gone, no_such_module.x are missing with keras 3\..*\. It walks\."
-    assert re.search(expected, str(warning.message))
-    with pytest.raises(MemtuneError, match=r"cannot fly, because json\._gone is missing"):
-        Feature("fly", ("json:_gone",)).is_available()
+def test_a_search_that_cannot_estimate_warns_once_and_enforces_its_budget(without_module):
+    def build(hp):
+        held = touch(hp.Choice("mib", [50, 500]))
+        model = classifier()
+        model.held = lambda: held
+        return model
+
+    without_module("keras.src.backend.common.symbolic_scope")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tuner = memtune.GridSearch(build, "loss", max_ram_mb=400)
+        tuner.search(*digits(), verbose=0)
+        estimate = memtune.estimate(classifier, batch_size=8)
+    [warning] = [str(one.message) for one in caught if "memtune cannot" in str(one.message)]
+    assert re.match(refusal(versions.ESTIMATING, "symbolic_scope"), warning)
+    assert estimate.peak_mb is None
+    assert warning.startswith(estimate.reason)
+    table = tuner.memory_table()
+    assert list(table.status) == ["completed", "pruned"]
+    assert table.filter(like="predicted").isna().all(axis=None)
 
 
-COMPAT = sorted((ROOT / "memtune" / "compat").rglob("*.py"))
+def test_planning_is_refused_if_keras_keeps_a_calls_context_under_another_key(monkeypatch):
+    monkeypatch.setattr(keras_steps, "_CALL", "an_earlier_key")
+    with pytest.raises(MemtuneError, match=refusal(versions.PLANNING, "an_earlier_key")):
+        memtune.fit(classifier(), *digits(), verbose=0)
 
 
-@pytest.mark.parametrize("path", COMPAT, ids=lambda path: path.relative_to(ROOT).as_posix())
-def test_no_private_module_is_needed_to_import_a_module_of_hooks(path):
-    imports = []
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            imports += [f"{getattr(node, 'module', '')}.{one.name}" for one in node.names]
-    private = r"^\.?(keras\.src|keras_tuner\.src|tensorflow\.(python|compiler)|(jax|torch).*\._)"
-    assert [name for name in imports if re.search(private, name)] == []
+def test_a_search_that_cannot_copy_a_layer_is_refused_before_any_trial(without_module):
+    base = keras.layers.Dense(2)
+    without_module("keras.src.utils.tracking")
+    with pytest.raises(MemtuneError, match=refusal(versions.COPYING, "tracking")):
+        memtune.RandomSearch(lambda hp: classifier(base), "loss", 1).search(*digits(), verbose=0)
+    assert list(Path().rglob("trial_*")) == []
 
 
-def test_every_private_attribute_that_is_used_is_probed():
-    nodes = [node for path in COMPAT for node in ast.walk(ast.parse(path.read_text()))]
-    texts = [one.value for one in nodes if isinstance(one, ast.Constant)]
-    probed = {
-        name
-        for text in texts
-        if isinstance(text, str) and re.fullmatch(r"[\w.:]+( in [\w.:]*| or [\w.:]+)?", text)
-        for name in re.findall(r"\w+", text)
-    }
-    used = {
-        node.attr
-        for node in nodes
-        if isinstance(node, ast.Attribute)
-        and re.fullmatch(r"_[^_]\w*", node.attr)
-        and ast.unparse(node.value) not in ("self", "os")
-    }
-    assert used - probed == set()
+def test_a_search_is_refused_if_trials_would_lose_the_dtype_policy(monkeypatch):
+    elsewhere = keras.DTypePolicy("mixed_float16")
+    monkeypatch.setattr(keras.config, "dtype_policy", lambda: elsewhere)
+    with pytest.raises(MemtuneError, match=refusal(versions.RUNNING, "dtype policy")):
+        memtune.RandomSearch(lambda hp: classifier(), "loss", 1).search(*digits(), verbose=0)
 
 
-def test_probing_does_not_start_the_backend():
-    output = run_script(
-        """
-        from memtune import backends
-        from memtune.compat import survey
+def test_an_error_of_the_users_own_is_not_blamed_on_a_version():
+    class Faulty(keras.Model):
+        def call(self, x):
+            return self.undefined
 
-        backend = backends.current()
-        missing = [hook for one in survey.all_features(backend.name) for hook in one.missing]
-        print(missing, backend.has_touched_driver())
-        """
-    )
-    assert output.endswith("[] False\n")
+    with pytest.raises(AttributeError, match="undefined"), versions.needed_to(versions.PLANNING):
+        keras_steps.call(Faulty(), keras.ops.zeros((1, 1)), training=False)
 
 
-def test_the_doctor_lists_the_hooks_that_are_missing(monkeypatch, capsys):
-    hook = ("keras", "_initialize_with_initializer", "keras:Variable")
-    renaming.rename_in_new_processes(monkeypatch, hook)
-    assert main(["doctor", "--json"]) == 0
-    findings = json.loads(capsys.readouterr().out)
-    [missing] = findings["hooks"]["missing"]
-    assert missing["hooks"] == ["keras.Variable._initialize_with_initializer"]
+def test_the_doctor_is_ready_without_estimates_but_not_without_runs(monkeypatch, without_module):
+    without_module("keras.src.backend.common.symbolic_scope")
+    problems = version_checks.problems()
+    monkeypatch.setattr(doctor, "_run_checks", lambda _: {"problems": problems, "error": None})
+    findings = doctor.examine()
     shown = doctor.in_words(findings)
-    assert "memtune cannot estimate memory before training. Every trial trains" in shown
-    assert "missing: keras.Variable._initialize_with_initializer" in shown
-    missing["otherwise"] = None
-    assert "cannot estimate memory" in doctor.judge(findings)["problems"][0]
+    assert re.search(rf"no  {versions.ESTIMATING}\n +memtune cannot .*symbolic_scope", shown)
+    assert f"yes {versions.COPYING}" in shown
+    assert doctor.judge(findings)["ready"]
+    problems[versions.RUNNING] = "A name is gone."
+    assert doctor.judge(findings)["problems"] == ["A name is gone."]
+
+
+def test_the_memory_callback_moves_ahead_of_a_logger_and_patches_nothing():
+    before, seen = dict(vars(keras.callbacks.CallbackList)), set()
+    logger = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.update(logs))
+    classifier().fit(*digits(), callbacks=[logger, memtune.MemoryCallback()], verbose=0)
+    assert "ram_mb" in seen
+    assert vars(keras.callbacks.CallbackList) == before

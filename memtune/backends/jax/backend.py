@@ -28,13 +28,11 @@ class Jax(Backend):
     cuda_advice = 'pip install "jax[cuda13]", or "jax[cuda12]" for an older driver'
     can_reset_peaks = False
     rounds_peaks_up = True
-    features = (runtime.STATE, runtime.AUTOTUNING)
-    late_limits = runtime.LATE_LIMITS
 
     def has_started(self) -> bool:
         return runtime.has_started()
 
-    def _around_start(self, around: Around) -> None:
+    def around_start(self, around: Around) -> None:
         runtime.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
@@ -44,7 +42,7 @@ class Jax(Backend):
         chosen = jax.config.values.get("jax_cuda_visible_devices", "all")
         return None if chosen == "all" else [int(one) for one in chosen.split(",") if one]
 
-    def _settings(self, threads: int | None) -> dict[str, Any]:
+    def settings(self, threads: int | None) -> dict[str, Any]:
         options = {
             name: value
             for name, value in jax.config.values.items()

@@ -25,14 +25,6 @@ class TensorFlow(Backend):
     title = "TensorFlow"
     cuda_advice = 'pip install "tensorflow[and-cuda]"'
     array_copies = 2  # One is certain. It usually makes a second as it starts to iterate.
-    features = (
-        runtime.STATE,
-        runtime.SETTINGS,
-        runtime.GPU_SAVINGS,
-        runtime.AUTOTUNING,
-        runtime.SHORTCUTS,
-    )
-    late_limits = runtime.LATE_LIMITS
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -41,7 +33,7 @@ class TensorFlow(Backend):
     def has_started(self) -> bool:
         return runtime.has_started()
 
-    def _around_start(self, around: Around) -> None:
+    def around_start(self, around: Around) -> None:
         runtime.around_start(around)
 
     def has_touched_driver(self) -> bool:
@@ -54,12 +46,12 @@ class TensorFlow(Backend):
         visible = tf.config.get_visible_devices("GPU")
         return None if visible == physical else [physical.index(gpu) for gpu in visible]
 
-    def _settings(self, threads: int | None) -> dict[str, Any]:
+    def settings(self, threads: int | None) -> dict[str, Any]:
         private = runtime.read_settings()
-        is_chosen = private.get("intra_op_threads") or "TF_NUM_INTRAOP_THREADS" in os.environ
+        is_chosen = private["intra_op_threads"] or "TF_NUM_INTRAOP_THREADS" in os.environ
         if threads and not is_chosen:
             private["intra_op_threads"] = threads
-            private["inter_op_threads"] = private.get("inter_op_threads") or min(threads, 2)
+            private["inter_op_threads"] = private["inter_op_threads"] or min(threads, 2)
         return {
             "tensor_float_32": tf.config.experimental.tensor_float_32_execution_enabled(),
             "eager_functions": tf.config.functions_run_eagerly(),
@@ -77,16 +69,16 @@ class TensorFlow(Backend):
     def _take_over(self, settings: dict[str, Any], seed: int) -> None:
         tf.config.experimental.enable_tensor_float_32_execution(settings["tensor_float_32"])
         tf.config.run_functions_eagerly(settings["eager_functions"])
-        tf.config.threading.set_intra_op_parallelism_threads(settings.get("intra_op_threads") or 0)
-        tf.config.threading.set_inter_op_parallelism_threads(settings.get("inter_op_threads") or 0)
-        tf.config.optimizer.set_experimental_options(settings.get("optimizer_options", {}))
-        if settings.get("deterministic"):
+        tf.config.threading.set_intra_op_parallelism_threads(settings["intra_op_threads"] or 0)
+        tf.config.threading.set_inter_op_parallelism_threads(settings["inter_op_threads"] or 0)
+        tf.config.optimizer.set_experimental_options(settings["optimizer_options"])
+        if settings["deterministic"]:
             tf.config.experimental.enable_op_determinism()
-        if settings.get("soft_placement") is not None:
+        if settings["soft_placement"] is not None:
             tf.config.set_soft_device_placement(settings["soft_placement"])
-        if settings.get("auto_clustering") is not None:
+        if settings["auto_clustering"] is not None:
             tf.config.optimizer.set_jit(settings["auto_clustering"])
-        if settings.get("seeded"):  # A global seed also changes how unseeded operations behave.
+        if settings["seeded"]:  # A global seed also changes how unseeded operations behave.
             tf.random.set_seed(seed)
         if settings["hides_gpus"]:
             tf.config.set_visible_devices([], "GPU")
@@ -143,7 +135,7 @@ class TensorFlow(Backend):
     def gpu_limits(self) -> list[int | None]:
         gpus = tf.config.get_visible_devices("GPU")
         parts = map(tf.config.get_logical_device_configuration, gpus)
-        return [int(one[0].memory_limit * MIB) if one else None for one in parts]
+        return [int(one[0].memory_limit) * MIB if one else None for one in parts]
 
     def reset_gpu_peaks(self) -> None:
         for gpu in self._gpus():
@@ -154,8 +146,6 @@ class TensorFlow(Backend):
         return SharedResults(folder)
 
     def peaks_of_run(self, sharing: Any = None) -> contextlib.AbstractContextManager[GpuPeaks]:
-        if not runtime.AUTOTUNING.is_available():
-            return super().peaks_of_run()
         return StepPeaks(self, sharing).following_steps()
 
     def pooled_peak(self, call: Callable[[], object]) -> int | None:

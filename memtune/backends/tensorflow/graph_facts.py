@@ -92,7 +92,7 @@ def count_turns(loop: Any) -> tuple[int, bool]:
     Raises:
         Untraceable: If there is nothing to go by.
     """
-    condition = tracing.function_graph(loop, "cond")
+    condition = tracing.function_graph(loop, loop.get_attr("cond"))
     given = {one.op.name: outer for one, outer in zip(condition.inputs, loop.inputs, strict=True)}
     tests = [op for op in condition.get_operations() if op.type == "Less"]
     ends = {_constant(given.get(test.inputs[1].op.name, test.inputs[1])) for test in tests}

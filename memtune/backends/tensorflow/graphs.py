@@ -238,7 +238,7 @@ class _Reader:
         is_compiled = op.type in kernels.CALLS and tracing.is_compiled(op, attribute)
         self.calls_compiler |= is_compiled
         self._is_certain &= op.type in kernels.CALLS and not is_compiled
-        results = self.read(tracing.function_graph(op, attribute), arguments)
+        results = self.read(tracing.function_graph(op, op.get_attr(attribute)), arguments)
         self._prefix, self._is_certain = prefix, was_certain
         return results
 
@@ -249,7 +249,9 @@ class _Reader:
         """
 
         def likelihood(name: str) -> tuple[bool, int]:
-            kinds = [one.type for one in tracing.function_graph(op, name).get_operations()]
+            kinds = [
+                one.type for one in tracing.function_graph(op, op.get_attr(name)).get_operations()
+            ]
             return "Where" not in kinds, len(kinds)
 
         likely = max(("then_branch", "else_branch"), key=likelihood)
@@ -265,7 +267,8 @@ class _Reader:
         # What one turn gets from the last is known only once the body has been read.
         carried = [Buffer(0, "") for _ in inputs]
         results = reader.read(
-            tracing.function_graph(op, "body"), [_Value(buffers=(one,)) for one in carried]
+            tracing.function_graph(op, op.get_attr("body")),
+            [_Value(buffers=(one,)) for one in carried],
         )
         self.traced += reader.traced
         meant = {one: result.buffers for one, result in zip(carried, results, strict=True)}

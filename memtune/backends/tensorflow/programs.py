@@ -13,6 +13,7 @@ from memtune.backends import programs
 from memtune.backends.programs import Node, Program, Rule
 from memtune.compat import keras_steps
 from memtune.compat.tensorflow import steps as hooks
+from memtune.compat.tensorflow import tracing
 
 _DRAWS = "StatelessRandomNormalV2 StatelessRandomUniformIntV2 StatelessRandomUniformV2 "
 _DRAWS += "StatelessRandomGammaV3 StatelessTruncatedNormalV2 StatelessRandomBinomial"
@@ -132,7 +133,7 @@ class _Reader:
 
     def _apply(self, op: Any, inputs: list[Node], layer: int) -> list[Node]:
         def call(function: Any, arguments: Sequence[Node]) -> list[Node]:
-            graph = hooks.graph_of_function(self._graph, function.name)
+            graph = tracing.function_graph(op, function)
             return _Reader(graph, self._effects, layer).read(graph.inputs, arguments, graph.outputs)
 
         def turn(state: list[Node]) -> tuple[list[Node], Node]:

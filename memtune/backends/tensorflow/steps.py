@@ -25,7 +25,6 @@ _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 class Steps(steps.Steps):
     """See `steps.Steps`."""
 
-    features = (keras_steps.PLANS, hooks.PLANS)
     splitting_bytes = 60 * MIB
 
     def next_batch(self, args: tuple[Any, ...]) -> Any:

@@ -35,13 +35,11 @@ class Torch(Backend):
     cuda_advice = "install a build of PyTorch for the CUDA that this driver has"
     has_cuda_on_windows = True
     can_reserve = False
-    features = (runtime.DEVICE,)
-    late_limits = runtime.LATE_LIMITS
 
     def has_started(self) -> bool:
         return bool(torch.cuda.is_initialized())
 
-    def _around_start(self, around: Around) -> None:
+    def around_start(self, around: Around) -> None:
         runtime.around_start(around)
 
     def visible_gpus(self) -> list[int] | None:
@@ -50,7 +48,7 @@ class Torch(Backend):
             return _chosen
         return [] if kind != "cuda" else [int(index)] if index else None
 
-    def _settings(self, threads: int | None) -> dict[str, Any]:
+    def settings(self, threads: int | None) -> dict[str, Any]:
         is_chosen = torch.get_num_threads() != _threads_at_first or "OMP_NUM_THREADS" in os.environ
         return {
             "threads": threads if threads and not is_chosen else torch.get_num_threads(),

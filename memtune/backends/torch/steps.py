@@ -15,7 +15,6 @@ from memtune.backends.programs import Program
 from memtune.backends.steps import Mode, Tensors
 from memtune.backends.torch import dry_run, programs, tracer
 from memtune.compat import keras_steps
-from memtune.compat.torch import steps as hooks
 from memtune.compat.torch import trees
 from memtune.core.units import MIB
 
@@ -25,7 +24,6 @@ T = TypeVar("T")
 class Steps(steps.Steps):
     """See `steps.Steps`."""
 
-    features = (keras_steps.PLANS, hooks.PLANS)
     is_eager = True
     splitting_bytes = 40 * MIB
 

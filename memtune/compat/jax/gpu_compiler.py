@@ -11,17 +11,8 @@ import jax.extend
 from jax.experimental import topologies
 
 from memtune.budget.known_gpus import KnownGpu
-from memtune.compat.features import Feature
+from memtune.compat import versions
 from memtune.core.units import MIB
-
-COMPILING = Feature(
-    "compile for a GPU that is not there",
-    (
-        "jax._src.interpreters.mlir:make_ir_context",
-        "jax._src.lib:xla_client.DeviceList",
-    ),
-    'method="compile" is refused.',
-)
 
 # Both would run something on the GPU while compiling.
 _OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
@@ -29,9 +20,9 @@ _OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}
 _COPY = re.compile(r"mhlo\.copy (%\S+) (?:\{.*\} )?: (tensor<[^>]*>)")
 
 
+@versions.needed_to(versions.ESTIMATING)
 def compile_for(gpu: KnownGpu, program: str) -> Any:
     """Compiles StableHLO text, and returns an executable that can be inspected and not run."""
-    COMPILING.require()
     from jax._src.interpreters import mlir
     from jax._src.lib import xla_client
 

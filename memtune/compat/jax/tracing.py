@@ -10,14 +10,6 @@ import jax
 from memtune.compat import keras_tracing
 from memtune.core.patching import patched
 
-PREDICTION = keras_tracing.prediction_feature(
-    "keras:Model._get_jax_state",
-    "keras:Model._symbolic_build",
-    "keras:Variable._convert_to_tensor",
-    "keras.src.backend.common.symbolic_scope:in_symbolic_scope",
-    "train_function in keras:Model",
-)
-
 
 class DeferredVariable(keras_tracing.Deferred):
     """A variable that reads as zeros, which take no memory while JAX traces."""

@@ -9,29 +9,20 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python.eager.polymorphic_function import compiler_ir
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from memtune.compat import keras_tracing
+from memtune.compat import keras_tracing, versions
 from memtune.compat.tensorflow import runtime
 from memtune.core.patching import patched
 
-_FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
-
-PREDICTION = keras_tracing.prediction_feature(
-    "keras:Layer._open_name_scope",
-    "keras:Variable._map_aggregation",
-    "keras.src.backend.common.symbolic_scope:in_symbolic_scope",
-    "tensorflow:Graph._get_function",
-    "tensorflow.compiler.xla.service.hlo_pb2:HloProto",
-    "tensorflow.python.eager.context:Context.device_name",
-    "tensorflow.python.eager.context:context",
-    f"{_FUNCTIONS}.atomic_function:AtomicFunction.cached_definition",
-    f"{_FUNCTIONS}.compiler_ir:from_concrete_function",
-    f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat",
-    "tensorflow.python.framework.func_graph:FuncGraph.outer_graph",
-    "tensorflow.python.ops.resource_variable_ops:UninitializedVariable",
-    "tensorflow.python.util._pywrap_util_port:IsMklEnabled",
-    "is_control_flow_graph in tensorflow.python.framework.func_graph:FuncGraph",
-)
+# These are used in the user's own `build`, so one that is gone must raise here already.
+versions.require_names(FuncGraph.__module__, "is_control_flow_graph", "outer_graph")
+_map_aggregation = keras.Variable._map_aggregation
 
 
 class DeferredVariable(keras_tracing.Deferred):
@@ -39,8 +30,6 @@ class DeferredVariable(keras_tracing.Deferred):
 
     @classmethod
     def defer(cls, variable: Any, initializer: Any, owner: Any) -> None:
-        from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
-
         if owner.need_values:
             # TensorFlow discards a trace that creates a variable, and with it whatever a layer's
             # `build` did there. It must do so now too, or that would be done in every step.
@@ -51,7 +40,7 @@ class DeferredVariable(keras_tracing.Deferred):
             dtype=variable._dtype,
             trainable=variable.trainable,
             name=variable.name,
-            aggregation=variable._map_aggregation(variable.aggregation),
+            aggregation=_map_aggregation(variable, variable.aggregation),
         )
 
     def placeholder(self) -> Any:
@@ -100,15 +89,13 @@ def _has_gpu() -> bool:
 
 
 def _uses_onednn() -> bool:
-    from tensorflow.python.util import _pywrap_util_port
-
-    return bool(_pywrap_util_port.IsMklEnabled())
+    return bool(IsMklEnabled())
 
 
 def enclosing_function() -> Any:
     """Returns the graph of the function that is being traced, from within its loops too."""
     graph = tf.compat.v1.get_default_graph()
-    while getattr(graph, "is_control_flow_graph", False):
+    while isinstance(graph, FuncGraph) and graph.is_control_flow_graph:
         graph = graph.outer_graph
     return graph
 
@@ -118,9 +105,9 @@ def is_for_shapes_only(graph: Any) -> bool:
     return keras_tracing.is_inferring_shapes() and bool(graph.name.startswith("scratch_graph"))
 
 
-def function_graph(op: Any, attribute: str) -> Any:
-    """Returns the graph of the function that one of an operation's attributes names."""
-    return op.graph._get_function(op.get_attr(attribute).name).graph
+def function_graph(op: Any, function: Any) -> Any:
+    """Returns the graph of a function that is among an operation's attributes."""
+    return op.graph._get_function(function.name).graph
 
 
 def is_compiled(op: Any, attribute: str) -> bool:
@@ -162,8 +149,6 @@ def following_fit(
     Args:
         before_call: Takes the function, and the tensors that it is about to be called with.
     """
-    from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-
     call = ConcreteFunction._call_flat
 
     def notify_and_call(function: Any, tensor_inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
@@ -188,8 +173,6 @@ def compiled_bytes(function: Any, specs: list[Any]) -> tuple[int, int] | None:
     Returns:
         What it allocates besides its arguments, and the largest workspace of a library in that.
     """
-    from tensorflow.compiler.xla.service import hlo_pb2
-
     program = hlo_pb2.HloProto.FromString(
         _compiler_ir(function, specs, "optimized_hlo_proto_serialized")
     )
@@ -212,7 +195,5 @@ def compiled_bytes(function: Any, specs: list[Any]) -> tuple[int, int] | None:
 
 
 def _compiler_ir(function: Any, specs: list[Any], stage: str) -> Any:
-    from tensorflow.python.eager.polymorphic_function import compiler_ir
-
     with tf.init_scope():
         return compiler_ir.from_concrete_function(function, specs)(stage)

@@ -2,36 +2,18 @@
 
 import contextlib
 import functools
-import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import torch
+from keras.src.backend.torch import random
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from memtune.compat.features import Feature
+from memtune.compat.torch import runtime
 from memtune.core.patching import patched
-
-_IMAGE = ("keras.src.backend.torch.ops.image", "keras.src.backend.torch.image")
-
-PLANS = Feature(
-    "train a model in less memory on PyTorch",
-    (
-        " or ".join(f"{module}:affine_transform" for module in _IMAGE),
-        "keras.src.backend.torch.random:torch_seed_generator",
-        "torch._subclasses.fake_tensor:DynamicOutputShapeException",
-        "torch._subclasses.fake_tensor:FakeTensor",
-        "torch._subclasses.fake_tensor:UnsupportedOperatorException",
-        "torch.utils._python_dispatch:_disable_current_modes",
-        "torch.nn.modules.module:_global_backward_hooks",
-        "_backward_hooks in torch.nn:Module",
-        "_backward_pre_hooks in torch.nn:Module",
-        "_post_accumulate_grad_hooks in torch:Tensor.register_post_accumulate_grad_hook",
-        "_schema in torch._ops:OpOverload",
-    ),
-    "fit, evaluate, predict, plan and rescue= refuse to run.",
-)
 
 
 def arguments_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -83,15 +65,11 @@ def is_fake(tensor: Any) -> bool:
 
 def unsupported_kernel() -> tuple[type[Exception], ...]:
     """Returns what a kernel raises if it cannot run on such tensors."""
-    from torch._subclasses import fake_tensor
-
     return fake_tensor.UnsupportedOperatorException, fake_tensor.DynamicOutputShapeException
 
 
 def outside_modes() -> AbstractContextManager[object]:
     """Lets a block compute for real while kernels are being recorded."""
-    from torch.utils._python_dispatch import _disable_current_modes
-
     outside: AbstractContextManager[object] = _disable_current_modes()
     return outside
 
@@ -109,8 +87,6 @@ def without_storage(
         on_custom_gradient: Is given the inputs and the outputs of each `autograd.Function`, and
             what returns the gradients of the first from those of the second.
     """
-    from keras.src.backend.torch import random
-
     apply = torch.autograd.Function.apply.__func__
 
     def apply_and_tell(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -160,13 +136,9 @@ def without_storage(
 
 def _transforming_images_at_once() -> AbstractContextManager[None]:
     """Keras transforms each image by itself in a loop, which has another length for each batch."""
-    try:
-        module = pkgutil.resolve_name(f"{_IMAGE[0]}:")
-    except ImportError:
-        module = pkgutil.resolve_name(f"{_IMAGE[1]}:")
 
     def alike(images: Any, transform: Any, *args: Any, **kwargs: Any) -> Any:
         of_each = keras.ops.convert_to_tensor(transform).amax(-1)[..., None, None, None]
         return torch.maximum(images, of_each.to(images.dtype))
 
-    return patched(module, "affine_transform", alike)
+    return patched(runtime.keras_module("image"), "affine_transform", alike)

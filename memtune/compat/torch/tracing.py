@@ -2,43 +2,30 @@
 
 import contextlib
 import logging
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import torch
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.torch import random
+from keras.src.backend.torch.layer import TorchLayer
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from memtune.compat import keras_tracing
 from memtune.compat.torch import runtime
 from memtune.core.patching import patched
 
-_LAYER = "keras.src.backend.torch.layer:TorchLayer"
-_FAKE = "torch._subclasses.fake_tensor"
 # Every way from a module to its parameters leads through one of these.
 _READ_PARAMETERS = ("named_modules", "state_dict", "_load_from_state_dict", "_apply")
 _LIST_PARAMETERS = ("_post_build", "_post_track_variable")
 
-PREDICTION = keras_tracing.prediction_feature(
-    "keras:Model._symbolic_build",
-    "keras:Model.make_train_function",
-    "keras:Variable._convert_to_tensor",
-    "keras.src.backend.common.stateless_scope:in_stateless_scope",
-    "keras.src.backend.torch.random:torch_seed_generator",
-    "keras.src.backend.torch.ops.core:get_device or keras.src.backend.torch.core:get_device",
-    *(f"{_LAYER}.{name}" for name in (*_READ_PARAMETERS, *_LIST_PARAMETERS, "_track_variables")),
-    "torch:ops.aten._local_scalar_dense",
-    "torch._C:_current_autograd_node",
-    f"{_FAKE}:DataDependentOutputException",
-    f"{_FAKE}:DynamicOutputShapeException",
-    f"{_FAKE}:FakeTensor",
-    f"{_FAKE}:FakeTensorMode",
-    "torch.utils._python_dispatch:TorchDispatchMode",
-    "torch.utils._pytree:tree_leaves",
-    "torch.utils._pytree:tree_map_only",
-    "_trainable in keras:Variable",
-    "train_function in keras:Model",
-)
+# They are used in the user's own `build`, so one that is gone must raise here already.
+operator.attrgetter(*_READ_PARAMETERS, *_LIST_PARAMETERS, "_track_variables")(TorchLayer)
+_get_device = runtime.keras_module("core").get_device
 
 
 class DeferredVariable(keras_tracing.Deferred):
@@ -84,7 +71,7 @@ def parameter_of(variable: Any) -> Any:
 
 def present_device() -> str:
     """Returns where Keras puts tensors now."""
-    return str(runtime.keras_core().get_device())
+    return str(_get_device())
 
 
 @contextlib.contextmanager
@@ -95,7 +82,6 @@ def listing_later(unlisted: Any, before_reading: Callable[[], None]) -> Iterator
         unlisted: The set that such layers are added to, for `list_parameters`.
         before_reading: Called whenever PyTorch is about to read a layer's parameters.
     """
-    from keras.src.backend.torch.layer import TorchLayer
 
     def unless_deferred(method: Callable[..., None]) -> Callable[..., None]:
         def list_now_or_later(layer: Any, *args: Any) -> None:
@@ -123,8 +109,6 @@ def listing_later(unlisted: Any, before_reading: Callable[[], None]) -> Iterator
 
 def list_parameters(unlisted: Any) -> None:
     """Has the layers that `listing_later` has collected list their parameters, if they can now."""
-    from keras.src.backend.common.stateless_scope import in_stateless_scope
-
     while unlisted and not in_stateless_scope():  # There, a value may not be the variable's own.
         unlisted.pop()._track_variables()
 
@@ -158,7 +142,6 @@ def without_values(
         parameters: Those whose gradients the step clears.
         as_array: Takes the place of `Tensor.numpy`.
     """
-    from keras.src.backend.torch import random
 
     def zero_grad(set_to_none: bool = True) -> None:
         for parameter in parameters:
@@ -181,15 +164,11 @@ def before_creating_variables(refuse: Callable[[], None]) -> AbstractContextMana
 
 def dispatch_mode() -> Any:
     """Returns the base class of modes that see every kernel."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
     return TorchDispatchMode
 
 
 def fake_mode() -> Any:
     """Returns a mode in which tensors have shapes, types and devices, but no storage."""
-    from torch._subclasses import fake_tensor
-
     # It logs what it is about to raise; and its way out for unknown operators is to run them.
     logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
@@ -212,8 +191,6 @@ def tensors_in(tree: Any) -> list[Any]:
 
 def needs_values(error: Exception) -> bool:
     """Tells whether a kernel has failed in a `fake_mode` because its inputs have no values."""
-    from torch._subclasses import fake_tensor
-
     kinds = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
     return isinstance(error, kinds)
 

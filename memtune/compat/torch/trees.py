@@ -4,29 +4,18 @@ PyTorch's `tree_flatten` leaves its `is_leaf` in a cycle of references, and Kera
 that refers to the tensor. Each layer's output then outlives its micro-batch, which no plan expects.
 """
 
-import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
-from memtune.compat.features import Feature
 from memtune.core.patching import patched
-
-FREEING = Feature(
-    "free a planned step's tensors at once on PyTorch",
-    ("torch.utils._pytree:tree_flatten",),
-    "With Keras 3.13, such a step may take more memory than was planned.",
-)
 
 
 def without_cycles() -> AbstractContextManager[None]:
     """Covers the planning of steps, and running them."""
-    if not FREEING.is_available():
-        return contextlib.nullcontext()
-    from torch.utils import _pytree
-
     flatten = _pytree.tree_flatten
 
     def flatten_and_forget(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:

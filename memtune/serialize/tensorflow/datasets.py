@@ -44,15 +44,14 @@ def reduce(dataset: Any, sender: Sender) -> Reduction:
     spec = dataset.element_spec
     # Such as the `class_names` of a folder of images.
     attributes = {name: one for name, one in vars(dataset).items() if not name.startswith("_")}
-    if tf_objects.DATASET_GRAPHS.is_available():
-        variables = [checksum(one.value()) for one in tf_objects.variables_of(dataset)]
-        if graph := sender.once(dataset, lambda: _portable_graph(dataset), variables):
-            return _from_graph, (graph, spec), attributes
+    variables = [checksum(one.value()) for one in tf_objects.variables_of(dataset)]
+    if graph := sender.once(dataset, lambda: _portable_graph(dataset), variables):
+        return _from_graph, (graph, spec), attributes
 
     is_probe = sender.is_probe
 
     def start() -> Iterator[list[Any]]:
-        if not is_probe and tf_objects.DATASET_GRAPHS.is_available():
+        if not is_probe:
             _fill_caches(dataset)
         for element in dataset:
             yield [view_of(part) for part in _parts(element)]
