@@ -146,7 +146,9 @@ def own_names():
     """Returns the private names that memtune defines outside `compat`."""
     names = set()
     for path in MODULES:
-        for node in ast.walk(ast.parse(path.read_text())) if not name_of(path).startswith("compat/") else ():
+        for node in (
+            ast.walk(ast.parse(path.read_text())) if not name_of(path).startswith("compat/") else ()
+        ):
             if isinstance(node, ast.FunctionDef):
                 names.add(node.name)
             elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):

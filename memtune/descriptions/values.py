@@ -2,6 +2,7 @@
 
 An object counts by its class, by the attributes that are named after its constructor's parameters,
 and by the user's own code in it. Nothing is iterated, called or changed, apart from `len`.
+`get_config` would not do: it holds generated names and bytecode, and is often missing.
 """
 
 import abc

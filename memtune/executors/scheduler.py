@@ -2,6 +2,7 @@
 
 Memory comes in *pools*: one for each GPU, and the host's last. A run needs the host's and one
 GPU's, or every GPU's. It asks before it starts, and again once it knows its need.
+No run starts where an earlier one waits, so small runs cannot hold up a large one for ever.
 """
 
 from collections.abc import Collection, Sequence

@@ -1,4 +1,7 @@
-"""Messages over a pair of pipes, and calls from a trial to objects that stay in the caller."""
+"""Messages over a pair of pipes, and calls from a trial to objects that stay in the caller.
+
+On Windows, `multiprocessing.connection` takes only sockets, and would need a second code path.
+"""
 
 import os
 import pickle

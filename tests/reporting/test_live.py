@@ -1,9 +1,11 @@
 """The live view, off a terminal, on one, and in a notebook."""
 
-import os
+import contextlib
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,60 +13,61 @@ import pytest
 from tests.support import ROOT, needs, touch, wait_until
 from tests.tuning.curves import Curves, tuner_of
 
-SEARCH = """
-import sys, time
-from pathlib import Path
-from tests.tuning.curves import Curves, tuner_of
+NOTEBOOK = """
+from tests.tuning.curves import tuner_of
 
-def seconds(level, epoch):
-    while (level, epoch) == (0.9, 2) and not Path("go on").exists():
-        time.sleep(0.1)
-    return 0
-
-tuner = tuner_of(
-    [0.8, 0.2, 0.9], Curves(seconds=seconds), stop_early=True, max_ram_mb=900, search_timeout="2h",
-    project_name="[red]<b>", live={live},
-)
-tuner.search(epochs=4)
+options = {"project_name": "[red]<b>", "isolation": "inline", "live": True}
+tuner_of([0.8, 0.2, 0.9], stop_early=True, **options).search(epochs=4)
 """
-TERMINAL = {"TERM": "xterm", "COLUMNS": "120", "PYTHONPATH": str(ROOT)}
 WAITING = (
     r"\[red\]<b>: 1 completed, 1 stopped, 1 running. Time left: 2.0h.*"
     r"The best is trial 0000: val_quality 0.75, with case=0.8.*0002 +2 +0.675 +\d+ of 900 +case=0.9"
 )
 
 
-def on_terminal(*command):
-    """Runs a command until it shows the waiting trial, lets that go on, and returns all it drew."""
-    near, far = pytest.importorskip("pty").openpty()
-    drawn = b""
-    with subprocess.Popen(command, stdout=far, env={**os.environ, **TERMINAL}) as process:
-        os.close(far)
-        with open(near, "rb", buffering=0) as terminal, pytest.raises(OSError):  # noqa: PT011, PT012
+class Terminal(contextlib.AbstractContextManager):
+    """Makes the file `name` once it has shown the trial that waits."""
+
+    def __init__(self, name):
+        near, far = pytest.importorskip("pty").openpty()
+        self.screen, self.drawn = open(far, "w"), ""  # noqa: SIM115
+        self._reader = threading.Thread(target=self._read, args=(near, name))
+        self._reader.start()
+
+    def _read(self, near, name):
+        with open(near, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
             while True:
-                drawn += terminal.read(2**16)
-                if re.search(WAITING, drawn.decode(errors="replace"), re.DOTALL):
-                    Path("go on").touch()
-    assert process.returncode == 0
-    return drawn.decode()
+                self.drawn += terminal.read(2**16).decode(errors="replace")
+                if re.search(WAITING, self.drawn, re.DOTALL):
+                    Path(name).touch()
+
+    def __exit__(self, *error):
+        self.screen.close()
+        self._reader.join()
 
 
-def test_in_a_terminal_one_screen_updates_in_place():
-    drawn = on_terminal(sys.executable, "-c", SEARCH.format(live=True))
-    assert "\x1b[1A" in drawn  # The cursor goes back up.
-    assert "Epoch 1/4" not in drawn
-    assert "2 completed, 1 stopped. No search is running." in drawn
+def test_one_screen_updates_in_place_in_the_search_and_in_a_watching_process(monkeypatch):
+    def seconds(level, epoch):
+        if (level, epoch) == (0.9, 2):
+            wait_until(lambda: Path("own").exists() and Path("other").exists(), 60)
+        return 0
 
+    def watch():
+        wait_until(lambda: list(Path().glob("*/trial_0000")), 60)
+        subprocess.run([sys.executable, "-m", "memtune", "watch", "."], stdout=other.screen)
 
-def test_watch_follows_a_search_from_another_process_until_it_ends():
-    command = [sys.executable, "-c", SEARCH.format(live=False)]
-    with subprocess.Popen(command, env={**os.environ, **TERMINAL}, stdout=subprocess.DEVNULL):
-        try:
-            wait_until(lambda: list(Path().glob("*/trial_0000")))
-            drawn = on_terminal(sys.executable, "-m", "memtune", "watch", ".")
-        finally:
-            Path("go on").touch()
-    assert "The best is trial 0002" in drawn
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    options = {"max_ram_mb": 900, "search_timeout": "2h", "project_name": "[red]<b>", "live": True}
+    tuner = tuner_of([0.8, 0.2, 0.9], Curves(seconds=seconds), stop_early=True, **options)
+    with Terminal("own") as own, Terminal("other") as other, ThreadPoolExecutor() as threads:
+        threads.submit(watch)
+        with contextlib.redirect_stdout(own.screen):
+            tuner.search(epochs=4)
+    assert "\x1b[1A" in own.drawn  # The cursor goes back up.
+    assert "Epoch 1/4" not in own.drawn
+    assert "2 completed, 1 stopped. No search is running." in own.drawn
+    assert "The best is trial 0002" in other.drawn
 
 
 def test_off_a_terminal_there_is_a_line_for_each_new_trial(capsys):
@@ -85,8 +88,7 @@ def test_in_a_notebook_one_output_is_replaced(monkeypatch):
     import nbformat
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    Path("go on").touch()
-    cell = nbformat.v4.new_code_cell(SEARCH.format(live=True))
+    cell = nbformat.v4.new_code_cell(NOTEBOOK)
     nbclient.execute(nbformat.v4.new_notebook(cells=[cell]))
     [shown] = [one for one in cell.outputs if one.get("name") != "stderr"]
     assert "[red]&lt;b&gt;: 2 completed, 1 stopped." in shown.data["text/html"]

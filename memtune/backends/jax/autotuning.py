@@ -3,6 +3,8 @@
 JAX autotunes while it compiles, and cannot reset its peak afterwards. So if compiling has raised
 the peak, then until the run itself goes higher, its peak is worked out: it is what is in use, and
 the temporary buffer that XLA has planned for the largest program.
+
+Trials do not share their results: one that found them would report another peak than the first.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
 """An oracle that takes its proposals from an Optuna sampler.
 
 The project directory holds the trials, as for every tuner. When the study is opened, it is told of
-any trial there that it lacks.
+any trial there that it lacks. A trial that stopped early is `COMPLETE` in the study: most samplers
+ignore a `PRUNED` one, and here that state means over budget.
 """
 
 import contextlib
