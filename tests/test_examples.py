@@ -1,5 +1,7 @@
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -37,8 +39,9 @@ def test_the_embeddings_oversized_batch_is_pruned_and_its_tensor_named(run_examp
     assert re.search(r"the largest tensor is .*words.* \(8192 x 512 x 256\), 4096 MiB", output)
 
 
-def test_two_scripts_run_side_by_side(run_example):
-    output = run_example("share_a_gpu.py")
+def test_two_scripts_run_side_by_side():
+    command = [sys.executable, EXAMPLES / "share_a_gpu.py"]
+    output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     assert output.count("units: accuracy") == output.count("memtune: peak RAM") == 2
 
 

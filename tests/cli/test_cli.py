@@ -11,6 +11,8 @@ import pytest
 
 import memtune
 from memtune.cli import main
+from memtune.compat import versions
+from memtune.tools import doctor
 from tests.estimated import compiled
 from tests.support import classifier
 
@@ -180,6 +182,14 @@ def test_the_doctor_names_the_backend_and_gives_a_verdict(monkeypatch, capsys):
     assert "TF_USE_LEGACY_KERAS selects Keras 2" in capsys.readouterr().out
 
 
+@pytest.fixture
+def _good_versions(monkeypatch):
+    """Spares the doctor the interpreter in which it would try them."""
+    found = {"problems": {versions.RUNNING: None}, "error": None}
+    monkeypatch.setattr(doctor, "_run_checks", lambda backend: found)
+
+
+@pytest.mark.usefixtures("_good_versions")
 def test_the_doctor_names_each_gpu_and_who_holds_it(driver, capsys):
     driver.add_gpu("GPU-a", 8192)
     driver.hold(700, os.getpid())
@@ -192,6 +202,7 @@ def test_the_doctor_names_each_gpu_and_who_holds_it(driver, capsys):
     assert json.loads(capsys.readouterr().out)["versions"]["keras"] == keras.__version__
 
 
+@pytest.mark.usefixtures("_good_versions")
 def test_the_self_test_fails_where_a_gpu_is_visible_and_of_no_use(
     driver, stand_in_libraries, monkeypatch, capsys
 ):

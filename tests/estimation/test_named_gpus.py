@@ -152,7 +152,7 @@ def test_the_command_takes_a_name(capsys):
         *("A100-40GB", True, "estimate", BACKEND != "torch")
     ]
     assert main(["estimate", "model.keras", "--batch-size=64", "--device=K80"]) == 2
-    assert re.search("--device takes .* T4, P100.* pass --device gpu ", capsys.readouterr().err)
+    assert re.search('--device takes .* T4, P100.* give "gpu"', capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_the_command_takes_a_name(capsys):
         (memtune.plan, {"device": "T4", "max_gpu_mb": "16GB"}, "T4 offers only 14848 MiB"),
         (memtune.max_batch_size, {"device": "T4", "method": "run"}, "needs a GPU of this machine"),
         (memtune.max_batch_size, {"device": "T4", "gpus": [0]}, "Pass only one"),
-        (memtune.max_batch_size, {"device": "gpu"}, "needs max_gpu_mb in MiB"),
+        (memtune.max_batch_size, {"device": "gpu"}, "give max_gpu_mb in MiB"),
     ],
 )
 def test_a_wrong_argument_is_named(call, options, message):

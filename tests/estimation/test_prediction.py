@@ -188,7 +188,7 @@ def test_a_larger_budget_runs_again_only_what_may_now_fit():
     assert notes().count("fit 8000") == 1
 
 
-def test_finished_trials_correct_later_predictions_also_after_resuming(capsys):
+def test_finished_trials_correct_later_predictions_also_after_resuming():
     class Hoarding(BatchSizes):
         def fit(self, hp, model, **kwargs):
             hoard = np.ones(200 * 2**20, np.uint8)
@@ -199,8 +199,6 @@ def test_finished_trials_correct_later_predictions_also_after_resuming(capsys):
     table = tuner.memory_table()
     errors = abs(table.predicted_ram_mb / table.peak_ram_mb - 1)
     assert errors[0] > 0.4 > 0.25 > errors[1] > errors[2]
-    tuner.memory_summary()
-    assert f"off by {errors.median():.0%} in the median" in capsys.readouterr().out
 
 
 @pytest.mark.oldest

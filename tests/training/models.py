@@ -110,7 +110,8 @@ def train_both(build, *data, tolerance=1e-5, memtune_only=None, **arguments):
     if isinstance(data[0], np.ndarray | list | dict):
         arguments.setdefault("batch_size", 8)
     plain = seeded(build)
-    plain.run_eagerly = IS_TENSORFLOW and not plain.jit_compile  # It is sooner than tracing.
+    # Running eagerly is quicker than tracing, but it rounds differently.
+    plain.run_eagerly = IS_TENSORFLOW and not plain.jit_compile and tolerance > 1e-6
     before = plain.get_weights()
     expected = plain.fit(*data, **arguments).history
     model = seeded(build)

@@ -260,7 +260,7 @@ def test_a_model_whose_memory_is_unknown_trains_with_a_warning():
         (lambda: memtune.fit(dense(), X, Y, max_gpu_mb="lots"), "max_gpu_mb takes"),
         (lambda: memtune.fit(dense(), X, Y, approximate="yes"), "approximate takes"),
         (lambda: memtune.fit(dense(steps_per_execution=2), X, Y), "steps_per_execution above 1"),
-        (lambda: memtune.plan(dense, batch_size=8, device="gpu"), "needs max_gpu_mb in MiB"),
+        (lambda: memtune.plan(dense, batch_size=8, device="gpu"), "give max_gpu_mb in MiB"),
     ],
 )
 def test_bad_arguments(call, message):
