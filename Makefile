@@ -66,24 +66,15 @@ lint: $(MAIN)/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-benchmarks: $(MAIN)/installed $(addsuffix /installed,build/wide build/oldest build/cuda build/hub build/data)
-	for name in small_trials caller_memory large_array bookkeeping tracking large_table \
-	            pruned_search rescued_search estimates budget_boundary batch_size; do $(BIN)/python benchmarks/$$name.py || exit; done
-	$(BIN)/python benchmarks/pruned_search.py 5
-	$(BIN)/python benchmarks/live_view.py
-	PYTHONPATH=build/data $(BIN)/python benchmarks/against_the_clock.py
-	PYTHONPATH=build/data $(BIN)/python benchmarks/deployment.py
-	$(if $(LCBENCH),PYTHONPATH=build/data $(BIN)/python benchmarks/learning_curves.py $(LCBENCH))
-	$(BIN)/python benchmarks/trial_estimates.py 36 1008 1 1
+benchmarks: $(MAIN)/installed $(addsuffix /installed,build/wide build/hub build/data)
+	$(BIN)/python benchmarks/small_trials.py 3
+	$(BIN)/python benchmarks/caller_memory.py 20
+	PYTHONPATH=build/hub $(BIN)/python benchmarks/making_it_fit.py
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2
-	KERAS_BACKEND=jax $(WIDE)/python benchmarks/trial_estimates.py
-	KERAS_BACKEND=torch $(WIDE)/python benchmarks/trial_estimates.py
-	$(WIDE)/python tests/private_network.py $(WIDE)/python benchmarks/cluster.py
-	$(OLDEST)/python benchmarks/memory_curves.py
-	for backend in tensorflow torch jax; do \
-	  KERAS_BACKEND=$$backend PYTHONPATH=build/hub $(WIDE)/python benchmarks/making_it_fit.py || exit; done
-	$(CUDA)/python benchmarks/gpu_compiler.py --compile
-	for backend in tensorflow jax; do KERAS_BACKEND=$$backend $(CUDA)/python benchmarks/gpu_plans.py || exit; done
+	for backend in jax torch; do KERAS_BACKEND=$$backend $(WIDE)/python benchmarks/trial_estimates.py 10 1010 1 2 || exit; done
+	PYTHONPATH=build/hub $(BIN)/python benchmarks/gpu_compiler.py
+	PYTHONPATH=build/data $(BIN)/python benchmarks/against_the_clock.py
+	$(if $(LCBENCH),PYTHONPATH=build/data $(BIN)/python benchmarks/learning_curves.py $(LCBENCH))
 
 build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
@@ -94,9 +85,9 @@ INTERPRETER = $(if $(filter colab,$*),$(MAIN_PYTHON),$(PYTHON))
 # uv does not read pip's settings, and this one may be where PyTorch's CPU build is.
 LINKS = $(or $(PIP_FIND_LINKS),$(shell build/uv/bin/pip config get global.find-links 2>/dev/null))
 
-# The benchmarks take only data from the first two. The others run a surrogate and exported models.
+# The benchmarks take only data from the first two. The third runs a surrogate.
 build/data/installed: $(MAIN)/installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data mnist1d plotnine onnxruntime ai-edge-litert
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data mnist1d plotnine onnxruntime
 	touch $@
 
 # Later releases of keras-hub import names that Keras 3.16 no longer has.

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from memtune.core.units import MIB
@@ -14,6 +14,7 @@ from memtune.process.channel import Handle
 _CHUNK_SECONDS = 0.002
 # A chunk counts towards the trial's peak, which must not depend on how fast the input is.
 _CHUNK_BYTES = MIB
+_WAKE_SECONDS = 0.2
 
 
 class Feed:
@@ -53,6 +54,8 @@ class Feed:
                 result.set_exception(error)
 
         threading.Thread(target=work, name="memtune", daemon=True).start()
+        while not wait([result], _WAKE_SECONDS).done:
+            pass  # The signal may have gone to another thread, and would not end a long wait.
         return result.result()
 
     def _take_chunk(self, number: int, bytes_of: Callable[[Any], int]) -> list[Any]:
