@@ -6,7 +6,7 @@ from memtune.backends.base import Backend
 from memtune.compat import keras_state
 from memtune.meters import heap
 
-_is_frozen = False
+_is_frozen = _has_user_frozen = False
 
 
 def freeze(backend: Backend) -> None:
@@ -14,8 +14,11 @@ def freeze(backend: Backend) -> None:
 
     A trial collects four times, and a walk over all that Keras has imported takes about 0.3 s.
     """
-    global _is_frozen
-    if not (_is_frozen or gc.get_freeze_count()):  # Counting them takes 30 ms.
+    global _is_frozen, _has_user_frozen
+    if _is_frozen or _has_user_frozen:
+        return
+    _has_user_frozen = gc.get_freeze_count() > 0  # Counting takes as long as a small trial.
+    if not _has_user_frozen:
         clean(backend)
         gc.freeze()
         _is_frozen = True
@@ -23,10 +26,10 @@ def freeze(backend: Backend) -> None:
 
 def unfreeze() -> None:
     """Undoes what an inline search has frozen. Its next trial freezes anew."""
-    global _is_frozen
+    global _is_frozen, _has_user_frozen
     if _is_frozen:
         gc.unfreeze()
-        _is_frozen = False
+    _is_frozen = _has_user_frozen = False
 
 
 def clean(backend: Backend) -> None:
