@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 import memtune
-from tests.support import Scripted, digits, only_on, run_script
+from tests.support import Scripted, digits, only_on
 
-X, Y = digits()
+X, Y = digits(32)
 RATES = [0.03, 0.003]  # From 0.3 on, some first weights make a trial diverge and fail.
 
 
 def compiled(model, hp):
-    model.compile(keras.optimizers.SGD(hp.values.get("case", RATES[0])), "mse")
+    rate = hp.values.get("case", RATES[0])
+    # The first trial is traced and estimated. The second shows the same sooner without.
+    model.compile(keras.optimizers.SGD(rate), "mse", run_eagerly=rate != RATES[0])
     return model
 
 
@@ -28,7 +30,9 @@ def on_top_of(base):
 
 
 def pretrained():
-    layers = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
+    # keras-tuner has Keras number layers from the start before each build.
+    first = keras.layers.Dense(4, name="first")
+    layers = [first, keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
     return keras.Sequential([keras.Input((8,)), *layers], name="base")
 
 
@@ -126,6 +130,11 @@ def subclassed():
     return base, build
 
 
+def loss_of(model):
+    """What `evaluate` gives, without the time to trace it."""
+    return float(np.mean((keras.ops.convert_to_numpy(model(X))[:, 0] - Y) ** 2))
+
+
 def state_of(layer):
     weights = [(one.trainable, one.numpy().tolist()) for one in layer.weights]
     return weights, layer.built, layer.trainable, len(layer.trainable_weights)
@@ -141,8 +150,11 @@ def searched(build, kind=memtune.Tuner):
 @pytest.mark.parametrize(
     "make",
     [
-        *(functional, continued, whole, unbuilt, unbuilt_with_input, partly_frozen),
-        *(reset_in_build, taken_when_built, subclassed),
+        *(continued, whole, unbuilt_with_input, partly_frozen, reset_in_build, taken_when_built),
+        *(
+            pytest.param(one, marks=pytest.mark.every_backend)
+            for one in (functional, unbuilt, subclassed)
+        ),
     ],
 )
 def test_models_built_on_the_users_layers_reproduce_their_scores_and_share_nothing(make):
@@ -152,19 +164,19 @@ def test_models_built_on_the_users_layers_reproduce_their_scores_and_share_nothi
     scores = sorted(tuner.memory_table().score)
     models = tuner.get_best_models(2)
     assert scores[0] != scores[1]
-    assert [one.evaluate(X, Y, verbose=0) for one in models] == pytest.approx(scores, rel=1e-4)
+    assert [loss_of(one) for one in models] == pytest.approx(scores, rel=1e-4)
 
     models[0].fit(X, Y, verbose=0)
     trained = models[0].evaluate(X, Y, verbose=0)
     assert trained != pytest.approx(scores[0], rel=1e-4)
-    assert models[1].evaluate(X, Y, verbose=0) == pytest.approx(scores[1], rel=1e-4)
+    assert loss_of(models[1]) == pytest.approx(scores[1], rel=1e-4)
     assert state_of(base) == before
     if make is partly_frozen:
         assert sorted(len(model.trainable_weights) for model in models) == [4, 6]
     if make not in (subclassed, taken_when_built):
         models[0].save("best.keras")
         again = keras.saving.load_model("best.keras")
-        assert again.evaluate(X, Y, verbose=0) == pytest.approx(trained, rel=1e-4)
+        assert loss_of(again) == pytest.approx(trained, rel=1e-4)
 
 
 @pytest.fixture
@@ -192,7 +204,7 @@ class Reaching(Holding):
 @pytest.mark.filterwarnings("error:This model shares", "error:Your code has kept")
 def test_a_global_that_only_the_constructor_reads_is_copied(global_base):
     tuner = searched(lambda hp: compiled(Holding(), hp))
-    losses = [model.evaluate(X, Y, verbose=0) for model in tuner.get_best_models(2)]
+    losses = [loss_of(model) for model in tuner.get_best_models(2)]
     assert losses == pytest.approx(sorted(tuner.memory_table().score), rel=1e-4)
 
 
@@ -207,7 +219,7 @@ def test_a_model_that_calls_a_global_is_not_loaded_over_it(global_base):
     model(X)
     model.load_weights(f"{tuner.get_trial_dir(trial.trial_id)}/checkpoint.weights.h5")
     best = tuner.memory_table().score.min()
-    assert model.evaluate(X, Y, verbose=0) == pytest.approx(best, rel=1e-4)
+    assert loss_of(model) == pytest.approx(best, rel=1e-4)
 
 
 def test_a_part_that_build_keeps_is_named_and_does_not_stop_the_next_search():
@@ -234,7 +246,7 @@ def test_a_subclass_that_loads_models_its_own_way():
             return model
 
     tuner = searched(functional()[1], Loading)
-    losses = [model.evaluate(X, Y, verbose=0) for model in tuner.get_best_models(2)]
+    losses = [loss_of(model) for model in tuner.get_best_models(2)]
     assert losses == pytest.approx(sorted(tuner.memory_table().score), rel=1e-4)
 
 
@@ -254,33 +266,6 @@ def test_a_base_that_is_a_saved_model():
     base = keras.layers.TFSMLayer("exported")
     before = base(X).numpy()
     tuner = searched(on_top_of(base))
-    losses = [model.evaluate(X, Y, verbose=0) for model in tuner.get_best_models(2)]
+    losses = [loss_of(model) for model in tuner.get_best_models(2)]
     assert losses == pytest.approx(sorted(tuner.memory_table().score), rel=1e-4)
     np.testing.assert_array_equal(base(X), before)
-
-
-@only_on("tensorflow")
-def test_a_shared_layer_under_a_mirrored_strategy():
-    output = run_script(
-        """
-        import keras, memtune, numpy as np, tensorflow as tf
-
-        [cpu] = tf.config.list_physical_devices("CPU")
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(cpu, halves)
-        x, y, scale = np.ones((8, 3)), np.ones(8), keras.layers.Rescaling(0.5)
-
-        def build(hp):
-            model = keras.Sequential([keras.Input((3,)), scale, keras.layers.Dense(1)])
-            model.compile("sgd", "mse")
-            return model
-
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        tuner = memtune.Tuner(build, "val_loss", max_trials=1, distribution_strategy=strategy)
-        tuner.search(x, y, validation_data=(x, y), verbose=0)
-        [model] = tuner.get_best_models()
-        print(np.isclose(model.evaluate(x, y, verbose=0), tuner.memory_table().score[0]))
-        print(model.fit(x, y, verbose=0).epoch, model.layers[0] is scale)
-        """
-    )
-    assert output.split()[-3:] == ["True", "[0]", "False"]

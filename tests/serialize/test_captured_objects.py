@@ -41,6 +41,7 @@ class Encoder(keras.Model):
         return x
 
 
+@pytest.mark.oldest
 def test_arguments_that_get_config_leaves_out_arrive():
     loss, metric = Scaled(100.0), Fixed(7.0)
 
@@ -52,6 +53,7 @@ def test_arguments_that_get_config_leaves_out_arrive():
     assert observe(evaluate) == [100.0, 7.0]
 
 
+@pytest.mark.oldest
 def test_a_subclassed_model_with_no_config_and_attributes_of_its_users():
     x, _ = digits()
     encoder = Encoder(np.array([4, 3]).tolist())
@@ -66,6 +68,7 @@ def test_a_subclassed_model_with_no_config_and_attributes_of_its_users():
     assert (labels, is_shared) == (["a", "b"], True)
 
 
+@pytest.mark.oldest
 def test_a_layer_that_two_objects_share_is_still_shared():
     base = classifier(keras.layers.Dense(3))
     base.trainable = False
@@ -78,6 +81,7 @@ def test_a_layer_that_two_objects_share_is_still_shared():
     assert observe(unfreeze) == [False, True]
 
 
+@pytest.mark.oldest
 def test_a_model_can_be_built_on_symbolic_tensors_from_the_script():
     x, y = digits()
     inputs = keras.Input((8,))
@@ -94,6 +98,7 @@ def test_a_model_can_be_built_on_symbolic_tensors_from_the_script():
     np.testing.assert_allclose(observe(train), keras.Model(inputs, features)(x))
 
 
+@pytest.mark.oldest
 def test_a_trained_model_goes_on_training_as_it_would_have_here():
     x, y = digits()
     optimizer = keras.optimizers.AdamW(weight_decay=10.0)
@@ -118,6 +123,7 @@ def test_a_model_deeper_than_the_recursion_limit_allows_pickle():
     assert observe(lambda: float(deep(np.zeros((1, 2)))[0, 0])) == 300
 
 
+@pytest.mark.oldest
 def test_a_layer_that_holds_what_cannot_cross_is_made_again_from_its_config():
     class Guarded(keras.layers.Dense):
         def __init__(self, units, **kwargs):
@@ -130,6 +136,7 @@ def test_a_layer_that_holds_what_cannot_cross_is_made_again_from_its_config():
     np.testing.assert_array_equal(observe(lambda: layer(x)), expected)
 
 
+@pytest.mark.oldest
 def test_a_saved_model_as_a_layer():
     x, _ = digits()
     classifier().export("exported", verbose=False)
@@ -137,6 +144,7 @@ def test_a_saved_model_as_a_layer():
     np.testing.assert_array_equal(observe(lambda: layer(x)), layer(x))
 
 
+@pytest.mark.oldest
 def test_every_layer_loss_metric_and_optimizer_that_keras_can_make_without_arguments():
     made = []
     for module in (keras.layers, keras.losses, keras.metrics, keras.optimizers):
@@ -151,6 +159,7 @@ def test_every_layer_loss_metric_and_optimizer_that_keras_can_make_without_argum
     assert observe(configs) == configs()
 
 
+@pytest.mark.oldest
 def test_adapted_lookup_layers():
     words = keras.layers.TextVectorization(output_mode="tf_idf")
     words.adapt(["a b b", "b c"])

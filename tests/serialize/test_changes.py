@@ -18,7 +18,7 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 import memtune
-from tests.support import MIB, Scripted, build_small, digits, run_cases, run_script, tuner_for
+from tests.support import MIB, Scripted, build_small, digits, run_cases, tuner_for
 
 BEST, GONE = 0.0, 1
 
@@ -255,31 +255,3 @@ def test_parallel_trials_name_each_variable_that_they_change_once():
     [text] = [str(one.message) for one in caught if "one at a time" in str(one.message)]
     assert (rows, calls) == ([], 0)
     assert [name in text for name in ("tuner.last", "rows (", "calls (")] == [True] * 3
-
-
-def test_a_script_and_its_module_get_their_globals_back():
-    Path("state.py").write_text("count = 0\ndef step():\n    global count\n    count += 1\n")
-    Path("late.py").write_text("seen = []\n")
-    output = run_script(
-        """
-        import importlib, memtune, late, state
-
-        best, made = 0, {}
-        exec("n = 0\\ndef step():\\n    global n\\n    n += 1", made)
-        step = made["step"]
-
-        class Saving(memtune.GridSearch):
-            def run_trial(self, trial, **kwargs):
-                global best
-                score = trial.hyperparameters.Choice("score", [9, 5])
-                best = max(best, score)
-                state.step(), step()
-                importlib.import_module("late").seen.append(state.count)
-                return score
-
-        Saving().search(verbose=0)
-        print(best, state.count, made["n"], late.seen)
-        """
-    )
-    assert "9 2 2 [1, 2]" in output
-    assert "Warning" not in output

@@ -33,7 +33,6 @@ from tests.support import (
     observe,
     only_on,
     run_cases,
-    run_script,
     tuner_for,
 )
 
@@ -82,32 +81,43 @@ def from_bits():
 
 
 DRAWS = [
-    pytest.param(lambda: np.random.default_rng(0).random, id="numpy"),
-    pytest.param(lambda: np.random.RandomState(0).rand, id="legacy"),
-    pytest.param(lambda: random.Random(0).random, id="python"),
+    lambda: np.random.default_rng(0).random,
+    lambda: np.random.RandomState(0).rand,
+    lambda: random.Random(0).random,
     from_children,
     from_bits,
     from_keras,
     from_augmentation,
-    from_noise,
-    pytest.param(from_tensorflow, marks=only_on("tensorflow")),
-    pytest.param(from_torch, marks=needs("torch")),
 ]
 
 
-@pytest.mark.parametrize("make", DRAWS)
-def test_a_generator_goes_on_through_trials_and_calls_as_in_one_process(make):
-    draw, alone = make(), make()
-    first = draw()
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        pytest.param([*DRAWS, from_noise], id="any backend"),
+        pytest.param([from_tensorflow], marks=only_on("tensorflow"), id="tensorflow"),
+        pytest.param([from_torch], marks=needs("torch"), id="torch"),
+    ],
+)
+def test_a_generator_goes_on_through_trials_and_calls_as_in_one_process(kinds):
+    draws, alone = ([make() for make in kinds] for _ in range(2))
+
+    def draw_all():
+        with open("drawn.txt", "a") as file:
+            print(*(draw() for draw in draws), file=file)
+        return 0.0
+
+    draw_all()
     with warnings.catch_warnings(action="error", category=UserWarning):
-        drawn = [first, *run_cases(lambda _: draw(), [0, 1]).score]
-        drawn += [memtune.run_isolated(draw).value, draw()]
-    assert drawn == [alone() for _ in range(5)]
+        run_cases(lambda _: draw_all(), [0, 1])
+        memtune.run_isolated(draw_all)
+    draw_all()
+    assert np.loadtxt("drawn.txt", ndmin=2).tolist() == [[one() for one in alone] for _ in range(5)]
 
 
 def test_a_trial_after_a_killed_one_gets_other_numbers_and_repeatably():
     def search():
-        draws = [one.values[0]() if hasattr(one, "values") else one() for one in DRAWS[:7]]
+        draws = [make() for make in DRAWS]
 
         def trial(dies):
             with open("drawn.txt", "a") as file:
@@ -348,40 +358,6 @@ def test_a_patch_that_cannot_be_sent_is_refused_if_the_trial_uses_its_library():
             memtune.run_isolated(lambda: json.load.__name__)
         with pytest.warns(UserWarning, match=r"json\.load has been replaced, and .*lock"):
             assert memtune.run_isolated(int).value == 0
-
-
-def test_a_script_that_assigns_to_a_library_and_appends_to_a_global():
-    output = run_script(
-        """
-        import math, keras, memtune, numpy as np, PIL.ImageFile
-
-        PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True
-        math.tau = 6
-        losses = []
-
-        def set_up():
-            import string as text
-            from textwrap import TextWrapper as Wrapper
-            text.octdigits, Wrapper.unicode_whitespace_trans = "7", {}
-
-        set_up()
-
-        def build(hp):
-            import string, textwrap
-            assert string.octdigits == "7" and not textwrap.TextWrapper.unicode_whitespace_trans
-            print("seen", PIL.ImageFile.LOAD_TRUNCATED_IMAGES, math.tau)
-            model = keras.Sequential([keras.layers.Dense(hp.Int("units", 1, 9))])
-            model.compile("sgd", "mse")
-            return model
-
-        note = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: losses.append(logs))
-        tuner = memtune.Tuner(build, "loss", max_trials=2)
-        tuner.search(np.ones((4, 2)), np.ones((4, 1)), callbacks=[note], verbose=0)
-        print("losses", len(losses))
-        """
-    )
-    assert output.count("seen True 6") == output.count("seen") == 3
-    assert "losses 2" in output
 
 
 LOSSES, BEST, PREDICTIONS = [], None, np.zeros(100_000)

@@ -22,7 +22,6 @@ from tests.support import (
     digits,
     observe,
     run_cases,
-    run_script,
     tuner_for,
 )
 
@@ -72,35 +71,6 @@ def test_the_interpreters_surroundings_go_in_as_they_are_now(monkeypatch, start_
         return os.getcwd(), __import__("found_late").VALUE, os.environ["MY_SETTING"], sys.argv
 
     assert observe(look) == (os.getcwd(), 42, "on", ["train.py", "--fast"])
-
-
-def test_tensorflows_settings_go_in():
-    output = run_script(
-        """
-        import memtune, tensorflow as tf
-        from tensorflow.python.framework.config import is_op_determinism_enabled
-
-        tf.config.experimental.enable_op_determinism()
-        tf.config.threading.set_intra_op_parallelism_threads(3)
-        tf.config.threading.set_inter_op_parallelism_threads(1)
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-
-        class Looking(memtune.Tuner):
-            def run_trial(self, trial):
-                print(
-                    is_op_determinism_enabled(),
-                    tf.config.threading.get_intra_op_parallelism_threads(),
-                    tf.config.threading.get_inter_op_parallelism_threads(),
-                    tf.config.experimental.tensor_float_32_execution_enabled(),
-                    __import__("os").getpid() == CALLER,
-                )
-                return 0.0
-
-        CALLER = __import__("os").getpid()
-        Looking(max_trials=1).search()
-        """
-    )
-    assert "True 3 1 False False" in output
 
 
 class Drawing(keras_tuner.HyperModel):

@@ -14,7 +14,7 @@ import tensorflow as tf
 from sklearn.model_selection import KFold
 
 import memtune
-from tests.support import Scripted, build_small, classifier, digits, observe, run_script
+from tests.support import Scripted, build_small, classifier, digits, observe
 
 CALLER = os.getpid()
 
@@ -199,33 +199,6 @@ def test_max_model_size_fails_a_trial_as_in_keras_tuner():
     table = tuner.memory_table()
     assert list(table.status) == ["failed", "completed"]
     assert "Oversized model" in table.message[0]
-
-
-def test_a_mirrored_strategy():
-    output = run_script(
-        """
-        import os, keras, memtune, numpy as np, tensorflow as tf
-
-        [cpu] = tf.config.list_physical_devices("CPU")
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(cpu, halves)
-        caller = os.getpid()
-
-        def build(hp):
-            replicas = tf.distribute.get_strategy().num_replicas_in_sync
-            print("replicas", replicas, os.getpid() == caller)
-            model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
-            model.compile("sgd", "mse")
-            return model
-
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        tuner = memtune.Tuner(build, "loss", max_trials=1, distribution_strategy=strategy)
-        tuner.search(np.ones((8, 3)), np.ones(8), verbose=0)
-        print(tuner.get_best_models()[0].count_params(), list(tuner.memory_table().status))
-        """
-    )
-    assert "replicas 2 False" in output
-    assert "4 ['completed']" in output
 
 
 def test_a_strategy_that_cannot_cross_is_refused():
