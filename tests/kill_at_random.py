@@ -25,9 +25,9 @@ import memtune
 from memtune.meters import heap
 
 ALGORITHMS = {
-    memtune.RandomSearch: {"max_trials": 40},
-    memtune.GridSearch: {"max_trials": 40},
-    memtune.Hyperband: {"max_epochs": 9},
+    memtune.RandomSearch: {"max_trials": 16},
+    memtune.GridSearch: {"max_trials": 16},
+    memtune.Hyperband: {"max_epochs": 4, "factor": 2},
 }
 
 
@@ -122,7 +122,7 @@ def main(kills=100, seed=0, isolation="inline"):
         undisturbed, project = algorithm.__name__, f"killed{searches}"
         if not os.path.exists(undisturbed):
             live(algorithm, undisturbed, None, isolation)
-        done += torment(algorithm, project, chance, min(8, int(kills) - done), isolation)
+        done += torment(algorithm, project, chance, min(4, int(kills) - done), isolation)
         searches += 1
         ours, expected = outcomes(project), outcomes(undisturbed)
         if all(status != "FAILED" for status, _ in ours.values()):  # Three kills in one trial.

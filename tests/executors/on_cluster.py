@@ -25,15 +25,16 @@ from tests.support import (
     ROOT,
     build_small,
     classifier,
-    code_of,
     digits,
     is_alive,
     touch,
     tuner_for,
     wait_until,
 )
+from tests.test_docs import code_of
 from tests.training.models import BATCH_SIZE, sequences, wide
 from tests.tuning.curves import Curves, endings, tuner_of
+from tests.tuning.test_deployment import time_once
 
 assert private_network.is_inside(), "run this through tests/executors/test_cluster.py"
 
@@ -44,8 +45,11 @@ ON_RAY = {"cluster": "ray", "parallel": "auto"}
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As after `ray start --block &`.
-    nodes = Cluster(initialize_head=True, head_node_args={**NODE, "include_dashboard": False})
-    nodes.add_node(**NODE)
+    # Each search takes a worker on the caller's node and ends it, with any fork server that it has.
+    head = {**NODE, "num_cpus": 0, "include_dashboard": False}
+    nodes = Cluster(initialize_head=True, head_node_args=head)
+    for _ in range(2):
+        nodes.add_node(**NODE)
     signal.signal(signal.SIGINT, handler)
     ray.init(nodes.address)
     yield nodes
@@ -71,7 +75,8 @@ class TestOnRay(ExecutorContract):
 @pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_deployment_costs_are_found_on_the_nodes():
     def build(hp):
-        return classifier(keras.layers.Dense(hp.Choice("units", [8, 4000])))
+        time_once()
+        return classifier(keras.layers.Dense(hp.Choice("units", [8, 4000])), run_eagerly=True)
 
     tuner = memtune.GridSearch(build, "loss", max_model_mb=0.1, max_latency_ms=9000, **ON_RAY)
     tuner.search(*digits(), verbose=0)
@@ -88,8 +93,11 @@ def test_records_and_weights_come_back_and_earlier_weights_are_sent_out():
             note.write_text(" ".join([self.project_dir, *seen]))
             return super().run_trial(trial, *args, **kwargs)
 
+    def build(hp):
+        return classifier(keras.layers.Dense(hp.Int("units", 2, 3)))
+
     x, y = digits()
-    tuner = Noting(build_small, "val_loss", max_epochs=2, factor=2, max_ram_mb=1024, **ON_RAY)
+    tuner = Noting(build, "val_loss", max_epochs=2, factor=2, max_ram_mb=1024, **ON_RAY)
     tuner.search(x, y, validation_data=(x, y), verbose=0)
     table = tuner.memory_table()
     assert set(table.status) == {"completed"}
@@ -197,7 +205,7 @@ def test_an_interrupted_search_ends_its_trials_on_the_nodes(tmp_path):
 
 
 def test_a_lost_node_costs_only_its_running_trial_which_runs_again(cluster, tmp_path):
-    [doomed] = cluster.worker_nodes
+    doomed, _ = cluster.worker_nodes
     doomed_id, starts, stuck = doomed.node_id, tmp_path / "starts", tmp_path / "stuck"
 
     def work(case):
@@ -214,7 +222,7 @@ def test_a_lost_node_costs_only_its_running_trial_which_runs_again(cluster, tmp_
 
     def end_and_kill(trial):
         end_trial(trial)
-        if cluster.worker_nodes:
+        if doomed in cluster.worker_nodes:
             cluster.remove_node(doomed, allow_graceful=False)
 
     tuner.oracle.end_trial = end_and_kill

@@ -20,7 +20,15 @@ GIB = 1024 * MIB
 def test_on_a_real_cluster_of_two_nodes():
     if reason := private_network.why_not():
         pytest.skip(f"Ray needs a network namespace of its own, and none can be made: {reason}")
-    inner = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/executors/on_cluster.py"]
+    inner = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--durations=8",
+        "tests/executors/on_cluster.py",
+    ]
     subprocess.run([sys.executable, private_network.__file__, *inner], cwd=ROOT, check=True)
 
 

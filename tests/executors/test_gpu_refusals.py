@@ -45,7 +45,8 @@ def bfc_library(tmp_path_factory):
 
 
 @pytest.fixture
-def gpu(driver, bfc_library, monkeypatch):
+def gpu(driver, bfc_library, stand_in_libraries, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_libraries["nvml.c"].parent))
     monkeypatch.setenv("LD_PRELOAD", str(bfc_library))
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")  # Its CPU kernels crash on a refusal.
     driver.add_gpu("GPU-aaaa", 8192)
@@ -279,7 +280,7 @@ def with_xla(hp):
 
 def search_with_xla(build, cases, **options):
     tuner = memtune.Tuner(Scripted(cases, objective="loss"), build, overwrite=True, **options)
-    tuner.search(*digits(1024), batch_size=256, verbose=0)
+    tuner.search(*digits(512), batch_size=256, verbose=0)
     return tuner
 
 
@@ -324,7 +325,7 @@ def search_with_scratch(**options):
     return f"{row.status} {row.peak_gpu_mb:.0f}"
 
 
-def test_scratch_memory_is_not_in_the_table_and_prunes_no_inline_trial(gpu, stand_in_libraries):
+def test_scratch_memory_is_not_in_the_table_and_prunes_no_inline_trial(gpu):
     assert search_with_scratch(max_gpu_mb=512) == "completed 0"
     source = """
         from tests.executors.test_gpu_refusals import search_with_scratch
@@ -333,12 +334,7 @@ def test_scratch_memory_is_not_in_the_table_and_prunes_no_inline_trial(gpu, stan
         show_gpus()
         print(search_with_scratch(isolation="inline", max_gpu_mb=100, overwrite=True))
     """
-    libraries = str(stand_in_libraries["nvml.c"].parent)
-    env = {
-        "PYTHONPATH": str(ROOT),
-        "LD_LIBRARY_PATH": libraries,
-        "CUDA_VISIBLE_DEVICES": "GPU-aaaa",
-    }
+    env = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "GPU-aaaa"}
     assert run_script(source, env=env).endswith("completed 0\n")
 
 
@@ -359,9 +355,13 @@ def test_the_compiler_settles_a_doubtful_candidate_and_is_spared_a_clear_one(gpu
         training.too_large_a_model_trains,
     ],
 )
-def test_the_self_tests_training_passes_on_the_stand_in(
-    gpu, check, stand_in_libraries, monkeypatch
-):
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_libraries["nvml.c"].parent))
+def test_the_self_tests_training_passes_on_the_stand_in(gpu, check, monkeypatch):
+    def train_for_two_steps(*args):
+        """It runs in another process, where `training` is as it was imported."""
+        training._STEPS = 2
+        return training._train(*args)
+
+    monkeypatch.setattr(training, "_train", train_for_two_steps)
+    monkeypatch.setattr(training, "_STEPS", 2)
     passed, seen = check()
     assert passed, seen

@@ -83,6 +83,10 @@ def test_a_search_keeps_the_garbage_collector_off_what_was_there_before_and_only
         seen.append(any(one is vars(keras) for one in gc.get_objects()))
         return 0.0
 
-    run_cases(trial, [0, 1], isolation="inline")
-    assert seen == [False, False]
-    assert any(one is vars(keras) for one in gc.get_objects())
+    gc.unfreeze()  # What the test session has frozen.
+    try:
+        run_cases(trial, [0, 1], isolation="inline")
+        assert seen == [False, False]
+        assert any(one is vars(keras) for one in gc.get_objects())
+    finally:
+        gc.freeze()

@@ -176,33 +176,37 @@ def test_of_unknown_need_trials_are_packed_by_their_whole_budget_around_a_neighb
 
 def test_a_gpu_is_never_promised_beyond_what_it_has(driver):
     driver.add_gpu("GPU-a", 4000)
-    run_cases(lambda case: stay(), range(5), parallel=5, max_gpu_mb=1000)
+    run_cases(lambda case: meet(2) or stay(), range(3), parallel=3, max_gpu_mb=1000)
     assert most_at_once() == 2
 
 
 class Lingering(keras_tuner.HyperModel):
+    def __init__(self, linger):
+        super().__init__()
+        self.linger = linger
+
     def build(self, hp):
         return classifier(keras.layers.Dense(32768, "relu"))
 
     def fit(self, hp, model, **kwargs):
         rows = hp["case"]
-        linger = keras.callbacks.LambdaCallback(on_train_end=lambda logs: stay(4))
+        linger = keras.callbacks.LambdaCallback(on_train_end=lambda logs: self.linger())
         return model.fit(*digits(rows), batch_size=rows, callbacks=[linger], verbose=0)
 
 
 def test_small_models_share_a_gpu_that_has_room_for_only_one_budget(driver):
     driver.add_gpu("GPU-a", 3000)
-    oracle = Scripted([8, 9, 10], objective="loss")
-    tuner = memtune.Tuner(oracle, Lingering(), parallel=3, max_gpu_mb=2000)
+    oracle = Scripted([8, 9], objective="loss")
+    tuner = memtune.Tuner(oracle, Lingering(lambda: meet(2)), parallel=2, max_gpu_mb=2000)
     tuner.search(verbose=0)
     assert set(tuner.memory_table().status) == {"completed"}
-    assert most_at_once() > 1
+    assert len(list(Path().glob("met-*"))) == 2
 
 
 def test_large_models_wait_their_turn_and_that_is_not_held_against_their_time(driver):
     driver.add_gpu("GPU-a", 2100)
     oracle = Scripted([8, 1500, 1501], objective="loss")
-    tuner = memtune.Tuner(oracle, Lingering(), parallel=3, max_gpu_mb=1100)
+    tuner = memtune.Tuner(oracle, Lingering(lambda: stay(2)), parallel=3, max_gpu_mb=1100)
     began = time.monotonic()
     tuner.search(verbose=0)
     table = tuner.memory_table()
@@ -248,8 +252,11 @@ def test_every_algorithm_keeps_its_slots_full_and_takes_late_declarations(kind):
 
 def test_quick_failures_between_slow_trials_are_not_consecutive():
     def trial(case):
-        assert case % 2 == 0
-        return stay(2)
+        if case % 2:
+            Path(f"failed-{case}").touch()
+            raise ValueError
+        wait_until(lambda: len(list(Path().glob("failed-*"))) == 3)
+        return stay(0.5)
 
     assert list(run_cases(trial, range(6), parallel=4).status) == ["completed", "failed"] * 3
 
@@ -257,9 +264,9 @@ def test_quick_failures_between_slow_trials_are_not_consecutive():
 def test_a_slow_hook_does_not_time_another_trial_out():
     class Slow(type(tuner_for(stay))):
         def on_trial_end(self, trial):
-            time.sleep(4 * (trial.hyperparameters["case"] == 0))
+            time.sleep(3 * (trial.hyperparameters["case"] == 0))
             super().on_trial_end(trial)
 
-    tuner = Slow(Scripted([0, 1.5]), parallel=2, trial_timeout=3)
+    tuner = Slow(Scripted([0, 0.7]), parallel=2, trial_timeout=2)
     tuner.search(verbose=0)
     assert list(tuner.memory_table().status) == ["completed"] * 2

@@ -102,7 +102,7 @@ STUCK = """
 
     class Stuck(memtune.Tuner):
         def run_trial(self, trial, x):
-            if trial.trial_id == "1" and not os.path.exists("stuck"):
+            if trial.trial_id == sys.argv[1] and not os.path.exists("stuck"):
                 model = keras.Sequential([keras.layers.Dense(1)])
                 model.compile("sgd", "mse")
                 model.fit(x[:8], x[:8], verbose=0)
@@ -123,13 +123,13 @@ STUCK = """
 
 
 @pytest.fixture
-def stuck_search(tmp_path):
-    """A search in the middle of a trial, its processes, and a check that it left nothing."""
+def stuck_search(request, tmp_path):
+    """A search that is stuck in the given trial, its processes, and a check of its files."""
     temporary = tmp_path / "tmp"
     temporary.mkdir()
     shared_memory = set(os.listdir("/dev/shm"))
     options = {"stdin": subprocess.PIPE, "start_new_session": True}
-    with start_script(STUCK, env={"TMPDIR": str(temporary)}, **options) as caller:
+    with start_script(STUCK, request.param, env={"TMPDIR": str(temporary)}, **options) as caller:
         wait_until(Path("stuck").exists, 120)
         family = psutil.Process(caller.pid).children(recursive=True)
         assert len(family) >= 2
@@ -139,6 +139,7 @@ def stuck_search(tmp_path):
     assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
+@pytest.mark.parametrize("stuck_search", ["1"], indirect=True)
 def test_ctrl_c_stops_within_two_seconds_and_the_same_tuner_resumes(stuck_search):
     caller, family = stuck_search
     os.killpg(caller.pid, signal.SIGINT)
@@ -148,6 +149,7 @@ def test_ctrl_c_stops_within_two_seconds_and_the_same_tuner_resumes(stuck_search
     assert "ended: completed completed completed" in output
 
 
+@pytest.mark.parametrize("stuck_search", ["0"], indirect=True)
 def test_nothing_outlives_a_caller_that_is_killed(start_method, stuck_search):
     caller, family = stuck_search
     caller.kill()

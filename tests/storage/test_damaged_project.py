@@ -51,6 +51,8 @@ def spoil(name, damage):
 def search(kind=memtune.RandomSearch, values=1000, **options):
     hp = keras_tuner.HyperParameters()
     hp.Int("x", 1, values)
+    if issubclass(kind, memtune.Tuner):
+        options["isolation"] = "inline"
     tuner = scoring(lambda hp, **_: float(hp["x"]), kind)(hyperparameters=hp, seed=1, **options)
     tuner.search(verbose=0)
     return tuner
@@ -168,10 +170,10 @@ def test_hyperband_fills_the_place_of_a_lost_trial():
 
 
 def test_deleting_a_damaged_trial_as_advised_loses_no_other():
-    seconds = run_cases(float, [1, 2]).seconds[1]
+    seconds = run_cases(float, [1, 2], isolation="inline").seconds[1]
     shutil.rmtree(PROJECT / "trial_0000")
     with pytest.warns(UserWarning, match="trial 0000 is left out"):
-        table = run_cases(float, [1, 2, 3])
+        table = run_cases(float, [1, 2, 3], isolation="inline")
     assert list(table.hp_case) == [2, 3]
     assert table.seconds[0] == seconds
 
@@ -200,13 +202,13 @@ def test_without_both_state_files_a_tuner_knows_its_trials_before_it_searches():
 def unbuilt(hp):
     """It has no `Input`, so loading it takes ``build_config.json``."""
     model = keras.Sequential([keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
+    model.compile("sgd", "mse", run_eagerly=True)
     return model
 
 
 def test_each_file_of_a_saved_model_is_named_with_a_remedy():
-    tuner = memtune.Tuner(unbuilt, "loss", max_trials=1)
-    tuner.search(*digits(), verbose=0)
+    tuner = memtune.Tuner(unbuilt, "loss", max_trials=1, isolation="inline")
+    tuner.search(*digits(8), verbose=0)
     for name in ("checkpoint.weights.h5", "build_config.json"):
         path = PROJECT / "trial_0" / name
         whole = path.read_bytes()

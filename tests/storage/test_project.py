@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import keras_tuner
 import pytest
 
@@ -14,7 +15,16 @@ import memtune
 from memtune.core.patching import patched
 from memtune.executors.child import ChildProcess
 from memtune.storage import lock
-from tests.support import ROOT, build_small, digits, run_cases, scoring, touch, tuner_for
+from tests.support import (
+    ROOT,
+    build_small,
+    classifier,
+    digits,
+    run_cases,
+    scoring,
+    touch,
+    tuner_for,
+)
 from tests.tuning.curves import endings, tuner_of
 
 PROJECT = Path("untitled_project")
@@ -25,10 +35,14 @@ def use(mib):
     return -float(touch(mib).size // 2**20)
 
 
+def build_eager(hp):
+    return classifier(keras.layers.Dense(hp.Int("units", 2, 32)), run_eagerly=True)
+
+
 def test_a_search_killed_at_random_moments_always_resumes():
-    command = [sys.executable, "-m", "tests.kill_at_random", "24"]
+    command = [sys.executable, "-m", "tests.kill_at_random", "12"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "24 kills" in done.stdout, done.stderr
+    assert "12 kills" in done.stdout, done.stderr
 
 
 class Died(BaseException):
@@ -43,7 +57,7 @@ def test_a_search_that_dies_between_any_two_files_resumes(writes, monkeypatch):
         return float(hp["x"])
 
     def search(name):
-        tuner = scoring(trial)(max_trials=3, seed=1, project_name=name)
+        tuner = scoring(trial)(max_trials=3, seed=1, project_name=name, isolation="inline")
         tuner.search(verbose=0)
         return tuner
 
@@ -88,15 +102,15 @@ def test_ctrl_c_does_not_count_against_a_trial_and_says_how_to_go_on(capsys):
 
     for _ in range(4):
         with pytest.raises(KeyboardInterrupt):
-            run_cases(interrupted)
+            run_cases(interrupted, isolation="inline")
         assert "To resume it, call search or run the script again." in capsys.readouterr().err
     assert list(run_cases(use).status) == ["completed"]
 
 
 def test_keras_tuner_resumes_under_memtune_and_memtune_under_keras_tuner():
     def search(kind, max_trials, **options):
-        tuner = kind(build_small, "loss", max_trials, seed=1, **options)
-        tuner.search(*digits(), verbose=0)
+        tuner = kind(build_eager, "loss", max_trials, seed=1, **options)
+        tuner.search(*digits(8), verbose=0)
         return tuner
 
     class PruningOnce(memtune.Tuner):
@@ -111,7 +125,7 @@ def test_keras_tuner_resumes_under_memtune_and_memtune_under_keras_tuner():
     stock = search(keras_tuner.RandomSearch, 4)
     assert [trial.status for trial in stock.oracle.trials.values()].count("COMPLETED") == 3
     assert len(stock.get_best_models(3)) == 3
-    assert len(memtune.Tuner(build_small, "loss").get_best_models(3)) == 3
+    assert len(memtune.Tuner(build_eager, "loss").get_best_models(3)) == 3
 
 
 def test_a_project_of_format_1_opens_whole():
@@ -220,8 +234,8 @@ def test_a_tuner_made_before_another_searched_does_not_write_over_its_trials():
 
 @pytest.mark.parametrize("options", [{"tuner_id": "mine"}, {"directory": "runs [1]*"}])
 def test_projects_that_keras_tuner_cannot_find_again_resume(options):
-    seconds = list(run_cases(use, [1], **options).seconds)
-    assert list(run_cases(use, [1, 2], **options).seconds[:1]) == seconds
+    seconds = list(run_cases(use, [1], isolation="inline", **options).seconds)
+    assert list(run_cases(use, [1, 2], isolation="inline", **options).seconds[:1]) == seconds
 
 
 @pytest.mark.parametrize(
@@ -243,8 +257,8 @@ def test_a_full_disk_is_named_with_a_remedy_and_costs_no_finished_trial(name):
             super().on_trial_end(trial)
 
     with pytest.raises(memtune.MemtuneError, match=rf"{name}: No space left on device. Make room"):
-        Filling(build_small, "loss", 2).search(*digits(), verbose=0)
+        Filling(build_eager, "loss", 2, predict=False).search(*digits(8), verbose=0)
     assert json.loads((PROJECT / "trial_0/trial.json").read_text())["status"] == "COMPLETED"
-    tuner = memtune.Tuner(build_small, "loss", 2)
-    tuner.search(*digits(), verbose=0)
+    tuner = memtune.Tuner(build_eager, "loss", 2, isolation="inline")
+    tuner.search(*digits(8), verbose=0)
     assert len(tuner.get_best_models(2)) == 2

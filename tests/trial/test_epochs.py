@@ -9,7 +9,16 @@ import keras_tuner
 import pytest
 
 import memtune
-from tests.support import Scripted, build_small, classifier, digits, touch, tuner_for
+from tests.support import Scripted, classifier, digits, touch, tuner_for
+
+
+def eager():
+    return classifier(run_eagerly=True)
+
+
+def build(hp):
+    hp.Int("unused", 0, 99)
+    return eager()
 
 
 def keys_of(table):
@@ -18,12 +27,12 @@ def keys_of(table):
 
 @pytest.mark.parametrize("options", [{}, {"isolation": "inline"}, {"parallel": 2}], ids=str)
 def test_every_epoch_of_every_execution_is_in_the_table(options):
-    tuner = memtune.Tuner(build_small, "val_loss", 2, executions_per_trial=2, **options)
+    tuner = memtune.Tuner(build, "val_loss", 2, executions_per_trial=2, predict=False, **options)
     assert list(tuner.epoch_table()) == ["trial_id", "execution", "epoch"]
     adding = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(epoch=[7, 8]))
-    tuner.search(*digits(), epochs=2, validation_split=0.25, callbacks=[adding], verbose=0)
+    tuner.search(*digits(8), epochs=2, validation_split=0.25, callbacks=[adding], verbose=0)
 
-    table = memtune.Tuner(build_small, "val_loss", 2).epoch_table()
+    table = memtune.Tuner(build, "val_loss", 2).epoch_table()
     assert keys_of(table) == [(trial, run, n) for trial in "01" for run in (0, 1) for n in (0, 1)]
     assert set(table) - {"trial_id", "execution", "epoch"} == {
         *("accuracy", "loss", "val_accuracy", "val_loss", "log_epoch")
@@ -42,7 +51,7 @@ def test_a_trial_that_is_cut_short_keeps_its_epochs_and_a_retry_starts_over():
                 os.kill(os.getpid(), signal.SIGKILL)
 
         callback = keras.callbacks.LambdaCallback(on_epoch_begin=end)
-        classifier().fit(*digits(), epochs=3, callbacks=[callback], verbose=0)
+        eager().fit(*digits(8), epochs=3, callbacks=[callback], verbose=0)
         return 0.0
 
     retries = {"max_retries_per_trial": 1}
@@ -55,7 +64,7 @@ def test_a_trial_that_is_cut_short_keeps_its_epochs_and_a_retry_starts_over():
 def test_a_custom_loop_and_the_folds_of_a_run_trial():
     class Loop(keras_tuner.HyperModel):
         def build(self, hp):
-            return classifier()
+            return eager()
 
         def fit(self, hp, model, callbacks, **kwargs):
             for epoch in range(2):
@@ -70,9 +79,9 @@ def test_a_custom_loop_and_the_folds_of_a_run_trial():
 
     def folds(_):
         for _ in range(2):
-            model = classifier()
-            model.fit(*digits(), verbose=0)
-            model.fit(*digits(), initial_epoch=1, epochs=2, verbose=0)
+            model = eager()
+            model.fit(*digits(8), verbose=0)
+            model.fit(*digits(8), initial_epoch=1, epochs=2, verbose=0)
         return 0.0
 
     tuner = tuner_for(folds)
@@ -81,7 +90,9 @@ def test_a_custom_loop_and_the_folds_of_a_run_trial():
 
 
 def test_a_damaged_line_is_named_and_an_unfinished_one_is_not():
-    tuner = tuner_for(lambda _: classifier().fit(*digits(), epochs=2, verbose=0) and 0.0)
+    tuner = tuner_for(
+        lambda _: eager().fit(*digits(8), epochs=2, verbose=0) and 0.0, isolation="inline"
+    )
     tuner.search(verbose=0)
     path = Path(tuner.get_trial_dir("0000"), "epochs.jsonl")
     first, second = path.read_bytes().splitlines()

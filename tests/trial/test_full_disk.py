@@ -47,7 +47,7 @@ def test_however_a_trial_meets_a_full_disk_it_runs_again(how):
 
 def write_files(what):
     if what == "model":
-        model = classifier(keras.layers.Dense(2000))
+        model = classifier(keras.layers.Dense(2000), run_eagerly=True)
         model.fit(
             *digits(8), callbacks=[keras.callbacks.ModelCheckpoint("disk/m.keras")], verbose=0
         )

@@ -1,6 +1,7 @@
 """Trials of real Keras models whose learning curves a test writes."""
 
 import time
+from pathlib import Path
 
 import keras
 import keras_tuner
@@ -10,6 +11,21 @@ import memtune
 from tests.support import Scripted, digits
 
 QUALITY = keras_tuner.Objective("val_quality", "max")
+
+
+def spend(minutes):
+    """Moves `fast_clock` on. Returns the real seconds that this takes."""
+    with Path("spent").open("a") as file:
+        file.write("x" * minutes)
+    return 0
+
+
+def hang_if(condition):
+    """Takes `fast_clock` past any limit, and waits to be killed."""
+    if condition:
+        spend(1000)
+        time.sleep(600)
+    return 0
 
 
 class Marked(keras.Model):

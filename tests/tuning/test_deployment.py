@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 
 import memtune
+from memtune.meters import latency
 from memtune.reporting import report
 from memtune.reporting.project import Project
 from tests.support import MIB, Scripted, classifier, digits, only_on, scoring, tuner_for
 
-X, Y = digits()
+X, Y = digits(8)
+QUICK = {"isolation": "inline", "predict": False}
 
 
 def model_mb(units):
@@ -26,6 +28,10 @@ def model_mb(units):
 
 def dense(hp):
     return classifier(keras.layers.Dense(hp.values.get("case", 1), "relu"))
+
+
+def eager(hp):
+    return classifier(keras.layers.Dense(hp.values.get("case", 1)), run_eagerly=True)
 
 
 def tuner_of(cases, build=dense, objective="val_accuracy", **options):
@@ -38,16 +44,25 @@ def search(tuner, x=X, y=Y, **arguments):
     return tuner.memory_table()
 
 
+def time_once():
+    """In a trial: spares the seconds of waiting for the other tests to leave the CPU idle."""
+    latency._MOST_ATTEMPTS = 1
+
+
 def tally(name):
     with Path(name).open("a") as file:
         file.write("x")
 
 
 class Untrained(keras_tuner.HyperModel):
-    """Builds `dense`, and scores a model by its width without training it."""
+    """Scores a model by its width without training it."""
+
+    def __init__(self, make=dense):
+        super().__init__()
+        self.make = make
 
     def build(self, hp):
-        return dense(hp)
+        return self.make(hp)
 
     def fit(self, hp, model, *args, **kwargs):
         tally(f"trained-{hp.values['case']}")
@@ -92,16 +107,21 @@ def test_every_search_has_the_size_and_builds_each_model_once(predict):
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
         return model
 
-    table = search(tuner_of([1], build, predict=predict))
+    tuner = tuner_of([1], build, "accuracy", predict=predict)
+    tuner.search(X, Y, verbose=0)
+    table = tuner.memory_table()
     assert table.model_mb[0] * MIB == 2 * 72 + 4 * 18
     assert table[["inference_mb", "latency_ms"]].isna().all(axis=None)
     assert Path("builds").read_text() == "x"
 
 
 def test_a_model_that_is_pruned_for_memory_or_made_without_a_hypermodel_has_its_size():
-    table = search(tuner_of([8, 20_000_000], max_ram_mb=300))
-    assert table.reason[1] == "predicted"
-    assert table.model_mb[1] == model_mb(20_000_000)
+    tuner = tuner_of([20_000_000], max_ram_mb=300)
+    with pytest.raises(memtune.BudgetError):
+        search(tuner)
+    table = tuner.memory_table()
+    assert table.reason[0] == "predicted"
+    assert table.model_mb[0] == model_mb(20_000_000)
 
     def train(units):
         return classifier(keras.layers.Dense(units)).fit(X, Y, verbose=0).history["loss"][0]
@@ -119,7 +139,7 @@ def wide(hp):
 
 def test_inference_memory_grows_with_the_batch_and_is_a_budget():
     options = {"max_inference_mb": 60, "inference_batch_size": 64}
-    table = search(tuner_of([32, 4096], wide, **options), X[:8], Y[:8])
+    table = search(tuner_of([32, 4096], Untrained(wide), **options))
     assert list(table.status) == ["completed", "pruned"]
     assert 2 <= table.inference_mb[0] <= 7
     assert 256 <= table.inference_mb[1] <= 800
@@ -127,9 +147,11 @@ def test_inference_memory_grows_with_the_batch_and_is_a_budget():
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize("onednn", ["0", "1"])
+@pytest.mark.parametrize("onednn", ["0", "as it is"])
 def test_a_candidate_within_the_error_of_the_estimate_is_measured(onednn, monkeypatch):
-    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
+    if onednn == "0":
+        monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
+        monkeypatch.setattr("memtune.process.launcher._launchers", {})  # Spares the shared one.
 
     def build(hp):
         from memtune.tools.inference import ForwardPass
@@ -148,14 +170,15 @@ def test_a_candidate_within_the_error_of_the_estimate_is_measured(onednn, monkey
 
     cases = [{"case": 512, "error": 1.6}, {"case": 1024, "error": 0.65}]
     oracle = Cases(cases, objective="val_accuracy")
-    tuner = memtune.Tuner(oracle, build, max_inference_mb=90, inference_batch_size=64)
-    table = search(tuner, X[:8], Y[:8])
+    tuner = memtune.Tuner(oracle, Untrained(build), max_inference_mb=90, inference_batch_size=64)
+    table = search(tuner)
     assert list(table.status) == ["completed", "pruned"]
     assert list(table.inference_mb) == pytest.approx([64, 128], rel=0.1)
 
 
 def slow(hp):
     """Each pass takes at least `case` milliseconds."""
+    time_once()
 
     class Slow(keras.Sequential):
         def predict_on_batch(self, x):
@@ -169,10 +192,10 @@ def slow(hp):
 
 @pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_a_slow_model_is_pruned_and_nothing_fitting_names_the_budget():
-    table = search(tuner_of([1, 100], slow, max_latency_ms="0.06s"))
+    table = search(tuner_of([1, 100], Untrained(slow), max_latency_ms="0.06s"))
     assert list(table.status) == ["completed", "pruned"]
     assert 1 <= table.latency_ms[0] < 60 < 100 <= table.latency_ms[1]
-    tuner = tuner_of([90, 40], slow, max_latency_ms=20, max_model_mb=1, overwrite=True)
+    tuner = tuner_of([90, 40], Untrained(slow), max_latency_ms=20, max_model_mb=1, overwrite=True)
     blame = r"fitted max_latency_ms of 20 ms: 2 needed more.*least latency was .* ms, in trial 0*1"
     with pytest.raises(memtune.BudgetError, match=blame):
         search(tuner)
@@ -194,6 +217,7 @@ def test_parallel_trials_stand_still_while_one_is_timed():
 
     class Ticking(keras_tuner.HyperModel):
         def build(self, hp):
+            time_once()
             name = hp.values.get("case", "first")
             return Timed([keras.Input((8,)), keras.layers.Dense(2)], name=name)
 
@@ -224,7 +248,7 @@ def busy_machine():
 
 
 def test_a_machine_that_stays_busy_is_named():
-    tuner = tuner_of([1], slow, max_latency_ms=5000)
+    tuner = tuner_of([1], Untrained(slow), max_latency_ms=5000)
     with busy_machine(), pytest.warns(UserWarning, match="other programs kept the CPU busy"):
         assert search(tuner).status[0] == "completed"
 
@@ -261,7 +285,9 @@ def built_too_soon(hp):
 
 @pytest.mark.filterwarnings("ignore:`build..` was called on layer")
 def test_a_model_that_says_it_is_built_is_counted_once_it_has_weights():
-    assert search(tuner_of([8], built_too_soon, predict=False)).model_mb[0] == model_mb(8)
+    assert search(tuner_of([8], built_too_soon, predict=False, isolation="inline")).model_mb[
+        0
+    ] == model_mb(8)
 
 
 @pytest.mark.filterwarnings("ignore:`build..` was called on layer")
@@ -278,6 +304,7 @@ def test_a_model_without_an_input_takes_its_shapes_from_the_data(build):
 def test_a_model_of_text_is_timed_once_its_vocabulary_is_adapted():
     class Text(keras_tuner.HyperModel):
         def build(self, hp):
+            time_once()
             words = keras.layers.TextVectorization(20, output_sequence_length=4)
             layers = [words, keras.layers.Embedding(20, 4), keras.layers.Flatten()]
             model = keras.Sequential([keras.Input((), dtype="string"), *layers])
@@ -373,7 +400,7 @@ def test_a_cost_is_an_objective_an_axis_a_filter_and_a_chart():
 
 
 def test_a_cost_alone_is_the_score():
-    tuner = memtune.Tuner(oracle_with("model_mb", [64, 8]), dense)
+    tuner = memtune.Tuner(oracle_with("model_mb", [64, 8]), eager, **QUICK)
     assert list(search(tuner).score) == [model_mb(64), model_mb(8)]
     assert tuner.get_best_models()[0].layers[0].units == 8
 
@@ -381,7 +408,7 @@ def test_a_cost_alone_is_the_score():
 def test_such_a_score_follows_a_new_batch_size():
     for rows in (1, 64):
         oracle = oracle_with("inference_mb", [32])
-        table = search(memtune.Tuner(oracle, wide, inference_batch_size=rows), X[:8], Y[:8])
+        table = search(memtune.Tuner(oracle, Untrained(wide), inference_batch_size=rows))
     assert table.score[0] == table.inference_mb[0] > 2
 
 
@@ -390,22 +417,26 @@ def test_the_users_metric_of_the_same_name_keeps_its_meaning():
         def fit(self, hp, model, *args, **kwargs):
             return {"model_mb": 100 - hp.values["case"], "latency_ms": 7}
 
-    tuner = tuner_of([8, 64], Own(), keras_tuner.Objective("model_mb", "min"), max_model_mb=1)
+    tuner = tuner_of(
+        [8, 64], Own(), keras_tuner.Objective("model_mb", "min"), max_model_mb=1, **QUICK
+    )
     table = search(tuner)
     assert list(table.score) == [92, 36]
     assert list(table.model_mb) == [model_mb(8), model_mb(64)]
     assert tuner.oracle.trials[table.trial_id[0]].metrics.get_best_value("latency_ms") == 7
 
 
-@pytest.mark.parametrize("others", [[], [keras_tuner.Objective("val_accuracy", "max")]])
-def test_an_objective_that_no_trial_reports_is_the_cost(others, capsys):
+@pytest.mark.parametrize(
+    ("others", "options"), [([], {}), ([keras_tuner.Objective("val_accuracy", "max")], QUICK)]
+)
+def test_an_objective_that_no_trial_reports_is_the_cost(others, options, capsys):
     def make():
         objective = [*others, keras_tuner.Objective("model_mb", "min")]
         objective = objective if others else objective[0]
-        return memtune.OptunaSearch(dense_of_choice, objective, max_trials=2, seed=1)
+        return memtune.OptunaSearch(dense_of_choice, objective, max_trials=2, seed=1, **options)
 
     def dense_of_choice(hp):
-        return classifier(keras.layers.Dense(hp.Choice("units", [8, 64])))
+        return classifier(keras.layers.Dense(hp.Choice("units", [8, 64])), run_eagerly=True)
 
     tuner = make()
     table = search(tuner)
@@ -452,7 +483,7 @@ def test_hyperband_finds_a_candidates_costs_once():
     def build(hp):
         units = hp.Int("units", 2, 400)
         tally(f"builds-{hp.values.get('tuner/round')}")
-        return classifier(keras.layers.Dense(units))
+        return classifier(keras.layers.Dense(units), run_eagerly=True)
 
     tuner = memtune.Hyperband(
         build, "val_accuracy", 2, 2, seed=1, max_inference_mb=5, isolation="inline"

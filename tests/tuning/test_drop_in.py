@@ -1,5 +1,7 @@
 """A search gives what keras-tuner's gives."""
 
+import warnings
+
 import keras
 import keras_tuner
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 import memtune
 from memtune.tuning.oracles import objectives
-from tests.support import build_small, classifier, digits, run_script, scoring
+from tests.support import classifier, digits, run_script, scoring
 
 
 class Conditional(keras_tuner.HyperModel):
@@ -27,6 +29,7 @@ def proposals(tuner):
     return [(t.trial_id, t.hyperparameters.values, t.score) for t in tuner.oracle.trials.values()]
 
 
+@pytest.mark.oldest
 def test_the_same_seed_proposes_the_same_hyperparameters_as_keras_tuner():
     stock = keras_tuner.RandomSearch(Conditional(), max_trials=10, seed=5, project_name="stock")
     ours = memtune.Tuner(Conditional(), max_trials=10, seed=5, project_name="ours")
@@ -38,14 +41,20 @@ def test_the_same_seed_proposes_the_same_hyperparameters_as_keras_tuner():
 
 
 @pytest.mark.parametrize("isolation", ["process", "inline"])
+@pytest.mark.oldest
 def test_the_best_model_is_the_one_that_earned_the_best_score(isolation, capsys):
+    def build(hp):
+        """Its optimizer has variables, of which Keras warns when it loads only the weights."""
+        return classifier(keras.layers.Dense(hp.Int("units", 2, 32), "relu"), optimizer="adam")
+
     x, y = digits()
-    tuner = memtune.Tuner(build_small, "val_loss", 2, max_gpu_mb="1GB", isolation=isolation)
+    tuner = memtune.Tuner(build, "val_loss", 2, max_gpu_mb="1GB", isolation=isolation)
     tuner.search(x, y, epochs=2, validation_data=(x, y), verbose=0)
 
     table = tuner.memory_table()
     best = table.loc[table.score.idxmin()]
-    model = tuner.get_best_models()[0]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model = tuner.get_best_models()[0]
     assert model.evaluate(x, y, verbose=0)[0] == pytest.approx(best.score, rel=1e-4)
     assert model.count_params() == best.parameters
     assert tuner.get_best_hyperparameters()[0]["units"] == best.hp_units
@@ -53,6 +62,7 @@ def test_the_best_model_is_the_one_that_earned_the_best_score(isolation, capsys)
     assert f"Score: {best.score}" in capsys.readouterr().out
 
 
+@pytest.mark.oldest
 def test_executions_are_averaged_and_their_peak_is_the_largest():
     class Uneven(keras_tuner.HyperModel):
         runs = 0
@@ -74,7 +84,7 @@ def test_executions_are_averaged_and_their_peak_is_the_largest():
 
 def test_a_resumed_search_goes_on_where_it_stopped():
     kind = scoring(lambda hp: hp.Float("x", 0, 1))
-    whole = kind(max_trials=6, seed=1, project_name="whole")
+    whole = kind(max_trials=6, seed=1, project_name="whole", isolation="inline")
     whole.search(verbose=0)
     first = kind(max_trials=3, seed=1)
     first.search(verbose=0)
@@ -87,6 +97,7 @@ def test_a_resumed_search_goes_on_where_it_stopped():
     assert list(second.memory_table().seconds[:3]) == seconds
 
 
+@pytest.mark.oldest
 def test_directions_are_inferred_as_in_keras_tuner():
     names = ["val_accuracy", "acc", "loss", "val_auc", "val_weighted_recall", "huber", "mine"]
     for name in [*names, *keras.src.metrics.ALL_OBJECTS_DICT]:

@@ -11,10 +11,12 @@ import memtune
 from memtune.budget.deployment import Deployment, name_machine
 from memtune.core.result import TrialResult
 from tests.support import classifier, digits
+from tests.tuning.test_deployment import time_once
 
 
 def build(hp):
     """Each machine is slow at one of the two models."""
+    time_once()
     is_slow = hp.Choice("kind", ["a", "b"]) == os.environ["SLOW_KIND"]
     model = classifier(keras.layers.Dense(2))
     predict = model.predict_on_batch
@@ -26,8 +28,8 @@ def test_a_search_on_another_machine_times_its_candidates_again(monkeypatch):
     def search_on(host, slow):
         monkeypatch.setattr(socket, "gethostname", lambda: host)
         monkeypatch.setenv("SLOW_KIND", slow)
-        tuner = memtune.GridSearch(build, "loss", max_latency_ms=100)
-        tuner.search(*digits(), verbose=0)
+        tuner = memtune.GridSearch(build, "loss", max_latency_ms=100, predict=False)
+        tuner.search(*digits(8), verbose=0)
         return tuner.memory_table(), tuner.get_best_hyperparameters(2)
 
     first, _ = search_on("desk", slow="b")

@@ -45,6 +45,7 @@ def test_a_preview_predicts_what_a_search_does_and_leaves_no_trace(capsys):
     assert table.lower_bound_mb[3] > 16 * 1024
     printed = " ".join(capsys.readouterr().out.split())
     assert "2 of 4 (50%) are predicted to fit in the 100 MiB that max_ram_mb allows." in printed
+    assert "Epoch 1/" not in printed
     assert f"Half need at most {table.predicted_ram_mb[1]:.0f} MiB" in printed
     assert files() == before
     assert sorted(os.listdir()) == ["untitled_project"]

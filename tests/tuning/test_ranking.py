@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import keras_tuner
@@ -13,7 +12,7 @@ import memtune
 from memtune.reporting.project import Project
 from memtune.reporting.view import View
 from tests.support import Scripted, run_cases, touch, tuner_for
-from tests.tuning.curves import QUALITY, Curves, Loop, endings, tuner_of
+from tests.tuning.curves import QUALITY, Curves, Loop, endings, hang_if, spend, tuner_of
 
 PROJECT = Path("untitled_project")
 
@@ -27,16 +26,16 @@ def playing(trials, base=memtune.Tuner, score=max):
             for fold in folds:
                 model = keras_tuner.HyperParameters()  # Any object tells the folds apart.
                 for epoch, one in enumerate(fold):
-                    time.sleep(600 * (one is None))
+                    hang_if(one is None)
                     self.on_epoch_end(trial, model, epoch, {"val_quality": one})
             return sum(map(score, folds)) / len(folds)
 
     return Playing
 
 
-def play(trials, score=max, **options):
+def play(trials, score=max, isolation="inline", **options):
     oracle = Scripted(range(len(trials)), objective=QUALITY)
-    tuner = playing(trials, score=score)(oracle, predict=False, **options)
+    tuner = playing(trials, score=score)(oracle, predict=False, isolation=isolation, **options)
     tuner.search(verbose=0)
     return tuner
 
@@ -59,7 +58,7 @@ FOLDS = [[[0.5, 0.8], [0.6, 0.6]], [[0.9, 0.9, 0.9], [0.1, 0.1]], [[0.4, 0.4], [
 
 
 def test_one_easy_fold_ranks_last_everywhere_and_keeps_its_own_score(capsys):
-    play(FOLDS, stop_early=Above(0.9))
+    play(FOLDS, isolation="process", stop_early=Above(0.9))
     tuner = play(FOLDS)
     assert list(tuner.memory_table().score) == [0.7, 0.9, 0.4]
     assert order(tuner) == [0, 2, 1]
@@ -82,13 +81,13 @@ def test_no_algorithm_takes_such_a_trial_for_the_best():
             return super().populate_space(trial_id)
 
     oracle = Reading(range(3), objective=QUALITY)
-    playing(FOLDS)(oracle, stop_early=Above(0.9)).search(verbose=0)
+    playing(FOLDS)(oracle, stop_early=Above(0.9), isolation="inline").search(verbose=0)
     assert oracle.seen == ["0001", "0002", "0000"]
 
     hp = keras_tuner.HyperParameters()
     hp.Choice("case", [0, 1])
     options = {"hyperparameters": hp, "max_trials": 2, "overwrite": True, "stop_early": Above(0.9)}
-    tuner = playing(FOLDS, memtune.OptunaSearch)(objective=QUALITY, **options)
+    tuner = playing(FOLDS, memtune.OptunaSearch)(objective=QUALITY, isolation="inline", **options)
     for case in (0, 1):
         tuner.study.enqueue_trial({"case": case})
     tuner.search(verbose=0)
@@ -134,48 +133,54 @@ def test_a_first_fold_that_beats_the_leaders_score_is_not_stopped():
 def test_keep_checkpoints_keeps_the_weights_of_the_trial_that_ranks_first():
     hypermodel = Loop(lambda level, epoch: level)
     options = {"stop_early": Above(0.9), "executions_per_trial": 2, "keep_checkpoints": 1}
-    tuner = tuner_of([0.9, 0.5], hypermodel, **options)
+    tuner = tuner_of([0.9, 0.5], hypermodel, isolation="inline", **options)
     tuner.search(epochs=2, verbose=0)
     assert order(tuner) == [0.5, 0.9]
     assert tuner.get_best_models()[0].mark == 1
 
 
+@pytest.mark.usefixtures("fast_clock")
 def test_an_unfinished_execution_counts_if_the_saved_weights_are_its_own():
     def curve(level, epoch):
         is_second = Path("first").exists()
         if epoch == 2:
             Path("first").touch()
-            time.sleep(600 * is_second)
+            hang_if(is_second)
         return (epoch + 5) if is_second else 2 - epoch
 
-    tuner = tuner_of([0.5], Loop(curve), trial_timeout=4, executions_per_trial=2)
+    tuner = tuner_of([0.5], Loop(curve), trial_timeout="1h", executions_per_trial=2)
     tuner.search(epochs=3, verbose=0)
     assert endings(tuner) == [("stopped", "timeout", 5)]
     assert (tuner.memory_table().score[0], tuner.get_best_models()[0].mark) == ((2 + 6) / 2, 2)
 
 
+@pytest.mark.usefixtures("fast_clock")
 def test_trial_timeout_keeps_finished_epochs_and_fails_a_trial_without_any():
-    tuner = play([[[0.8, 0.5]], [[0.9, 0.2, None]], [[None]]], trial_timeout=1.5)
+    tuner = play(
+        [[[0.8, 0.5]], [[0.9, 0.2, None]], [[None]]], trial_timeout="1h", isolation="process"
+    )
     assert endings(tuner)[1:] == [("stopped", "timeout", 2), ("failed", "timeout", 0)]
     assert list(tuner.memory_table().score[:2]) == [0.8, 0.9]
     assert tuner.oracle.best_trial_id == "0001"
 
 
 @pytest.mark.parametrize("isolation", ["process", "inline"])
+@pytest.mark.usefixtures("fast_clock")
 def test_a_fit_that_would_pass_trial_timeout_ends_with_its_best_weights(isolation):
-    slow = Curves(lambda level, epoch: level - abs(epoch - 1), lambda level, epoch: 0.2)
-    tuner = tuner_of([0.5], slow, trial_timeout=4, isolation=isolation)
+    slow = Curves(lambda level, epoch: level - abs(epoch - 1), lambda level, epoch: spend(16))
+    tuner = tuner_of([0.5], slow, trial_timeout="1h", isolation=isolation)
     tuner.search(epochs=1000, verbose=0)
     assert endings(tuner)[0][:2] == ("stopped", "timeout")
     assert (tuner.memory_table().score[0], tuner.get_best_models()[0].mark) == (0.5, 2)
 
 
+@pytest.mark.usefixtures("fast_clock")
 def test_hyperband_gives_another_trial_the_place_of_one_that_the_search_had_no_time_for():
     class Brackets(memtune.Hyperband):
         def run_trial(self, trial, **kwargs):
             values = trial.hyperparameters.values
             self.on_epoch_end(trial, None, 0, {"val_quality": values["x"]})
-            time.sleep(600 * (values["tuner/round"] == 1 and not Path("resumed").exists()))
+            hang_if(values["tuner/round"] == 1 and not Path("resumed").exists())
             return values["x"]
 
     def search(**options):
@@ -185,9 +190,9 @@ def test_hyperband_gives_another_trial_the_place_of_one_that_the_search_had_no_t
         tuner.search(verbose=0)
         return tuner.memory_table()
 
-    search(search_timeout=4)
+    search(search_timeout="1h")
     Path("resumed").touch()
-    table = search()
+    table = search(isolation="inline")
     promoted = table[table["hp_tuner/round"] == 1]
     assert list(promoted.status) == ["stopped", "completed"]
     assert promoted["hp_tuner/trial_id"].nunique() == 1

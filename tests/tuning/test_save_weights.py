@@ -21,14 +21,14 @@ def tuner_of(save, load=None, **options):
 
     def build(hp):
         model = Own([keras.Input((8,)), keras.layers.Dense(hp.Int("units", 2, 3), "softmax")])
-        model.compile("sgd", "sparse_categorical_crossentropy")
+        model.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
         return model
 
-    return memtune.GridSearch(build, "val_loss", **options)
+    return memtune.GridSearch(build, "val_loss", predict=False, **options)
 
 
 def search(tuner):
-    tuner.search(*digits(), validation_data=digits(), epochs=2, verbose=0)
+    tuner.search(*digits(8), validation_data=digits(8), epochs=2, verbose=0)
     return tuner.memory_table()
 
 
@@ -49,13 +49,15 @@ def test_weights_under_another_name_come_back(name, options):
     )
     table = search(tuner)
     assert list(table.status) == ["completed"] * 2
-    loss = tuner.get_best_models()[0].evaluate(*digits(), verbose=0)
+    loss = tuner.get_best_models()[0].evaluate(*digits(8), verbose=0)
     assert loss == pytest.approx(table.score.min())
     assert len(list(Path().rglob("*.npz"))) == options["keep_checkpoints"]
 
 
 def test_a_model_may_save_nothing():
-    assert list(search(tuner_of(lambda model, path: None, max_trials=1)).status) == ["completed"]
+    assert list(
+        search(tuner_of(lambda model, path: None, max_trials=1, isolation="inline")).status
+    ) == ["completed"]
 
 
 def test_a_bug_in_it_fails_the_trial_and_only_a_full_disk_is_called_one():
@@ -67,6 +69,8 @@ def test_a_bug_in_it_fails_the_trial_and_only_a_full_disk_is_called_one():
 
 
 def test_keep_checkpoints_deletes_weights_under_another_name():
-    tuner = tuner_of(lambda model, path: np.savez(f"{path}.npz", 0), keep_checkpoints=1)
+    tuner = tuner_of(
+        lambda model, path: np.savez(f"{path}.npz", 0), keep_checkpoints=1, isolation="inline"
+    )
     search(tuner)
     assert len(list(Path(tuner.project_dir).glob("trial_*/checkpoint*"))) == 1

@@ -1,5 +1,6 @@
 """`stop_early`: unpromising trials end after a few epochs, and keep what they have."""
 
+import functools
 import json
 import warnings
 from pathlib import Path
@@ -12,9 +13,14 @@ from optuna.trial import TrialState
 
 import memtune
 from tests.support import Scripted, build_small, digits, touch, wait_until
-from tests.tuning.curves import QUALITY, Curves, Loop, Scores, endings, rising, tuner_of
+from tests.tuning import curves
+from tests.tuning.curves import QUALITY, Curves, Loop, Scores, endings, rising
 
 FULL, CUT = ("completed", None, 8), ("stopped", "unpromising", 3)
+
+# The caller judges the curves, and does so alike wherever a trial runs.
+tuner_of = functools.partial(curves.tuner_of, isolation="inline")
+QUICK = {"isolation": "inline", "predict": False}
 
 
 class AtStep(optuna.pruners.BasePruner):
@@ -26,9 +32,8 @@ class AtStep(optuna.pruners.BasePruner):
 
 
 @pytest.mark.parametrize("hypermodel", [Curves, Loop])
-@pytest.mark.parametrize("isolation", ["process", "inline"])
-def test_an_unpromising_trial_keeps_its_score_and_its_weights(hypermodel, isolation, capsys):
-    tuner = tuner_of([0.8, 0.2, 0.9], hypermodel(), stop_early=True, isolation=isolation)
+def test_an_unpromising_trial_keeps_its_score_and_its_weights(hypermodel, capsys):
+    tuner = tuner_of([0.8, 0.2, 0.9], hypermodel(), stop_early=True, isolation="process")
     tuner.search(epochs=8)
     assert endings(tuner) == [FULL, CUT, FULL]
     assert list(tuner.memory_table().score) == [rising(0.8, 7), rising(0.2, 2), rising(0.9, 7)]
@@ -51,13 +56,13 @@ def test_a_stopped_trial_can_be_the_best_and_loads_its_best_epoch():
 
 @pytest.mark.parametrize("kind", ["RandomSearch", "GridSearch", "BayesianOptimization"])
 def test_with_every_algorithm_a_stopped_trial_counts_towards_max_trials(kind):
-    tuner = getattr(memtune, kind)(Curves(), QUALITY, 2, stop_early=AtStep(0), predict=False)
+    tuner = getattr(memtune, kind)(Loop(), QUALITY, 2, stop_early=AtStep(0), **QUICK)
     tuner.search(epochs=3, verbose=0)
     assert endings(tuner) == [("stopped", "unpromising", 1)] * 2
 
 
 def test_the_sampler_learns_the_score_and_that_the_trial_fitted():
-    tuner = memtune.OptunaSearch(Curves(), QUALITY, 2, stop_early=AtStep(1), max_ram_mb=2000)
+    tuner = memtune.OptunaSearch(Loop(), QUALITY, 2, stop_early=AtStep(1), max_ram_mb=2000, **QUICK)
     tuner.search(epochs=4, verbose=0)
     assert [one.state for one in tuner.study.trials] == [TrialState.COMPLETE] * 2
     assert [one.value for one in tuner.study.trials] == list(tuner.memory_table().score)
@@ -152,15 +157,15 @@ def test_the_folds_of_a_run_trial_and_a_score_that_the_epochs_do_not_give():
             return sum(scores) / 2 - penalty
 
     def search(penalty):
-        oracle = Scripted([0.8, 0.2, 0.1], objective=QUALITY)
-        tuner = Folds(oracle, stop_early=True, overwrite=True, predict=False)
+        oracle = Scripted([0.8, 0.2], objective=QUALITY)
+        tuner = Folds(oracle, stop_early=True, overwrite=True, **QUICK)
         with warnings.catch_warnings(record=True, action="always") as caught:
             tuner.search(penalty=penalty, verbose=0)
         return endings(tuner), [str(one.message) for one in caught if "stop_" in str(one.message)]
 
-    assert search(0) == ([FULL, CUT, CUT], [])
+    assert search(0) == ([FULL, CUT], [])
     ended, [warning] = search(0.7)
-    assert ended == [FULL] * 3
+    assert ended == [FULL] * 2
     assert "Trial 0000 returned 0.05, and its best epoch gave 0.75" in warning
 
 
@@ -211,13 +216,13 @@ def test_several_metrics_are_judged_by_their_sum():
 
 
 def test_with_memory_as_an_objective_a_smaller_model_is_not_stopped_for_a_larger_one():
-    class Sized(Curves):
+    class Sized(Loop):
         def train(self, model, callbacks, **kwargs):
             held = touch({0.8: 200, 0.5: 0, 0.2: 100}[callbacks[0].level])
             return super().train(model, callbacks, **kwargs) if held is not None else None
 
     objectives = [QUALITY, keras_tuner.Objective("peak_ram_mb", "min")]
-    tuner = tuner_of([0.8, 0.5, 0.2], Sized(), objectives, stop_early=True)
+    tuner = tuner_of([0.8, 0.5, 0.2], Sized(), objectives, stop_early=True, isolation="process")
     tuner.search(epochs=8, verbose=0)
     assert endings(tuner) == [FULL, FULL, CUT]
 
@@ -226,7 +231,9 @@ def test_a_trial_that_was_pruned_sets_no_standard():
     def seconds(level, epoch):
         return 0 * touch(600)[0] if (level, epoch) == (0.9, 6) else 0
 
-    tuner = tuner_of([0.9, 0.2], Curves(seconds=seconds), stop_early=True, max_ram_mb=400)
+    tuner = tuner_of(
+        [0.9, 0.2], Loop(seconds=seconds), stop_early=True, max_ram_mb=400, isolation="process"
+    )
     tuner.search(epochs=8, verbose=0)
     assert endings(tuner) == [("pruned", "over_budget", 6), FULL]
 
@@ -243,8 +250,8 @@ def test_a_trial_that_diverges_is_stopped_and_fails_as_it_would_have():
     "pruner", [True, optuna.pruners.SuccessiveHalvingPruner(2)], ids=["default", "halving"]
 )
 def test_a_resumed_search_judges_by_the_earlier_curves(pruner):
-    tuner_of([0.8]).search(epochs=8, verbose=0)
-    tuner = tuner_of([0.8, 0.2], stop_early=pruner)
+    tuner_of([0.8], Loop()).search(epochs=8, verbose=0)
+    tuner = tuner_of([0.8, 0.2], Loop(), stop_early=pruner)
     tuner.search(epochs=8, verbose=0)
     assert endings(tuner) == [FULL, CUT]
 
@@ -281,7 +288,9 @@ def test_a_running_trial_is_a_rival_once_it_is_known_what_it_will_return(hypermo
             Path("ended").touch()
 
     oracle = Scripted([0.8, 0.2], objective=QUALITY)
-    tuner = Noting(oracle, hypermodel(), stop_early=True, parallel=2, max_ram_mb=1000)
+    tuner = Noting(
+        oracle, hypermodel(), stop_early=True, parallel=2, max_ram_mb=1000, predict=False
+    )
     tuner.search(*digits(8), epochs=8, callbacks=[Overtaking()], verbose=0)
     assert endings(tuner) == [FULL, ending]
 

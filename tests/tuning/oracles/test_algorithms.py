@@ -1,4 +1,4 @@
-"""keras-tuner's algorithms, with trials in other processes and some of them pruned."""
+"""keras-tuner's algorithms, with some of their trials pruned."""
 
 import collections
 import os
@@ -9,6 +9,7 @@ import keras_tuner
 import pytest
 
 import memtune
+from memtune.core.result import PrunedBeforeTraining
 from tests.support import Scripted, classifier, digits, scoring, touch
 
 CALLER = os.getpid()
@@ -20,6 +21,17 @@ def bowl(hp):
     x = hp.Float("x", 0, 1)
     touch(200 if x > 0.5 else 0)
     return (x - 0.7) ** 2
+
+
+def prune_if(condition):
+    if condition:
+        raise PrunedBeforeTraining("It is too large.")
+
+
+def inline_bowl(hp):
+    """The same without a process or any memory, for algorithms that ask only what was pruned."""
+    prune_if(hp["x"] > 0.5)
+    return (hp["x"] - 0.7) ** 2
 
 
 def space(**choices):
@@ -34,9 +46,11 @@ def rounds_of(tuner):
     return collections.Counter((one["tuner/bracket"], one["tuner/round"]) for one in values)
 
 
-def hyperband(function=bowl, **options):
+def hyperband(function=inline_bowl, **options):
     kind = scoring(lambda hp, **_: function(hp), memtune.Hyperband)
-    return kind(**{"max_epochs": 4, "factor": 2, "seed": 1, "hyperparameters": space(), **options})
+    return kind(
+        None, None, 4, 2, seed=1, isolation="inline", **{"hyperparameters": space(), **options}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +62,7 @@ def stock_rounds(tmp_path_factory):
 
 
 def test_hyperband_fills_and_promotes_as_it_would_with_no_budget(stock_rounds):
-    tuner = hyperband(max_ram_mb=60)
+    tuner = hyperband()
     tuner.search(verbose=0)
     assert (tuner.memory_table().status == "pruned").sum() >= 4
     assert rounds_of(tuner) == stock_rounds
@@ -57,17 +71,17 @@ def test_hyperband_fills_and_promotes_as_it_would_with_no_budget(stock_rounds):
 
 def test_hyperband_replaces_a_candidate_that_is_pruned_only_once_promoted(stock_rounds):
     def outgrows(hp):
-        touch(200 if hp["x"] < 0.3 and hp["tuner/round"] else 0)
+        prune_if(hp["x"] < 0.3 and hp["tuner/round"])
         return hp["x"]
 
-    tuner = hyperband(outgrows, max_ram_mb=60)
+    tuner = hyperband(outgrows)
     tuner.search(verbose=0)
     assert "pruned" in set(tuner.memory_table().status)
     assert rounds_of(tuner) >= stock_rounds
 
 
 def test_hyperband_promotes_what_it_has_when_the_space_runs_out():
-    tuner = hyperband(hyperparameters=space(step=0.2), max_ram_mb=60)
+    tuner = hyperband(hyperparameters=space(step=0.2))
     tuner.search(verbose=0)
     assert rounds_of(tuner) == {(2, 0): 3, (2, 1): 2, (2, 2): 1}
 
@@ -80,8 +94,7 @@ class Counting(keras_tuner.HyperModel):
         return classifier()
 
     def fit(self, hp, model, callbacks, initial_epoch, epochs, **kwargs):
-        assert os.getpid() != CALLER
-        touch(300 if hp["x"] > 0.8 else 0)
+        prune_if(hp["x"] > 0.8)
         bias = model.weights[-1]
         bias.assign(bias + epochs - initial_epoch)
         callbacks[-1].set_model(model)
@@ -100,7 +113,7 @@ def test_promoted_trials_go_on_from_their_weights_which_keep_checkpoints_spares(
         def pre_create_trial(self):
             on_disk.append(checkpoints())
 
-    tuner = Watching(Counting(), "loss", 4, 2, seed=1, keep_checkpoints=2, max_ram_mb=150)
+    tuner = Watching(Counting(), "loss", 4, 2, seed=1, keep_checkpoints=2, isolation="inline")
     tuner.search(verbose=0)
 
     assert set(tuner.memory_table().status) == {"completed", "pruned"}
@@ -116,17 +129,18 @@ def test_promoted_trials_go_on_from_their_weights_which_keep_checkpoints_spares(
 def test_hyperband_trains_real_models():
     def build(hp):
         assert os.getpid() != CALLER
-        return classifier(keras.layers.Dense(hp.Int("units", 2, 3)))
+        return classifier(keras.layers.Dense(hp.Int("units", 2, 3)), run_eagerly=True)
 
-    tuner = memtune.Hyperband(build, "val_loss", max_epochs=2, factor=2)
-    tuner.search(*digits(), validation_split=0.25, verbose=0)
+    tuner = memtune.Hyperband(build, "val_loss", max_epochs=2, factor=2, predict=False)
+    tuner.search(*digits(8), validation_split=0.25, verbose=0)
     assert isinstance(tuner, keras_tuner.Hyperband)
     assert set(tuner.memory_table().status) == {"completed"}
 
 
 def grid(hp):
-    assert os.getpid() != CALLER
-    touch(hp.Choice("mib", [200, 1, 201]))
+    mib = hp.Choice("mib", [200, 1, 201])
+    prune_if(mib > 1 and os.getpid() == CALLER)  # In a process of its own, it is killed.
+    touch(mib)
     if hp.Boolean("deep"):
         with hp.conditional_scope("deep", [True]):
             hp.Int("depth", 1, 2)
@@ -152,7 +166,7 @@ def test_a_grid_visits_all_that_fits_even_what_its_pruned_default_never_declared
 
 def test_a_grid_resumes():
     for max_trials in (1, 2, None):
-        tuner = scoring(grid, memtune.GridSearch)(max_trials=max_trials, max_ram_mb=60)
+        tuner = scoring(grid, memtune.GridSearch)(max_trials=max_trials, isolation="inline")
         tuner.search(verbose=0)
     assert fitting_combinations(tuner) == WHOLE_GRID
 
@@ -164,13 +178,15 @@ def test_a_grid_does_not_give_up_in_a_long_run_of_pruned_trials():
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_bayesian_optimization_proposes_as_keras_tuner_with_no_budget():
-    def proposals(base, name):
+    def proposals(base, name, **options):
         kind = scoring(lambda hp: (hp["x"] - 0.7) ** 2, base)
-        tuner = kind(None, None, 5, 3, seed=1, hyperparameters=space(), project_name=name)
+        tuner = kind(
+            None, None, 5, 3, seed=1, hyperparameters=space(), project_name=name, **options
+        )
         tuner.search(verbose=0)
         return [trial.hyperparameters.values for trial in tuner.oracle.trials.values()]
 
-    ours = proposals(memtune.BayesianOptimization, "ours")
+    ours = proposals(memtune.BayesianOptimization, "ours", isolation="inline")
     assert ours == proposals(keras_tuner.BayesianOptimization, "stock")
 
 
@@ -192,7 +208,7 @@ def test_a_users_subclass_of_a_keras_tuner_oracle_keeps_its_overrides_and_gains_
             return super().populate_space(trial_id)
 
     oracle = Mine(max_epochs=4, factor=2, seed=1, hyperparameters=space())
-    tuner = scoring(bowl)(oracle=oracle, max_ram_mb=60)
+    tuner = scoring(inline_bowl)(oracle=oracle, isolation="inline")
     tuner.search(verbose=0)
     assert oracle.asked
     assert rounds_of(tuner) == stock_rounds
@@ -209,7 +225,7 @@ def test_keep_checkpoints_keeps_the_best_at_every_moment():
         def pre_create_trial(self):
             kept.append([int(path.parent.name[6:]) for path in sorted(Path().rglob("*.h5"))])
 
-    Saving(Scripted([2, 1, 0, 4, 3]), keep_checkpoints=2).search(verbose=0)
+    Saving(Scripted([2, 1, 0, 4, 3]), keep_checkpoints=2, isolation="inline").search(verbose=0)
     assert kept == [[], [0], [0, 1], [0, 1], [0, 3], [3, 4]]
 
 
@@ -221,7 +237,9 @@ def test_a_failed_trial_does_not_make_hyperband_keep_its_brackets_weights():
 
     hp = keras_tuner.HyperParameters()
     hp.Float("x", 0, 1)
-    Saving(hyperparameters=hp, max_epochs=9, seed=1, keep_checkpoints=2).search(verbose=0)
+    Saving(hyperparameters=hp, max_epochs=9, seed=1, keep_checkpoints=2, isolation="inline").search(
+        verbose=0
+    )
     assert checkpoints() == 2
 
 
@@ -229,5 +247,5 @@ def test_a_grid_opens_a_project_whose_trials_are_off_the_grid():
     def anywhere(hp):
         return hp.Float("x", 0, 1)
 
-    scoring(anywhere)(max_trials=2).search(verbose=0)
+    scoring(anywhere)(max_trials=2, isolation="inline").search(verbose=0)
     assert len(scoring(anywhere, memtune.GridSearch)().memory_table()) == 2

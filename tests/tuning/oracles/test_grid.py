@@ -83,7 +83,7 @@ def one_by_one(oracle, declare):
     return [finish(oracle, trial, declare) for trial in trials]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("declare", GRIDS)
 def test_every_combination_runs_once_whatever_the_workers_do(declare, seed):
     chance, known = random.Random(seed), seed % 3

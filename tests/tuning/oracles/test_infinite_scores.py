@@ -46,7 +46,7 @@ def test_a_project_in_which_it_was_completed_reads_the_same(capsys):
 
 
 def test_a_search_with_nothing_else_says_so():
-    tuner = tuner_for(lambda case: -inf)
+    tuner = tuner_for(lambda case: -inf, isolation="inline")
     with pytest.warns(UserWarning, match="no best trial: 1 of the 1 had an infinite objective"):
         tuner.search(verbose=0)
     assert tuner.get_best_hyperparameters() == []
@@ -67,7 +67,7 @@ def test_another_metric_may_be_infinite():
 def test_a_stored_study_that_holds_one_is_not_used_again(monkeypatch):
     def search():
         kind = scoring(lambda hp: hp.Choice("score", [-inf, 1.0]), memtune.OptunaSearch)
-        tuner = kind(max_trials=2, seed=1, storage="sqlite:///study.db")
+        tuner = kind(max_trials=2, seed=1, storage="sqlite:///study.db", isolation="inline")
         tuner.search(verbose=0)
         return tuner
 
@@ -79,7 +79,7 @@ def test_a_stored_study_that_holds_one_is_not_used_again(monkeypatch):
 
 
 def test_an_infinite_hyperparameter_is_not_printed_as_unknown(capsys):
-    run_cases(lambda case: 0.0, [1.0, float("inf")])
+    run_cases(lambda case: 0.0, [1.0, float("inf")], isolation="inline")
     capsys.readouterr()
     assert main(["table", ".", "--json"]) == 0
     assert [row["hp_case"] for row in json.loads(capsys.readouterr().out)] == [1, "inf"]

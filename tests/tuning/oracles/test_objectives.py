@@ -12,7 +12,7 @@ class Staged(keras_tuner.HyperModel):
     """Takes "case" MiB. Its score is better for more, and best at the second of three epochs."""
 
     def build(self, hp):
-        return classifier()
+        return classifier(run_eagerly=True)
 
     def fit(self, hp, model, callbacks, **kwargs):
         mib = touch(hp.values["case"]).size / 2**20
@@ -22,13 +22,13 @@ class Staged(keras_tuner.HyperModel):
             model.weights[-1].assign([epoch, epoch])
 
         stager = keras.callbacks.LambdaCallback(on_epoch_end=stage)
-        return model.fit(*digits(), epochs=3, callbacks=[stager, *callbacks], verbose=0)
+        return model.fit(*digits(8), epochs=3, callbacks=[stager, *callbacks], verbose=0)
 
 
 def search(objective):
     oracle = Scripted([200, 1])
     oracle.objective = memtune.Oracle(objective).objective
-    tuner = memtune.Tuner(oracle, Staged())
+    tuner = memtune.Tuner(oracle, Staged(), predict=False)
     tuner.search(verbose=0)
     return tuner
 

@@ -14,8 +14,8 @@ from memtune.core.result import Reason, TrialResult
 from tests.support import MIB, build_small, digits, scoring, touch
 
 
-def search(function, **options):
-    tuner = scoring(function, memtune.OptunaSearch)(**{"seed": 1, **options})
+def search(function, isolation="inline", **options):
+    tuner = scoring(function, memtune.OptunaSearch)(isolation=isolation, seed=1, **options)
     tuner.search(verbose=0)
     return tuner
 
@@ -101,7 +101,7 @@ def test_late_declarations_pruning_and_failures_reach_the_study_without_invented
         assert case != "bug"
         return 1.0
 
-    tuner = search(trial, max_ram_mb=100)
+    tuner = search(trial, "process", max_ram_mb=100)
     told = {one.params["case"]: one for one in tuner.study.trials}
     assert len(told) == len(tuner.study.trials) == len(tuner.memory_table()) == 3
     assert [told[case].state.name for case in ("fine", "large", "bug")] == [
@@ -146,7 +146,9 @@ def test_a_queued_trial_and_a_sampler_that_comes_to_an_end():
     hp = keras_tuner.HyperParameters()
     unit(hp)
     sampler = optuna.samplers.GridSampler({"x": [0.25, 0.5]}, seed=1)
-    tuner = scoring(unit, memtune.OptunaSearch)(hyperparameters=hp, sampler=sampler)
+    tuner = scoring(unit, memtune.OptunaSearch)(
+        hyperparameters=hp, sampler=sampler, isolation="inline"
+    )
     tuner.study.enqueue_trial({"x": 0.9})
     tuner.search(verbose=0)
     assert sorted(tuner.memory_table().hp_x) == [0.25, 0.5, 0.9]
@@ -158,7 +160,7 @@ def test_with_a_peak_among_the_objectives_the_study_has_the_whole_front():
         touch(mib)
         return {"val_accuracy": {10: 0.5, 60: 0.9, 120: 0.7}[mib]}
 
-    tuner = search(trial, objective=["val_accuracy", "max_gpu_mb"])
+    tuner = search(trial, "process", objective=["val_accuracy", "max_gpu_mb"])
     assert [one.name for one in tuner.study.directions] == ["MAXIMIZE", "MINIMIZE"]
     assert sorted(one.params["mib"] for one in tuner.study.best_trials) == [10, 60]
     assert list(tuner.pareto_front().hp_mib) == [10, 60]
@@ -242,10 +244,10 @@ def test_a_stored_study_is_only_this_projects_under_this_budget():
         return -float(touch(hp.Choice("mib", [10, 100])).size)
 
     url = "sqlite:///study.db"
-    search(trial, max_ram_mb=200)
+    search(trial, "process", max_ram_mb=200)
     strangers = optuna.create_study(storage=url, study_name="untitled_project")
-    assert search(trial, storage=url, max_ram_mb=200).study.best_params == {"mib": 100}
-    assert search(trial, storage=url, max_ram_mb=50).study.best_params == {"mib": 10}
+    assert search(trial, "process", storage=url, max_ram_mb=200).study.best_params == {"mib": 100}
+    assert search(trial, "process", storage=url, max_ram_mb=50).study.best_params == {"mib": 10}
     assert strangers.trials == []
 
 
@@ -309,7 +311,7 @@ def test_a_queued_trial_with_one_place_left_on_the_grid(sampler):
     hp = keras_tuner.HyperParameters()
     unit(hp)
     kind = scoring(unit, memtune.OptunaSearch)
-    tuner = kind(hyperparameters=hp, sampler=sampler({"x": [0.25]}))
+    tuner = kind(hyperparameters=hp, sampler=sampler({"x": [0.25]}), isolation="inline")
     tuner.study.enqueue_trial({"x": 0.9})
     tuner.search(verbose=0)
     assert [one.value for one in tuner.study.trials] == [0.9, 0.25]

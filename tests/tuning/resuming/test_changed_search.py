@@ -20,7 +20,7 @@ PROJECT = Path("untitled_project")
 def builder(activation="relu", rate=0.1):
     def build(hp):
         hidden = keras.layers.Dense(hp.Choice("units", [4, 8, 16]), activation)
-        return classifier(hidden, optimizer=keras.optimizers.SGD(rate))
+        return classifier(hidden, optimizer=keras.optimizers.SGD(rate), run_eagerly=True)
 
     return build
 
@@ -37,10 +37,11 @@ def forget_records():
 
 
 def test_other_data_arguments_or_models_are_refused_by_name_and_the_same_search_resumes():
-    def tuner(build=None, max_trials=2, **options):
-        return memtune.GridSearch(build or builder(), "loss", max_trials, **options)
+    def tuner(build=None, max_trials=2, isolation="inline", **options):
+        build = build or builder()
+        return memtune.GridSearch(build, "loss", max_trials, isolation=isolation, **options)
 
-    first = tuner(max_trials=1)
+    first = tuner(max_trials=1, isolation="process")
     first.search(X, Y, epochs=2, verbose=0)
     before, usual = files(), {"x": X, "y": Y, "epochs": 2}
     for searcher, changed, said in [
@@ -52,7 +53,11 @@ def test_other_data_arguments_or_models_are_refused_by_name_and_the_same_search_
         (tuner(), {"class_weight": {0: 1, 1: 2}}, "class_weight is a dict"),
         (tuner(executions_per_trial=2), {}, "executions_per_trial is 2 and was 1"),
         (tuner(loss="hinge"), {}, "the tuner's loss is 'hinge' and was None"),
-        (tuner(builder("sigmoid")), {}, r"model.layers\[0].activation is 'sigmoid' and was 'relu'"),
+        (
+            tuner(builder("sigmoid"), isolation="process"),
+            {},
+            r"model.layers\[0].activation is 'sigmoid' and was 'relu'",
+        ),
         (tuner(builder(rate=0.5)), {}, "model.optimizer.learning_rate is 0.5 and was 0.1"),
     ]:
         with pytest.raises(MemtuneError, match=f"{said}.*overwrite=True.*project_name.*allow_ch"):
@@ -70,7 +75,9 @@ def test_other_data_arguments_or_models_are_refused_by_name_and_the_same_search_
         from tests.tuning.resuming.test_changed_search import X, Y, builder
 
         keras.layers.Dense(1), keras.Input((1,))
-        tuner = memtune.GridSearch(builder(), "loss", 2, project_name="moved", max_ram_mb=900)
+        tuner = memtune.GridSearch(
+            builder(), "loss", 2, project_name="moved", max_ram_mb=900, isolation="inline"
+        )
         stopper = keras.callbacks.EarlyStopping("loss")
         x = pandas.DataFrame(X.astype(float))
         tuner.search(x, Y.astype(int), 32, 2, verbose=0, shuffle=True, callbacks=[stopper])
@@ -145,7 +152,7 @@ def test_own_code_may_not_change_its_data_or_how_it_comes_by_its_score():
     def search(fit):
         methods = {"build": lambda self, hp: builder()(hp), "fit": fit}
         hypermodel = type("Own", (keras_tuner.HyperModel,), methods)()
-        memtune.GridSearch(hypermodel, max_trials=1).search(X, verbose=0)
+        memtune.GridSearch(hypermodel, max_trials=1, isolation="inline").search(X, verbose=0)
 
     def fit(self, hp, model, x, **kwargs):
         return model.fit(x * scale, Y, **kwargs).history["loss"][0]
@@ -198,7 +205,7 @@ def test_an_added_hyperparameter_does_not_hide_another_model():
                 keras.layers.Dense(hp.Choice("units", [4]), activation or "relu"), *rest
             )
 
-        memtune.Tuner(build, "loss", max_trials=1).search(X, Y, verbose=0)
+        memtune.Tuner(build, "loss", max_trials=1, isolation="inline").search(X, Y, verbose=0)
 
     search(None)
     with pytest.raises(MemtuneError, match="activation is 'tanh' and was 'relu'"):
