@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -126,13 +125,3 @@ def run_script(source, *arguments, **options):
         output, _ = process.communicate()
     assert process.returncode == 0, output
     return output
-
-
-def code_of(page):
-    """Returns the Python of one of the manual's pages, after the names that it takes as given."""
-    given = (
-        "import keras_tuner, memtune\n"
-        "from tests.support import build_small as build_model, classifier as build, digits\n"
-        "x, y = digits()\n"
-    )
-    return "\n".join([given, *re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)])

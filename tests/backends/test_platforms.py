@@ -73,7 +73,7 @@ def test_no_gpus_takes_pytorch_off_apples_gpu(gpus, device, monkeypatch):
     from memtune.backends.torch import backend
     from memtune.compat.torch import runtime
 
-    monkeypatch.setattr(runtime.keras_core(), "DEFAULT_DEVICE", "mps")
+    monkeypatch.setattr(runtime.keras_module("core"), "DEFAULT_DEVICE", "mps")
     monkeypatch.setattr(backend, "_chosen", None)
     torch = backends.current()
     torch.limit(BudgetRequest.parse(gpus=gpus).resolve(torch))
