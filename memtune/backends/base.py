@@ -147,7 +147,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def gpu_limits(self) -> list[int | None]:
-        """Returns the most that each GPU's allocator may take, whoever has set that."""
+        """Returns the most that each GPU's allocator may take, once the backend has started."""
 
     @abc.abstractmethod
     def reset_gpu_peaks(self) -> None:

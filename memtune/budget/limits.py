@@ -32,7 +32,7 @@ class Budget:
         gpu_source, ram_source: What sets each limit. Without a GPU the model lives in host memory,
             so that of RAM may be ``max_gpu_mb``.
         machine_bytes: All the host memory that the machine, or its container, has.
-        is_enforced: Whether this process is already held to the limit, whatever it plans for.
+        is_enforced: Whether this process is already held to every limit, whatever it plans for.
     """
 
     gpus: tuple[Gpu, ...] = ()

@@ -20,6 +20,11 @@ from memtune.meters.machine import Machine
 _enforced: list[Budget] = []
 
 
+def enforce_for_good(budget: Budget) -> None:
+    """Notes that this process's allocator has been given a budget's limits."""
+    _enforced.append(dataclasses.replace(budget, ram_bytes=None))
+
+
 @contextlib.contextmanager
 def enforced(budget: Budget) -> Iterator[None]:
     """Covers the time in which a watchdog holds this process to a budget."""
@@ -35,6 +40,8 @@ class Allocator(Protocol):
 
     title: str
     can_reserve: bool
+
+    def has_started(self) -> bool: ...
 
     def visible_gpus(self) -> list[int] | None: ...
 
@@ -83,8 +90,8 @@ class BudgetRequest:
         """Finds the GPUs, and turns shares into bytes.
 
         Args:
-            backend: `None` if it is not known yet. It is started only for `in_this_process`.
-            in_this_process: Whether the work stays here, so that the limits in force apply too.
+            backend: `None` if it is not known yet. It is not started.
+            in_this_process: Whether it is for work here, so that the limits in force apply too.
 
         Raises:
             ArgumentError: If `gpus` names a GPU that is not visible, nothing can be reserved, or a
@@ -118,7 +125,9 @@ class BudgetRequest:
             ram_source=ram_source,
             machine_bytes=total,
         )
-        return _within_limits_in_force(budget, backend) if in_this_process and backend else budget
+        if in_this_process and backend and not budget.is_absent:
+            return _within_limits_in_force(budget, backend)
+        return budget
 
     def _choose(self, visible: list[Gpu], left_visible: list[int] | None) -> tuple[int, ...]:
         allowed = [i for i in range(len(visible)) if left_visible is None or i in left_visible]
@@ -157,23 +166,21 @@ def _limit(size: Size, gpu: Gpu) -> int:
     return limit
 
 
-def _within_limits_in_force(budget: Budget, backend: Allocator) -> Budget:
-    """Lowers each limit to that of the watchdogs, and to what the backend's allocator may take."""
-    on_gpu = [(outer.gpu_bytes, outer.gpu_source) for outer in _enforced]
-    if budget.gpus:  # A model goes to the first.
+def _within_limits_in_force(asked: Budget, backend: Allocator) -> Budget:
+    """Lowers each limit to those that are enforced, and to what the allocator may take."""
+    budget, on_gpu = asked, [(outer.gpu_bytes, outer.gpu_source) for outer in _enforced]
+    if asked.gpus and backend.has_started():  # A model goes to the first GPU.
         on_gpu += [(limit, f"{backend.title}'s allocator") for limit in backend.gpu_limits()[:1]]
     for limit, source in on_gpu:
         if limit and budget.gpus and limit < budget.model_bytes:
             limits = (limit,) * len(budget.gpus)
-            budget = dataclasses.replace(
-                budget, gpu_limits=limits, gpu_source=source, is_enforced=True
-            )
+            budget = dataclasses.replace(budget, gpu_limits=limits, gpu_source=source)
     for outer in _enforced:
-        if outer.ram_bytes and outer.ram_bytes < (budget.ram_bytes or math.inf):
-            budget = dataclasses.replace(
-                budget, ram_bytes=outer.ram_bytes, ram_source=outer.ram_source, is_enforced=True
-            )
-    return budget
+        if (limit := outer.ram_bytes) and limit < (budget.ram_bytes or math.inf):
+            budget = dataclasses.replace(budget, ram_bytes=limit, ram_source=outer.ram_source)
+    pairs = (asked.gpu_bytes, budget.gpu_bytes), (asked.ram_bytes, budget.ram_bytes)
+    has_own_limit = any(own and own == now for own, now in pairs)
+    return dataclasses.replace(budget, is_enforced=budget != asked and not has_own_limit)
 
 
 def _parse_gpus(value: object) -> tuple[int | str, ...] | None:

@@ -12,7 +12,7 @@ from typing import Any
 from memtune.budget.known_gpus import parse_device
 from memtune.cli.streams import quiet_unless_failing
 from memtune.core.text import as_text
-from memtune.errors import ArgumentError
+from memtune.errors import ArgumentError, ProjectError
 
 _SIGNALLED = 128  # A shell adds the signal's number to this.
 
@@ -168,7 +168,10 @@ def demo(arguments: Namespace) -> None:
     _load_keras()
     from memtune.cli import demo
 
-    demo.run(arguments.max_gpu_mb, arguments.directory, starting=quiet_unless_failing)
+    try:
+        demo.run(arguments.max_gpu_mb, arguments.directory, starting=quiet_unless_failing)
+    except ProjectError as error:
+        raise ProjectError(f"{error} For the demo, give another --directory.") from error
 
 
 def _load_keras() -> None:

@@ -10,6 +10,7 @@ from memtune.budget.limits import Budget
 from memtune.core.result import PrunedBeforeTraining, Reason, TrialResult
 from memtune.core.spelling import spelled
 from memtune.core.units import MIB, format_size
+from memtune.errors import NoPlanError
 from memtune.process import oom
 from memtune.process.oom import Pool, Shortage
 from memtune.process.plain import Failure
@@ -88,7 +89,7 @@ def judge(place: Place, evidence: Evidence, error: BaseException | None) -> Outc
         seconds=usage.seconds,
         timeline=usage.timeline,
     )
-    if isinstance(error, PrunedBeforeTraining):
+    if isinstance(error, PrunedBeforeTraining | NoPlanError):
         return Outcome(_end(result, Reason.PREDICTED, str(error)))
     on_gpu = may_fit_reserved = may_be_scratch = False
     if usage.breach:
@@ -213,7 +214,7 @@ def _over_gpu_budget(result: TrialResult, shortage: Shortage | None) -> TrialRes
 
 
 def _gpu_limit(result: TrialResult) -> str:
-    return Budget(gpu_limits=(result.gpu_budget_bytes or 0,)).describe_gpu_limit()
+    return f"the {format_size(result.gpu_budget_bytes or 0)} that {spelled('max_gpu_mb')} allows"
 
 
 def _crashed(result: TrialResult, evidence: Evidence) -> TrialResult:

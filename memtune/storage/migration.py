@@ -1,6 +1,6 @@
 """Reading the trials of an older format as those of the present one. No other module knows them.
 
-- Format 1 has no `status`, `counts` or `search_seconds` in its records.
+- Format 1 has no `status` or `counts` in its records, but only a `reason`.
 - Format 2 shifted some stopped trials' scores, and gave the measured one in the message.
 - Format 3 adds two kinds of file. A project may lack them in any case, as keras-tuner's do.
 """
@@ -19,27 +19,11 @@ FORMAT_VERSION = 3
 _SHIFT = re.compile(r" That was (\S+), and is corrected by \S+ since .*? and it returned \S+\.")
 
 
-class Migration:
-    """Is given one project's trials, in the order in which they were created."""
-
-    def __init__(self) -> None:
-        self._seconds = 0.0
-
-    def upgraded(
-        self, version: int, record: TrialResult, state: dict[str, Any], folder: Path
-    ) -> TrialResult:
-        """Returns a trial's record in the present format, and corrects its ``trial.json``."""
-        if version < 2:
-            record = self._from_format_1(record)
-        return _from_format_2(record, state, folder) if version < 3 else record
-
-    def _from_format_1(self, record: TrialResult) -> TrialResult:
-        if record.reason and record.status is Status.COMPLETED:
-            record = record.ended_by(record.reason, record.message)
-        if record.seconds is None:
-            return record
-        self._seconds += record.seconds  # Its trials are taken to have run in turn.
-        return dataclasses.replace(record, search_seconds=self._seconds)
+def upgraded(version: int, record: TrialResult, state: dict[str, Any], folder: Path) -> TrialResult:
+    """Returns a trial's record in the present format, and corrects its ``trial.json``."""
+    if version < 2 and record.reason and record.status is Status.COMPLETED:
+        record = record.ended_by(record.reason, record.message)
+    return _from_format_2(record, state, folder) if version < 3 else record
 
 
 def _from_format_2(record: TrialResult, state: dict[str, Any], folder: Path) -> TrialResult:

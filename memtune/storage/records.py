@@ -19,9 +19,9 @@ import msgspec
 from memtune.core.result import Reason, Status, TrialResult
 from memtune.core.text import as_text
 from memtune.errors import ProjectError
-from memtune.storage import epochs, lock, restoring
+from memtune.storage import epochs, lock, migration, restoring
 from memtune.storage.files import StrPath, reading_json, write_json
-from memtune.storage.migration import FORMAT_VERSION, Migration
+from memtune.storage.migration import FORMAT_VERSION
 
 CHECKPOINT_FILE = "checkpoint.weights.h5"
 TRIAL_FILE = "trial.json"
@@ -109,13 +109,11 @@ def forget_record(trial_dir: StrPath) -> None:
         Path(trial_dir, _RECORD_NAME).unlink()
 
 
-def read_record(
-    trial_dir: Path, state: dict[str, Any], migration: Migration, warn: Warn = warn
-) -> TrialResult:
+def read_record(trial_dir: Path, state: dict[str, Any], warn: Warn = warn) -> TrialResult:
     """Reads a trial's record. It is empty for keras-tuner's trials, and if the file is damaged.
 
     Args:
-        state: The contents of its ``trial.json``, which `migration` may correct.
+        state: The contents of its ``trial.json``, which a migration may correct.
 
     Raises:
         ProjectError: If a newer memtune wrote it.
@@ -145,7 +143,6 @@ def upgrade_files(project_dir: StrPath) -> None:
 
     The caller holds the project's lock. Damaged files stay as they are.
     """
-    migration = Migration()
     for path in trial_files(project_dir):
         upgraded = None
         with (
@@ -206,10 +203,10 @@ def read_trials(project_dir: StrPath, warn: Warn = warn) -> list[SavedTrial]:
     """
     unfinished = Status.RUNNING if lock.is_searching(project_dir) else Status.INTERRUPTED
     lost_trials(project_dir, _started_trials(project_dir, warn), warn)
-    trials, migration = [], Migration()
+    trials = []
     for path in trial_files(project_dir):
         try:
-            trials.append(read_trial(path, unfinished, warn, migration))
+            trials.append(read_trial(path, unfinished, warn))
         except ProjectError as error:
             warn(error)
     return trials
@@ -259,9 +256,7 @@ def reconcile(record: TrialResult, keras_tuner_status: str | None) -> TrialResul
     return record
 
 
-def read_trial(
-    path: Path, unfinished: Status, warn: Warn, migration: Migration | None = None
-) -> SavedTrial:
+def read_trial(path: Path, unfinished: Status, warn: Warn) -> SavedTrial:
     """Reads the trial of a ``trial.json``. If it is not over, its status is `unfinished`.
 
     Raises:
@@ -269,7 +264,7 @@ def read_trial(
     """
     with reading_trial(path) as state:
         try:
-            record = read_record(path.parent, state, migration or Migration(), warn)
+            record = read_record(path.parent, state, warn)
         except ProjectError as error:
             warn(error)
             record = TrialResult()

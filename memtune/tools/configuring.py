@@ -7,7 +7,7 @@ from typing import Literal
 
 from memtune import backends
 from memtune.budget import preflight
-from memtune.budget.request import BudgetRequest
+from memtune.budget.request import BudgetRequest, enforce_for_good
 from memtune.errors import DeviceError
 
 _in_force: BudgetRequest | None = None
@@ -57,6 +57,7 @@ def configure(
     for doubt in preflight.doubts_about_share(budget, request.max_gpu):
         warnings.warn(doubt, stacklevel=2)
     backend.take_gpus(budget)
+    enforce_for_good(budget)
     _in_force = request
     if request.max_gpu and not budget.gpus:
         print("memtune: No GPU, so configure() has nothing to limit.", file=sys.stderr)

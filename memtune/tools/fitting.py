@@ -159,7 +159,7 @@ def plan(
         "approximate": parse_flag("approximate", approximate),
     }
     request = BudgetRequest.parse(max_gpu_mb=max_gpu_mb, max_ram_mb=max_ram_mb, device=device)
-    budget = request.resolve(backends.current())
+    budget = request.resolve(backends.current(), in_this_process=True)
     compiles = compiling.is_asked_for(method, budget.device)
     preflight.require_size(budget)
     preflight.say_if_ram_is_limited(request, budget)

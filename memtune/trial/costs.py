@@ -18,11 +18,7 @@ from keras_tuner.engine.trial import Trial
 from memtune import backends
 from memtune.backends.keras_weights import has_all_weights, model_bytes
 from memtune.budget.deployment import Deployment
-from memtune.compat import (
-    keras_fit,
-    keras_steps,
-    trial_hooks,
-)
+from memtune.compat import keras_fit, keras_steps, trial_hooks
 from memtune.compat.keras_fit import Call
 from memtune.core.result import TrialResult
 from memtune.core.units import MIB, format_mib, to_mib

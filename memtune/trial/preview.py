@@ -9,10 +9,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune import backends
-from memtune.compat import (
-    keras_fit,
-    tuner_files,
-)
+from memtune.compat import keras_fit, tuner_files
 from memtune.compat.keras_fit import Call
 from memtune.estimation.checks import CUSTOM_LOOP, MemoryChecks
 from memtune.estimation.result import Estimate

@@ -15,11 +15,7 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from memtune import backends
-from memtune.compat import (
-    keras_fit,
-    keras_state,
-    tuner_hooks,
-)
+from memtune.compat import keras_fit, keras_state, tuner_hooks
 from memtune.descriptions import models
 from memtune.descriptions.declarations import values_of_added
 from memtune.descriptions.differences import differences, lasting

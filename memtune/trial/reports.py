@@ -10,11 +10,7 @@ import keras
 import keras_tuner
 
 from memtune.backends.keras_weights import model_bytes
-from memtune.compat import (
-    keras_fit,
-    trial_hooks,
-    tuner_hooks,
-)
+from memtune.compat import keras_fit, trial_hooks, tuner_hooks
 from memtune.compat.keras_fit import Call
 from memtune.process.channel import Handle
 

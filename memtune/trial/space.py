@@ -8,11 +8,7 @@ import keras
 import keras_tuner
 
 from memtune import backends
-from memtune.compat import (
-    keras_2,
-    trial_hooks,
-    tuner_hooks,
-)
+from memtune.compat import keras_2, trial_hooks, tuner_hooks
 from memtune.process.channel import Handle
 from memtune.process.task import Place
 from memtune.trial import reports

@@ -60,7 +60,7 @@ class ChiefsOracle:
         self.verbose = 0
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)
+        return getattr(object.__getattribute__(self, "_client"), name)
 
     def take_record(self, trial_id: str, record: TrialResult) -> None:
         """See `Oracle`."""

@@ -35,7 +35,7 @@ def sample(call: SearchCall, count: int) -> list[Candidate]:
         )
     calibration = Calibration(tuner.oracle.memory_records.values())
     if kwargs.get("callbacks"):  # keras-tuner would write TensorBoard's logs even before `fit`.
-        kwargs = {**kwargs, "callbacks": []}
+        call = dataclasses.replace(call, kwargs=(kwargs := {**kwargs, "callbacks": []}))
     candidates, errors = [], []
     scratch = search_space.in_scratch_project(tuner, tuner.oracle.get_space(), count)
     # The figures are for choosing a budget, so the candidates run without one.

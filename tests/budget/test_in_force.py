@@ -1,11 +1,13 @@
 """`memtune.fit` plans for a limit that is already in force."""
 
+import keras
+import numpy as np
 import pytest
 
 import memtune
 from memtune import backends
 from memtune.budget.request import BudgetRequest
-from tests.support import MIB
+from tests.support import MIB, run_cases
 from tests.training.models import sequences, wide
 
 
@@ -33,6 +35,16 @@ def test_the_lower_of_the_two_limits_applies_and_is_named():
     assert limits()[1].endswith("the machine has")
 
 
+def test_a_model_that_no_plan_fits_into_a_trials_budget_is_pruned():
+    def train(case):
+        model = keras.Sequential([keras.Input((3000,)), keras.layers.Dense(3000)])
+        model.compile("adam", "mse")
+        memtune.fit(model, np.ones((2, 3000)), np.ones((2, 3000)), verbose=0)
+
+    with pytest.raises(memtune.BudgetError, match=r"No candidate fitted.*does not fit the 150 MiB"):
+        run_cases(train, max_ram_mb=150, predict=False)
+
+
 def test_an_inline_trials_limit_ends_with_it():
     class Reading(memtune.Tuner):
         def run_trial(self, trial, verbose):
@@ -48,7 +60,11 @@ def test_an_inline_trials_limit_ends_with_it():
 def test_so_does_the_allocators_own_limit(driver, monkeypatch, allocator, expected):
     driver.add_gpu("GPU-a", 8000)
     kind = type(backends.current())
+    monkeypatch.setattr(kind, "has_started", lambda self: True)
     monkeypatch.setattr(kind, "visible_gpus", lambda self: None)
     monkeypatch.setattr(kind, "gpu_limits", lambda self: [allocator])
     assert limits()[0] == expected
+    for asked, is_enforced in (({}, bool(allocator)), ({"max_ram_mb": 500}, False)):
+        budget = BudgetRequest.parse(**asked).resolve(backends.current(), in_this_process=True)
+        assert budget.is_enforced == is_enforced
     assert limits(max_gpu_mb=1000) == (1000, "the 1000 MiB that max_gpu_mb allows")

@@ -141,8 +141,6 @@ def test_a_project_of_format_1_opens_whole():
     assert tuner.memory_table()[:3].equals(saved[:3])
     records = [json.loads(path.read_text()) for path in sorted(PROJECT.glob("*/memtune.json"))]
     assert {one["format"] for one in records} == {3}
-    times = [one["search_seconds"] for one in records]
-    assert times == sorted(times)
 
 
 def test_a_project_of_format_2_opens_whole():

@@ -12,6 +12,7 @@ from memtune.backends.jax.autotuning import peaks_between_compilations
 from memtune.budget.limits import Budget
 from memtune.compat.jax import runtime
 from memtune.core.importing import Around
+from memtune.core.spelling import spelled
 from memtune.errors import DeviceError
 from memtune.meters.nesting import GpuPeaks, GpuUse
 
@@ -112,7 +113,7 @@ def _shares(budget: Budget) -> list[float]:
     if len(sizes) < len(budget.gpus):
         raise DeviceError(
             "JAX takes its limit as a share of the GPU, and the driver does not tell the GPU's "
-            "size. Leave max_gpu_mb out."
+            f"size. Leave {spelled('max_gpu_mb')} out."
         )
     return [min(1.0, limit / size) for limit, size in zip(budget.gpu_limits, sizes, strict=True)]
 

@@ -13,7 +13,6 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from memtune.core.result import Reason, TrialResult
 from memtune.errors import ReloadError
 from memtune.storage import files, records, restoring
-from memtune.storage.migration import Migration
 from memtune.tuning.oracles.bookkeeping import Bookkeeping
 
 _MOST_UNFINISHED_RUNS = 3
@@ -38,11 +37,10 @@ class Resumable(Bookkeeping):
 
 
 def _reload(oracle: Bookkeeping) -> None:
-    migration = Migration()
     oracle.trials, oracle.memory_records = {}, {}
     for path in records.trial_files(oracle.project_path):
         with records.reading_trial(path) as state:
-            record = records.read_record(path.parent, state, migration)
+            record = records.read_record(path.parent, state)
             record = records.reconcile(record, state["status"])
             record = restoring.with_meaning(restoring.with_peaks(record, state), state, path.parent)
             trial = Trial.from_state(state)

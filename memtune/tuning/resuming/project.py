@@ -143,12 +143,8 @@ class Project:
         Raises:
             ProjectError: If another search holds it, or its trials are those of another search.
         """
-        tuner, oracle, options, path = (
-            call.tuner,
-            call.tuner.oracle,
-            call.options,
-            call.tuner.project_dir,
-        )
+        tuner, options = call.tuner, call.options
+        oracle, path = tuner.oracle, tuner.project_dir
         described = arguments.of_search(tuner, call.args, call.kwargs)
         recording = Recording.of(tuner, arguments.has_data(described))
         overwriting.refuse_foreign_files(path)
