@@ -182,7 +182,7 @@ def test_configure_limits_the_process_and_its_fits_and_may_be_repeated(driver, s
     )
     assert "250 false\nconfigure() has been called with other arguments" in output
     assert "no room for 4 processes" in output
-    assert "does not fit the 250 MiB that TensorFlow's allocator allows" in output
+    assert "does not fit the 250 MiB that max_gpu_mb allows" in output
 
 
 @pytest.mark.parametrize(
