@@ -50,7 +50,7 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-def pytest_collection_finish():
+def pytest_runtest_setup():
     """Keras and keras-tuner often collect garbage, which is slow over all that is imported."""
     gc.collect()
     gc.freeze()

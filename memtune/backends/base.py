@@ -18,6 +18,7 @@ from memtune.budget.limits import Budget
 from memtune.compat import versions
 from memtune.core import importing, notes
 from memtune.core.importing import Around
+from memtune.core.spelling import spelled
 from memtune.errors import DeviceError, MemtuneError
 from memtune.meters import devices
 from memtune.meters.nesting import GpuPeaks, GpuUse
@@ -200,7 +201,7 @@ class Backend(abc.ABC):
             notes.say_once(
                 f"{self.title} computes on {accelerator}, whose memory memtune cannot limit or "
                 'measure. Runs are recorded as "cpu", and their figures and budgets are of host '
-                "memory only. To use the CPU, pass gpus=[]."
+                f"memory only.{spelled(' To use the CPU, pass gpus=[].')}"
             )
 
     def take_gpus(self, budget: Budget) -> None:
@@ -218,8 +219,8 @@ class Backend(abc.ABC):
                 cause = "It has no GPU build for native Windows: run your script under WSL 2"
             raise DeviceError(
                 f"{self.title} can use {usable} of the {len(budget.gpus)} visible GPUs ({names}). "
-                f"{cause}. To use the CPU "
-                'instead, pass gpus=[] or set CUDA_VISIBLE_DEVICES="".'
+                f"{cause}. To use the CPU instead, "
+                f'{spelled("pass gpus=[] or set")} CUDA_VISIBLE_DEVICES="".'
             )
 
     @abc.abstractmethod

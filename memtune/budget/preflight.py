@@ -138,7 +138,7 @@ def _blame(own: int, neighbours: dict[int, int]) -> str:
     )
     if own > sum(neighbours.values()):
         return f"This process itself holds {format_size(own)}: {keep_off}."
-    move = "wait for it, or choose another GPU with gpus= or CUDA_VISIBLE_DEVICES"
+    move = f"wait for it, or choose another GPU with {spelled('gpus=')}"
     if neighbours:
         pid = max(neighbours, key=neighbours.__getitem__)
         return f"Process {pid} holds {format_size(neighbours[pid])}: {move}."

@@ -15,7 +15,7 @@ from memtune.errors import MemtuneError
 # A shell reports these exit codes after SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
-_FLAGS = {
+FLAGS = {
     "max_gpu_mb": "--max-gpu-mb",
     "max_ram_mb": "--max-ram-mb",
     "device": "--device",
@@ -27,13 +27,16 @@ _FLAGS = {
     'allocation="reserve"': "--allocation reserve",
     'method="compile"': "--method compile",
     'method="estimate"': "--method estimate",
+    "gpus=": "CUDA_VISIBLE_DEVICES",
+    "pass gpus=[] or set": "set",
+    " To use the CPU, pass gpus=[].": "",  # It is said of devices that no variable hides.
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code."""
     arguments = make_parser().parse_args(argv)
-    with spelling.using(_FLAGS):
+    with spelling.using(FLAGS):
         return _run_command(arguments)
 
 

@@ -1,14 +1,7 @@
-import gc
 import time
 import types
 
 import pytest
-
-
-def pytest_runtest_setup():
-    """Each inline trial collects garbage, and need not walk what earlier tests have imported."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture

@@ -12,7 +12,9 @@ import psutil
 
 from memtune import backends
 from memtune.budget.request import BudgetRequest
+from memtune.cli import FLAGS
 from memtune.cli.self_test import MARK, Finding, training
+from memtune.core import spelling
 from memtune.core.result import Reason, TrialResult
 from memtune.core.units import MIB
 from memtune.meters import nvml
@@ -139,7 +141,8 @@ def main() -> None:
     has_gpu = bool(BudgetRequest().resolve(backends.current()).gpus)
     for name, check in (_ON_HOST | _ON_GPU).items():
         try:
-            passed, seen = check() if has_gpu or name in _ON_HOST else (None, "no GPU")
+            with spelling.using(FLAGS):
+                passed, seen = check() if has_gpu or name in _ON_HOST else (None, "no GPU")
         except Exception as error:
             passed, seen = False, f"{type(error).__name__}: {error}"
         print(MARK + json.dumps({"check": name, "passed": passed, "seen": seen}), flush=True)
