@@ -8,14 +8,14 @@ from keras import layers
 
 import memtune
 from memtune.budget.known_gpus import KNOWN_GPUS
-from memtune.tools import target
+from memtune.tools import compiling
 from tests.estimated import compiled, wide
 from tests.gpu_table import case_named, estimate_again
 from tests.support import only_on
 
 pytestmark = [
     pytest.mark.gpu_compile,
-    pytest.mark.skipif(not target.has_cuda_plugin(), reason="needs JAX's CUDA plugin"),
+    pytest.mark.skipif(not compiling.has_cuda_plugin(), reason="needs JAX's CUDA plugin"),
 ]
 A100 = {"device": "A100-40GB", "method": "compile"}
 
