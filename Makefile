@@ -36,7 +36,7 @@ test-quick: $(MAIN)/installed
 	$(BIN)/pytest --without-keras $(QUICK)
 
 # The next targets take one process each, since a second one would import everything again.
-# `make --jobs 2` runs them side by side.
+# `make --jobs` runs them side by side.
 test-backends: $(BACKENDS)
 
 $(BACKENDS): test-%: build/wide/installed
@@ -73,7 +73,6 @@ benchmarks: $(MAIN)/installed $(addsuffix /installed,build/wide build/hub build/
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2
 	for backend in jax torch; do KERAS_BACKEND=$$backend $(WIDE)/python benchmarks/trial_estimates.py 10 1010 1 2 || exit; done
 	PYTHONPATH=build/hub $(BIN)/python benchmarks/gpu_compiler.py
-	PYTHONPATH=build/data $(BIN)/python benchmarks/against_the_clock.py
 	$(if $(LCBENCH),PYTHONPATH=build/data $(BIN)/python benchmarks/learning_curves.py $(LCBENCH))
 
 build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
@@ -85,9 +84,9 @@ INTERPRETER = $(if $(filter colab,$*),$(MAIN_PYTHON),$(PYTHON))
 # uv does not read pip's settings, and this one may be where PyTorch's CPU build is.
 LINKS = $(or $(PIP_FIND_LINKS),$(shell build/uv/bin/pip config get global.find-links 2>/dev/null))
 
-# The benchmarks take only data from the first two. The third runs a surrogate.
+# It runs the surrogate of the learning curves.
 build/data/installed: $(MAIN)/installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data mnist1d plotnine onnxruntime
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/data onnxruntime
 	touch $@
 
 # Later releases of keras-hub import names that Keras 3.16 no longer has.

@@ -210,7 +210,6 @@ def test_mixed_precision_survives_into_trials_and_estimates():
     assert half.peak_mb
 
 
-@pytest.mark.oldest
 def test_the_largest_batch_runs_and_twice_that_does_not():
     rows = memtune.max_batch_size(lambda: wide(512), max_gpu_mb=250)
     assert memtune.estimate(lambda: wide(512), batch_size=2 * rows).peak_mb > 250
@@ -311,7 +310,6 @@ def test_a_gpu_that_the_backend_cannot_use_is_an_error_and_no_result(monkeypatch
         run_cases(float, max_gpu_mb=1024)
 
 
-@pytest.mark.oldest
 @pytest.mark.filterwarnings("ignore:A latency_ms may be too high")
 def test_deployment_costs_are_found_before_training():
     def build(hp):

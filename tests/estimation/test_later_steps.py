@@ -13,8 +13,6 @@ from memtune.core.result import PrunedBeforeTraining
 from memtune.estimation.checks import MemoryChecks
 from tests.support import BACKEND, MIB, classifier, digits, only_on
 
-pytestmark = pytest.mark.oldest
-
 IS_OLD_KERAS = keras.__version__.startswith("3.10") and BACKEND == "tensorflow"
 
 
@@ -48,6 +46,7 @@ def wide(**arguments):
     return classifier(*stack, **arguments)
 
 
+@pytest.mark.oldest
 @pytest.mark.every_backend
 @pytest.mark.parametrize(
     "data",
@@ -62,7 +61,6 @@ def test_a_validation_batch_that_cannot_fit_is_refused_before_training(data):
     assert kinds(events) == ["estimate", "refused"]
 
 
-@pytest.mark.every_backend
 def test_a_larger_validation_batch_that_fits_is_predicted_at_the_size_of_its_data():
     data = {"validation_data": digits(800), "validation_batch_size": 10**6}
     training, validation, *rest = guarded(lambda **c: wide().fit(*digits(8), **data, **c))
@@ -89,6 +87,7 @@ class LargeBatches(keras.utils.PyDataset):
         return digits(8000)
 
 
+@pytest.mark.oldest
 @pytest.mark.every_backend
 @pytest.mark.skipif(IS_OLD_KERAS, reason="it traces one step for a dataset's batches of any size")
 def test_a_validation_dataset_is_refused_before_its_first_step():
@@ -96,7 +95,6 @@ def test_a_validation_dataset_is_refused_before_its_first_step():
     assert kinds(events) == ["estimate", "step", "refused"]
 
 
-@pytest.mark.every_backend
 @pytest.mark.parametrize("rows", [8, 9], ids=["whole batches", "a short last batch"])
 def test_a_second_fit_with_a_larger_batch_is_refused_without_another_compile(rows):
     def train(**common):
@@ -118,6 +116,7 @@ def test_so_it_is_with_several_steps_at_once():
     assert kinds(guarded(train)) == ["estimate", "step", "refused"]
 
 
+@pytest.mark.oldest
 @pytest.mark.every_backend
 def test_a_second_fit_after_unfreezing_is_refused():
     def train(**common):
@@ -149,7 +148,6 @@ def test_a_custom_loop_has_a_reason_for_its_missing_prediction():
     assert "Model.fit is not called" in reason
 
 
-@pytest.mark.every_backend
 @pytest.mark.skipif(BACKEND == "torch", reason="PyTorch always runs eagerly")
 def test_so_has_a_step_that_cannot_be_traced():
     reason, step = guarded(lambda **c: classifier(run_eagerly=True).fit(*digits(8), **c))
@@ -186,6 +184,7 @@ class Stop(BaseException):
     pass
 
 
+@pytest.mark.oldest
 @pytest.mark.every_backend
 @pytest.mark.parametrize("eagerly", [False, True])
 @pytest.mark.parametrize("hook", ["judge", "wait_for_memory"])

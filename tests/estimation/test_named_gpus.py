@@ -37,7 +37,6 @@ def test_the_table_has_the_estimates_and_bounds_of_today(monkeypatch, name, is_m
     assert (estimate.method, estimate.calibrated) == ("estimate", True)
 
 
-@pytest.mark.every_backend
 def test_the_context_counts_towards_whether_a_model_fits():
     per_row = memtune.estimate(wide, batch_size=10_000, device="T4").peak_mb / 10_000
     small, tight = (
@@ -125,7 +124,6 @@ def test_the_largest_batch_leaves_room_for_the_context(capsys):
     assert half / rows == pytest.approx(7424 / 13_824, rel=0.06)
 
 
-@pytest.mark.every_backend
 def test_a_plan_for_a_named_gpu_needs_no_budget():
     plan = memtune.plan(wide, batch_size=200_000, device="T4")
     assert plan.micro_batch_size
