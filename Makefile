@@ -67,7 +67,7 @@ lint: $(MAIN)/installed
 	$(BIN)/mypy
 
 benchmarks: $(MAIN)/installed $(addsuffix /installed,build/wide build/hub build/data)
-	$(BIN)/python benchmarks/small_trials.py 3
+	$(BIN)/python benchmarks/small_trials.py 3 30 0
 	$(BIN)/python benchmarks/caller_memory.py 20
 	PYTHONPATH=build/hub $(BIN)/python benchmarks/making_it_fit.py
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2

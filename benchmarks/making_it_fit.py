@@ -146,7 +146,7 @@ def compare(name, shares, others, rows, steps):
     step = statistics.median(plain.value[-3:])
     moved = largest_difference("plain", "before")
     print(f"{name}: plain {plain.peak_ram_mb:.0f} MiB, {step:.2f} s a step, moved {moved:.1e}")
-    shares = shares or [0.5 if MODELS[name][1] else 0.25]
+    shares = shares or ([0.4, 0.5] if MODELS[name][1] else [0.25])
     for way in [*(int(share * plain.peak_ram_mb) for share in shares), *others]:
         label = LABELS.get(way) or f"{way / plain.peak_ram_mb:.2f} ({way} MiB)"
         try:

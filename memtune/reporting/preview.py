@@ -61,6 +61,7 @@ def show(candidates: Sequence[Candidate], budget: Budget) -> None:
     ordered = _by_size(candidates)
     peaks = [f"{one.peak_bytes / MIB:.0f}" if one.peak_bytes else "" for one in ordered]
     own = [
+        Column("row", list(map(str, range(len(ordered))))),
         Column("est. GPU" if budget.gpus else "est. RAM", peaks),
         Column("fits", [_ANSWERS[one.fits] for one in ordered], is_numeric=False),
     ]

@@ -12,6 +12,7 @@ from memtune.storage.records import SavedTrial
 _MOST_REASONS = 3
 # An estimate's error is worth a line from this share of the budget, or without one from this size.
 _NOTABLE_SHARE, _NOTABLE_BYTES = 0.1, 256 * MIB
+_NOISE_BYTES = 32 * MIB
 
 
 def values(hyperparameters: Mapping[str, object]) -> str:
@@ -80,7 +81,7 @@ def prediction_error(trials: Sequence[SavedTrial]) -> str:
         if one.peak_is_lower_bound or not (one.model_predicted_bytes and one.model_peak_bytes):
             return 0.0
         budget = one.gpu_budget_bytes if one.on_gpu else one.ram_budget_bytes
-        notable = _NOTABLE_SHARE * budget if budget else _NOTABLE_BYTES
+        notable = max(_NOTABLE_SHARE * budget, _NOISE_BYTES) if budget else _NOTABLE_BYTES
         return abs(one.model_predicted_bytes - one.model_peak_bytes) / notable
 
     worst = max(trials, key=error, default=None)
@@ -91,7 +92,7 @@ def prediction_error(trials: Sequence[SavedTrial]) -> str:
         format_size(one or 0) for one in (record.model_predicted_bytes, record.model_peak_bytes)
     )
     trial_id = as_text(worst.trial_id)
-    return f"The worst estimate was {estimate}, for trial {trial_id}, which took {peak}."
+    return f"Trial {trial_id} took {peak} and was estimated at {estimate}, the largest error."
 
 
 def missing_predictions(records: Iterable[TrialResult]) -> list[str]:

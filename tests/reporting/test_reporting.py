@@ -101,13 +101,13 @@ def test_the_summary_fits_80_columns_and_keeps_users_text_as_text(capsys, monkey
 
 @pytest.mark.parametrize(
     ("peak", "budget", "is_named"),
-    [(50, 1024, False), (300, 1024, True), (300, None, False), (900, None, True)],
+    [(50, 1024, False), (50, 150, False), (300, 1024, True), (300, None, False), (900, None, True)],
 )
 def test_an_estimates_error_gets_a_line_only_if_it_could_matter(peak, budget, is_named, capsys):
     sizes = {"peak_ram_bytes": peak * MIB, "predicted_ram_bytes": int(0.42 * peak) * MIB}
     record = TrialResult(device="cpu", ram_budget_bytes=budget and budget * MIB, **sizes)
     summary.print_summary([SavedTrial("0", Status.COMPLETED, 1, {}, record)], "loss", "0")
-    assert (f"for trial 0, which took {peak} MiB." in capsys.readouterr().out) == is_named
+    assert (f"Trial 0 took {peak} MiB and was estimated" in capsys.readouterr().out) == is_named
 
 
 def test_a_record_from_a_newer_memtune_is_refused_with_the_remedy():
