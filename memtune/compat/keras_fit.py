@@ -37,7 +37,7 @@ class Call:
     is_keras_own: bool = True
     result: Any = None
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
         """The parameters of Keras's own method, in order."""
         return list(inspect.signature(getattr(keras.Model, self.name)).parameters)[1:]

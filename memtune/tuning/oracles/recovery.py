@@ -33,32 +33,30 @@ class Resumable(Bookkeeping):
             ProjectError: Naming a file that is damaged or too new, and the remedy.
             ReloadError: If another algorithm wrote the project.
         """
-        _reload(self)
-
-
-def _reload(oracle: Bookkeeping) -> None:
-    oracle.trials, oracle.memory_records = {}, {}
-    for path in records.trial_files(oracle.project_path):
-        with records.reading_trial(path) as state:
-            record = records.read_record(path.parent, state)
-            record = records.reconcile(record, state["status"])
-            record = restoring.with_meaning(restoring.with_peaks(record, state), state, path.parent)
-            trial = Trial.from_state(state)
-        oracle.fail_unless_finite(trial)
-        oracle.trials[trial.trial_id] = trial
-        oracle.memory_records[trial.trial_id] = records.reconcile(record, trial.status)
-    path = oracle.project_path / records.ORACLE_FILE
-    if path.exists():
-        with files.reading_json(path, records.ORACLE_REMEDY) as state:
-            _take_state(oracle, state)
-    else:
-        records.warn(
-            f"{path} is missing, so the search goes on from the {len(oracle.trials)} trials that "
-            "were found. To start afresh instead, pass overwrite=True."
-        )
-        _start_from_trials(oracle)
-    _set_aside_lost_trials(oracle)
-    _agree_with_trials(oracle)
+        self.trials, self.memory_records = {}, {}
+        for path in records.trial_files(self.project_path):
+            with records.reading_trial(path) as state:
+                record = records.read_record(path.parent, state)
+                record = records.reconcile(record, state["status"])
+                record = restoring.with_meaning(
+                    restoring.with_peaks(record, state), state, path.parent
+                )
+                trial = Trial.from_state(state)
+            self.fail_unless_finite(trial)
+            self.trials[trial.trial_id] = trial
+            self.memory_records[trial.trial_id] = records.reconcile(record, trial.status)
+        path = self.project_path / records.ORACLE_FILE
+        if path.exists():
+            with files.reading_json(path, records.ORACLE_REMEDY) as state:
+                _take_state(self, state)
+        else:
+            records.warn(
+                f"{path} is missing, so the search goes on from the {len(self.trials)} trials that "
+                "were found. To start afresh instead, pass overwrite=True."
+            )
+            _start_from_trials(self)
+        _set_aside_lost_trials(self)
+        _agree_with_trials(self)
 
 
 def _take_state(oracle: Bookkeeping, state: dict[str, Any]) -> None:
