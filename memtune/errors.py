@@ -12,7 +12,7 @@ class BudgetError(MemtuneError):
 
 
 class NoPlanError(BudgetError):
-    """No way to run a step is predicted to fit. `estimate` is that of the leanest."""
+    """No way to run a step fits. `estimate` is that of the leanest."""
 
     def __init__(self, message: str, estimate: Any = None) -> None:
         super().__init__(message)

@@ -15,20 +15,17 @@ from typing import Any
 import keras
 
 from memtune.backends.base import Tracer
-from memtune.backends.dataflow import Step
 from memtune.backends.keras_weights import (
     Copies,
     Weight,
-    layer_paths,
     naming_from_the_start,
     outer_layers,
 )
 from memtune.compat import keras_tracing
 from memtune.compat.keras_tracing import Deferred
-from memtune.core.patching import patched
 
 # Smaller ones are counters, seeds and statistics, which a build may well read or set.
-_DEFERRED_FROM_BYTES = 64 * 1024
+DEFERRED_FROM_BYTES = 64 * 1024
 
 
 class DeferredWeights(Tracer):
@@ -36,10 +33,12 @@ class DeferredWeights(Tracer):
 
     Attributes:
         drawing: The temporary copies of a variable that its random initializer makes.
+        enters_other_code: Whether a trace may run the user's own code, although it will run again.
     """
 
     deferred_class: type[Deferred]
     drawing = Copies(certain=0, likely=2)
+    enters_other_code = False
 
     def __init__(self, before_allocating: Callable[[], None], need_values: bool) -> None:
         self.need_values = need_values
@@ -47,19 +46,9 @@ class DeferredWeights(Tracer):
         self._created: list[tuple[weakref.ref[Any], Weight]] = []
         self._deferred: list[weakref.ref[Any]] = []
         self._lock = threading.RLock()
-        self._by_path = False
-
-    def trace_by_path(self, model: Any, mode: str, batch: Any) -> Step:
-        """Traces the step "train", "test" or "predict", and calls each layer by its path."""
-        with patched(self, "_by_path", True):
-            if mode == "test":
-                return self.trace_validation(model, batch)
-            return self.trace(model, batch, training=mode == "train")
 
     def _labels(self, model: Any) -> dict[int, str]:
         """Returns what buffers call each layer, by its `id`."""
-        if self._by_path:
-            return layer_paths(model)
         return {id(layer): layer.name for layer in outer_layers(model)}
 
     @abc.abstractmethod
@@ -75,7 +64,7 @@ class DeferredWeights(Tracer):
         """Tells whether a variable that is created now would go to the same place later."""
 
     def _is_worth_deferring(self, weight: Weight) -> bool:
-        return weight.size >= _DEFERRED_FROM_BYTES
+        return weight.size >= DEFERRED_FROM_BYTES
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -95,12 +84,16 @@ class DeferredWeights(Tracer):
         if self._is_on_the_models_device():
             self._created.append((weakref.ref(variable), weight))
         if self._is_worth_deferring(weight) and self._can_wait(variable, initializer):
-            self.deferred_class.defer(variable, initializer, self)
-            self._deferred.append(weakref.ref(variable))
+            self.defer(variable, initializer)
             return True
-        if weight.size >= _DEFERRED_FROM_BYTES:
+        if weight.size >= DEFERRED_FROM_BYTES:
             self._before_allocating()
         return False
+
+    def defer(self, variable: Any, initializer: Any) -> None:
+        """Has a variable that holds no memory take its values from an initializer when needed."""
+        self.deferred_class.defer(variable, initializer, self)
+        self._deferred.append(weakref.ref(variable))
 
     def _can_wait(self, variable: Any, initializer: Any) -> bool:
         if type(variable) is not keras.Variable or not self._can_place_later():

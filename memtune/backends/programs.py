@@ -4,7 +4,6 @@ Each backend's `programs.py` knows its own operations, and says of each one by w
 works and along which axes. `training.rows` works out from that whether rows stay apart.
 """
 
-import contextlib
 import enum
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -51,7 +50,7 @@ class Node:
         along: For each of the first inputs, the axes along which the operation combines or moves
             elements. An axis that it removes or resizes need not be listed.
         settings: Whatever else its value depends on, in a form that can be compared.
-        layer: The `id` of the innermost layer that was running.
+        layer: The innermost `Steps.label`, which is the `id` of a layer or of one call.
         compute: Returns its value from the inputs' values, if that is possible.
     """
 
@@ -75,6 +74,10 @@ class Node:
             raise LookupError(self.name)
         return self.compute(*(one.value() for one in self.inputs))
 
+    def read_as(self, name: str, rule: Rule, *others: "Node") -> "Node":
+        """Returns a tensor that stands for this one, and is of whichever layer reads it."""
+        return Node(name, rule, self.shape, self.is_float, (self, *others))
+
     def then(self, name: str, rule: Rule, *others: "Node") -> "Node":
         """Returns a tensor of the same shape that is made from this one and some others."""
         return Node(name, rule, self.shape, self.is_float, (self, *others), layer=self.layer)
@@ -84,11 +87,12 @@ class Program(NamedTuple):
     """A traced function.
 
     Attributes:
-        variables: The nodes of the variables that it was given.
+        inputs, variables: The nodes of what it was given.
         effects: What it does that is kept outside Keras's variables, as the `id` of the layer and
             a predicate, such as "draws from TensorFlow's own generator".
     """
 
+    inputs: list[Node]
     variables: list[Node]
     results: list[Node]
     effects: list[tuple[int, str]]
@@ -133,21 +137,24 @@ def loop(
         turn: Takes what a turn starts with. It returns what the turn ends with, and what decides
             how many turns there are.
     """
-    first, _ = turn([one.then("a loop", Rule.LINEAR) for one in start])
+    first, _ = turn([one.read_as("a loop", Rule.LINEAR) for one in start])
     second, condition = turn([one.then("a loop", Rule.LINEAR) for one in first])
     pairs = [*zip(start, start, strict=True), *zip(first, second, strict=True)]
     return _provided(second, "a loop", [*pairs, (condition, Node("", Rule.VARIABLE))])
 
 
-def choice(condition: Node, branches: Sequence[Sequence[Node]]) -> list[Node]:
+def choice(condition: Node, branches: Sequence[Sequence[Node]], layer: int) -> list[Node]:
     """Returns the results of whichever branch a scalar chooses."""
     options = zip(*branches, strict=True)
-    return [first.then("a condition", Rule.LINEAR, *rest, condition) for first, *rest in options]
+    joined = [first.then("a condition", Rule.LINEAR, *rest, condition) for first, *rest in options]
+    for node in joined:
+        node.layer = layer
+    return joined
 
 
 def gradient_of(node: Node) -> Node:
     """Returns what the backward pass gives to the function that has made a tensor."""
-    return node.then("a custom gradient", Rule.GRADIENT)
+    return node.read_as("a custom gradient", Rule.GRADIENT)
 
 
 def with_custom_gradient(
@@ -159,18 +166,11 @@ def with_custom_gradient(
     return _provided(outputs, "a custom gradient", pairs)
 
 
-def naming_layers(
-    scope: Callable[[str], contextlib.AbstractContextManager[object]],
-) -> contextlib.AbstractContextManager[None]:
-    """Opens one of a backend's name scopes around each layer's call, for `layer_in` to find."""
-
-    def call_in_scope(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with scope(f"layer_id_{id(layer)}"):
-            return call(layer, *args, **kwargs)
-
-    return keras_steps.around_layers(call_in_scope)
+def scope_name(number: int) -> str:
+    """Returns the name of the name scope that stands for a label."""
+    return f"layer_id_{number}"
 
 
 def layer_in(name: str, otherwise: int) -> int:
-    """Returns the `id` of the innermost layer in the name of an operation."""
+    """Returns the innermost label in the name of an operation."""
     return int([otherwise, *re.findall(r"layer_id_(\d+)", name)][-1])

@@ -3,21 +3,29 @@
 import abc
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
-from memtune.backends.dataflow import Step
 from memtune.backends.programs import Program
 from memtune.compat import keras_steps
+from memtune.meters import heap
 
 T = TypeVar("T")
 Tensors = list[Any]
-Lower = Callable[..., tuple[str, Any]]
-"""Takes a function's arguments, and returns its StableHLO for a GPU and zeros like its results."""
+Backward = Callable[[Tensors], Tensors]
+"""Takes the gradients of some outputs, and returns those of the inputs. Any may be `None`."""
+
+
+class Changed(Exception):
+    """A step does something that its plan does not allow for. The message is a clause."""
+
+
+SECOND_ORDER = "it takes the gradient of a gradient"
 
 
 class Mode(enum.StrEnum):
@@ -29,48 +37,47 @@ class Mode(enum.StrEnum):
 
 
 class Steps(abc.ABC):
-    """Works on a model whose state is in its variables, as it always is except on JAX.
+    """Works on a model whose state is in its variables.
 
     Attributes:
         is_eager: Whether a step's Python code runs for every batch.
-        copies_state: Whether `updater` makes new weights and optimizer state beside the old.
-        splitting_bytes: The RAM that stays taken by the check's kernels and programs, and by the
-            gaps that small tensors leave in the heap. It is from `benchmarks/making_it_fit.py`.
-        instead_of_running: If set, it makes the functions that `compile` and `updater` return.
+        is_stateless: Whether Keras's steps take all state as an argument, and give its memory away.
+            A weight that the loss does not depend on then has a gradient of zeros.
     """
 
     is_eager = False
-    copies_state = False
-    splitting_bytes: int
-    instead_of_running: Callable[[Lower], Callable[..., Any]] | None = None
+    is_stateless = False
 
     # Taking the place of `train_function` and its like. `args` are what Keras calls those with.
+
+    def taking_over(self, model: Any) -> AbstractContextManager[object]:
+        """Covers a call of `fit`, `evaluate` or `predict`, and the planning of its steps."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def next_batch(self, args: tuple[Any, ...]) -> Any:
         """Takes the batch out of the arguments."""
 
-    def pass_on(self, function: Callable[..., T], args: tuple[Any, ...], batch: Any) -> T:
-        """Calls Keras's own function with the arguments, for that batch."""
-        return function([batch])
+    def as_expected(self, result: Any, args: tuple[Any, ...]) -> Any:
+        """Returns a step's logs or outputs in the form that Keras's loop expects."""
+        return result
 
-    def take_over(
-        self, model: Any, mode: Mode, args: tuple[Any, ...], run: Callable[[], Any]
-    ) -> Any:
-        """Returns, in the form that Keras expects, the logs or outputs that `run` returns."""
-        return run()
+    def of_function(self, model: Any, mode: Mode, function: Any) -> Callable[[Any], Any]:
+        """Returns what takes a batch to Keras's own function, and returns logs or outputs."""
+        return lambda batch: function([batch])
 
-    def call(self, model: Any, mode: Mode, function: Callable[..., Any], batch: Any) -> Any:
-        """Returns the logs or outputs of Keras's own function, once they are computed."""
-        return function([batch])
+    def of_step(self, model: Any, mode: Mode) -> Callable[[Any], Any]:
+        """Returns the same for the model's `train_step` or its like, which is not compiled."""
+        step: Callable[[Any], Any] = getattr(model, f"{mode}_step")
+        return step
 
-    def outputs_on_host(self) -> AbstractContextManager[None]:
-        """Keeps `predict` from copying outputs that are on the host back to a GPU."""
-        return contextlib.nullcontext()
+    def wait_for(self, tensors: T) -> T:
+        """Returns some tensors once they are computed, so that an error or a peak shows now."""
+        return tensors
 
-    def freeing_at_once(self) -> AbstractContextManager[None]:
-        """Keeps Keras from holding a step's tensors until the next garbage collection."""
-        return contextlib.nullcontext()
+    def join_outputs(self, arrays: Sequence[Any]) -> Any:
+        """Joins the outputs of several batches as `predict` does, if their shapes differ."""
+        return np.concatenate(arrays)
 
     # Planning.
 
@@ -79,14 +86,6 @@ class Steps(abc.ABC):
         if keras.distribution.distribution():
             return "it runs under a distribution"
         return None
-
-    @abc.abstractmethod
-    def describe(self, model: Any, mode: Mode, batch: Any) -> tuple[Step, int]:
-        """Returns the plain step, with each buffer's layer as a path, and the rows it is for.
-
-        Raises:
-            Untraceable: If the step cannot be followed.
-        """
 
     @abc.abstractmethod
     def trace(
@@ -104,36 +103,24 @@ class Steps(abc.ABC):
             batch: The inputs, as `KerasTensor`s.
         """
 
+    @abc.abstractmethod
+    def label(self, number: int) -> AbstractContextManager[object]:
+        """Inside `trace`, gives a number to the nodes of a block, as their `layer`."""
+
+    def lower(self, function: Callable[..., Any], *args: Any) -> str:
+        """Returns a function's StableHLO for a GPU. Its arguments hold `KerasTensor`s."""
+        raise NotImplementedError
+
     def tracing(self, model: Any) -> AbstractContextManager[None]:
         """Covers `trace`. Afterwards the layers hold none of its tensors that would do harm."""
         return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def listing_calls(self) -> Iterator[set[object]]:
-        """Gives a set that has something new if a block's layers may have done anything new.
+    def listing_calls(self) -> AbstractContextManager[set[object]]:
+        """Gives a set that has something new if a block's layers have done anything new.
 
-        A compiled step can do so only if it is traced again.
+        A compiled program stays as it was traced.
         """
-        found: set[object] = set()
-
-        def note(call: Callable[..., T], layer: Any, /, *args: Any, **kwargs: Any) -> T:
-            found.add(object())
-            return call(layer, *args, **kwargs)
-
-        with keras_steps.around_layers(note):
-            yield found
-
-    def run_once(self, model: Any, mode: Mode, step: Callable[..., Any], batch: Any) -> Any:
-        """Returns the logs or outputs of a `train_step` or its like, which is not kept."""
-        return step(batch)
-
-    def recording_gradients(
-        self, optimizer: Any, record: Callable[[Tensors], None]
-    ) -> AbstractContextManager[None]:
-        """Has an optimizer pass gradients to `record`, and change nothing."""
-        return keras_steps.replacing_updates(
-            optimizer, "apply", lambda grads, *_, **__: record(list(grads))
-        )
+        return contextlib.nullcontext(set())
 
     def own_state(self, model: Any) -> Tensors:
         """Returns what a model keeps outside Keras's variables."""
@@ -143,24 +130,35 @@ class Steps(abc.ABC):
         """Returns a function that puts that back as it is now."""
         return lambda: None
 
-    # Building a step.
+    # Running stages.
 
     def compile(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
-        """Returns a function that reads the model's variables, made to run as its steps do."""
+        """Returns a function of tensors alone, made to run as the model's steps do."""
         return function
 
     @abc.abstractmethod
-    def gradients(
-        self,
-        function: Callable[[Tensors, Tensors], tuple[Any, T]],
-        weights: Tensors,
-        inputs: Tensors,
-    ) -> tuple[Tensors, Tensors, T]:
-        """Differentiates `function(the weights' values, inputs)`, which returns a scalar and more.
+    def vjp(
+        self, function: Callable[[Tensors], tuple[Tensors, T]], inputs: Tensors
+    ) -> tuple[Tensors, T, Backward]:
+        """Calls a function of floats, which returns floats and other tensors.
 
         Returns:
-            The gradients of the weights and of the inputs, `None` if there is none, and the rest.
+            Both, and the backward pass from the first, which may be called once.
         """
+
+    @abc.abstractmethod
+    def custom_gradient(
+        self, function: Callable[[Tensors], tuple[Tensors, Backward]], inputs: Tensors
+    ) -> Tensors:
+        """Calls a function on real values, and has it supply the backward pass from its floats.
+
+        Raises:
+            Changed: Now or in the backward pass, if that is differentiated too.
+        """
+
+    @abc.abstractmethod
+    def is_watched(self, tensor: Any) -> bool:
+        """Tells whether a gradient is being taken that may pass through a tensor."""
 
     def after_gradients(self, outputs: Any) -> Any:
         """Returns a model's outputs as the metrics of Keras's own training step get them."""
@@ -170,23 +168,9 @@ class Steps(abc.ABC):
         """Keeps a forward pass from saving its activations."""
         return contextlib.nullcontext()
 
-    def add(self, first: Any, second: Any) -> Any:
-        """Adds two gradients. The first may be overwritten."""
-        return first + second
-
-    @abc.abstractmethod
-    def updater(self, model: Any, weights: Tensors) -> Callable[[Tensors], None]:
-        """Returns a function that has the model's optimizer apply those weights' gradients."""
-
-    @abc.abstractmethod
-    def recompute(
-        self, model: Any, function: Callable[[Tensors], tuple[Tensors, Tensors]], inputs: Tensors
-    ) -> tuple[Tensors, Tensors]:
-        """Calls a function without saving its activations, and again in the backward pass.
-
-        Args:
-            function: Returns the outputs that have gradients, and those that have none.
-        """
+    def version(self, tensor: Any) -> int:
+        """Returns a number that changes whenever a tensor is written to."""
+        return 0
 
     def read(self, value: Any) -> Any:
         """Returns a variable's value as a tensor, through which gradients reach the variable."""
@@ -218,13 +202,52 @@ class Steps(abc.ABC):
         keras_steps.set_mask(parts["value"], parts.get("mask"))
         return parts["value"]
 
-    def to_host(self, tensor: Any) -> Any:
-        """Returns an output of `predict_step` in host memory, in a form that `predict` takes."""
-        return keras.ops.convert_to_numpy(tensor)
+    # Updating weights.
 
-    def join_on_host(self, tensors: Sequence[Any]) -> Any:
-        """Joins some results of `to_host` along their first axis."""
-        return np.concatenate(tensors)
+    def add(self, first: Any, second: Any) -> Any:
+        """Adds two gradients."""
+        return self.wait_for(first + second)
+
+    def read_rows(self, tensor: Any, rows: range) -> Any:
+        """Returns some rows of a tensor that is taken as a matrix. Of a sparse one they are sparse."""
+        return tensor.reshape(as_matrix(tensor.shape))[rows.start : rows.stop]
+
+    @abc.abstractmethod
+    def updater(self, model: Any, weights: Tensors) -> Callable[[Tensors], None]:
+        """Returns a function that has the model's optimizer apply those weights' gradients."""
+
+    @abc.abstractmethod
+    def compile_update(
+        self, model: Any, function: Callable[..., None], variables: Tensors
+    ) -> Callable[..., None]:
+        """Like `compile`, for a function that also reads and changes some variables."""
+
+    @abc.abstractmethod
+    def swap(self, variable: Any, tensor: Any) -> None:
+        """Makes a tensor a variable's value without a copy. `None` frees the variable's memory."""
+
+    @abc.abstractmethod
+    def assign_rows(self, variable: Any, rows: range, tensor: Any) -> None:
+        """Changes some such rows of a variable, and does not copy the others."""
+
+    # Moving tensors to the host and back.
+
+    def return_free_memory(self) -> None:
+        """Gives the RAM that freed tensors have left back to the system."""
+        heap.trim()
+
+    @abc.abstractmethod
+    def to_array(self, tensor: Any) -> Any:
+        """Returns a tensor as a NumPy array, which on a CPU is the same memory."""
+
+    @abc.abstractmethod
+    def from_array(self, shape: Sequence[int], dtype: Any, fill: Callable[[Any], None]) -> Any:
+        """Returns a new tensor, whose values `fill` writes to a NumPy array."""
+
+
+def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
+    """Returns the shape of the same elements with all axes joined but the last."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 
 def rows_of(batch: Any) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -13,11 +14,12 @@ from memtune.core.arguments import is_whole, parse_choice
 from memtune.core.spelling import spelled
 from memtune.core.units import MIB, Size, format_size, parse_size
 from memtune.errors import ArgumentError, DeviceError
-from memtune.meters import devices, nvml
+from memtune.meters import devices, host, nvml
 from memtune.meters.gpu import Gpu
 from memtune.meters.machine import Machine
 
 _enforced: list[Budget] = []
+_ram_ends: list[int] = []  # For each watchdog, this process's RAM at which the limit is reached.
 
 
 def enforce_for_good(budget: Budget) -> None:
@@ -28,11 +30,24 @@ def enforce_for_good(budget: Budget) -> None:
 @contextlib.contextmanager
 def enforced(budget: Budget) -> Iterator[None]:
     """Covers the time in which a watchdog holds this process to a budget."""
+    ends = [_ram_held() + budget.ram_bytes] if budget.ram_bytes else []
     _enforced.append(budget)
+    _ram_ends.extend(ends)
     try:
         yield
     finally:
         _enforced.remove(budget)
+        del _ram_ends[len(_ram_ends) - len(ends) :]
+
+
+def ram_left() -> float:
+    """Returns how much more RAM this process may take before a watchdog stops it."""
+    return min(_ram_ends, default=math.inf) - _ram_held()
+
+
+def _ram_held() -> int:
+    reading = host.read_process(os.getpid())
+    return reading.anonymous if reading else 0
 
 
 class Allocator(Protocol):

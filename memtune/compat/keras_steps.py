@@ -13,14 +13,14 @@ from memtune.core.patching import patched
 
 # What Keras keeps for each thread while one layer calls another.
 _CALL, _OF_A_CALL = "current_call_ctx", ("autocast_scope", "torch_device")
+_ADD_LOSS = keras.Layer.add_loss
 
 
 def check() -> None:
     """Looks for the names without which a planned step would go on, and compute something else."""
-    versions.require_names("keras.src.layers.layer", _CALL)
+    versions.require_names("keras.src.layers.layer", _CALL, "_loss_ids")
     versions.require_names("keras.src.backend.common.variables", "autocast_scope")
     versions.require_names("keras.src.activations.activations", "_keras_logits")
-    versions.require_names("keras.src.losses.losses", "_fn_kwargs")
     versions.require_names(
         "keras.src.random.seed_generator", "global_seed_generator", "seed_generator_state"
     )
@@ -39,15 +39,83 @@ def compute_loss(model: Any, x: Any, y: Any, outputs: Any, weight: Any, training
     return loss
 
 
-def options_of(wrapper: Any) -> dict[str, Any]:
-    """Returns what a loss or metric passes to its function. `get_config` imports TensorFlow."""
-    return {**getattr(wrapper, "_fn_kwargs", {}), **vars(wrapper)}
-
-
-def set_losses(model: Any, losses: list[Any]) -> None:
-    """Makes it as if a call of the model had added these losses, and no others."""
+def clear_losses(model: Any) -> None:
+    """Forgets the losses that layers have added, as a model's call does first."""
     model._clear_losses()
-    keras.Layer.add_loss(model, losses)
+
+
+@contextlib.contextmanager
+def noting_losses() -> Iterator[list[tuple[Any, Any]]]:
+    """Gives a list of each layer that adds a loss in the block, with that loss.
+
+    A layer knows its losses by their `id`, which another tensor may get later. So it forgets them.
+    """
+    found: list[tuple[Any, Any]] = []
+    add_loss = keras.Layer.add_loss
+
+    def note(layer: Any, loss: Any) -> None:
+        found.extend((layer, one) for one in keras.tree.flatten(loss))
+        _ADD_LOSS(layer, loss)
+
+    keras.Layer.add_loss = note
+    try:
+        yield found
+    finally:
+        keras.Layer.add_loss = add_loss
+        for layer, loss in found:
+            layer._loss_ids.discard(id(loss))
+
+
+def with_penalties(model: Any, penalties: list[Any]) -> AbstractContextManager[None]:
+    """Gives `model.losses` these values for its weights' regularizers."""
+    return patched(model, "_get_regularization_losses", lambda: list(penalties))
+
+
+def compiled_losses(model: Any) -> list[Any]:
+    """Returns the `Loss` of each output that has one."""
+    return [one.loss for one in getattr(model._compile_loss, "_flat_losses", None) or ()]
+
+
+def call_compiled_losses(model: Any, y: Any, outputs: Any) -> None:
+    """Calls each of those with its targets and outputs."""
+    if model._compile_loss is not None:
+        model._compile_loss(y, outputs)
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    """Returns the weights that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def averages_of(optimizer: Any) -> list[Any]:
+    """Returns their moving averages, if it keeps any."""
+    return list(getattr(optimizer, "_model_variables_moving_average", ()))
+
+
+def saving_through_a_file() -> AbstractContextManager[None]:
+    """Keeps `model.save` from putting the whole file of weights together in RAM."""
+    from keras.src.saving import saving_lib
+
+    return patched(saving_lib, "is_memory_sufficient", lambda model: False)
+
+
+def has_own(model: Any, method: str) -> bool:
+    """Tells whether a model has a method of its own in place of Keras's."""
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def state_in_variables(model: Any) -> AbstractContextManager[None]:
+    """Keeps Keras's loop on JAX from taking the variables' values, and from holding on to them."""
+
+    def take_nothing(purge_model_variables: bool = False, **groups: bool) -> tuple[list[Any], ...]:
+        return tuple([] for is_asked_for in groups.values() if is_asked_for)
+
+    return patched(model, "_get_jax_state", take_nothing)
+
+
+def set_stored_value(variable: Any, value: Any) -> None:
+    """On JAX, replaces that which `stored_value` returns."""
+    vars(variable)["_value"] = value
 
 
 def stored_value(variable: Any) -> Any:
@@ -114,12 +182,6 @@ def sublayers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
-def graph_of(layer: Any) -> Any:
-    """Returns the `keras.Function` that a Sequential or Functional model runs, or else `None`."""
-    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
-    return graph if isinstance(graph, keras.Function) else None
-
-
 def nodes_of(graph: Any) -> list[Any]:
     """Returns a graph's calls, in the order in which Keras makes them.
 
@@ -159,30 +221,36 @@ def around_layers(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     return patched(keras.Layer, "__call__", call_layer)
 
 
-def before_losses(act: Callable[[Any, Any, Any], None]) -> AbstractContextManager[None]:
-    """Calls `act(loss, y_true, y_pred)` whenever one of a model's losses is computed."""
+def calling_in_stateless_calls() -> AbstractContextManager[None]:
+    """Has `stateless_call` go through `__call__`, which it skips, so that `around_layers` sees it."""
+    stateless_call = keras.Layer.stateless_call
+
+    def through_call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        call = layer.call
+
+        def call_layer(*args: Any, **kwargs: Any) -> Any:
+            with patched(layer, "call", call):
+                return layer(*args, **kwargs)
+
+        with patched(layer, "call", call_layer):
+            return stateless_call(layer, *args, **kwargs)
+
+    return patched(keras.Layer, "stateless_call", through_call)
+
+
+def around_losses(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Turns each `loss(y_true, y_pred, sample_weight)` into `wrapper(call, loss, ...)`."""
     call_as_usual = keras.losses.Loss.__call__
 
-    def act_and_call(loss: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
-        act(loss, y_true, y_pred)
-        return call_as_usual(loss, y_true, y_pred, *args, **kwargs)
+    def call_loss(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return wrapper(call_as_usual, loss, y_true, y_pred, sample_weight)
 
-    return patched(keras.losses.Loss, "__call__", act_and_call)
-
-
-@contextlib.contextmanager
-def replacing_updates(optimizer: Any, method: str, replacement: Any) -> Iterator[None]:
-    """Replaces the method by which an optimizer applies gradients, and turns loss scaling off."""
-    with patched(optimizer, method, replacement), patched(optimizer, "scale_loss", lambda one: one):
-        yield
+    return patched(keras.losses.Loss, "__call__", call_loss)
 
 
-def make_function(model: Any, mode: str, step: Callable[..., Any] | None = None) -> Any:
-    """Returns a new `train_function`, say, for the model's `train_step` or for another."""
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(patched(model, f"{mode}_function", None))
-        if step is not None:
-            patches.enter_context(patched(model, f"{mode}_step", step))
+def make_function(model: Any, mode: str) -> Any:
+    """Returns a new `train_function`, say, as Keras makes it."""
+    with patched(model, f"{mode}_function", None):
         getattr(type(model), f"make_{mode}_function")(model)
         return getattr(model, f"{mode}_function")
 

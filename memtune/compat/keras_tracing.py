@@ -1,5 +1,7 @@
 """What estimating memory needs of Keras on every backend: mostly, variables that have no values."""
 
+import abc
+import contextlib
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,6 +22,25 @@ def check() -> None:
         "keras.src.backend.common.variables",
         *("_convert_to_tensor", "_direct_assign", "_dtype", "_trainable", "_value"),
     )
+
+
+class Offloaded(abc.ABC):
+    """In place of an initializer, the values of a deferred variable that are kept elsewhere.
+
+    Such a variable can be saved and assigned to without its memory, and takes that by itself.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, shape: Any, dtype: Any) -> Any:
+        """Returns them as a tensor."""
+
+    @abc.abstractmethod
+    def numpy(self) -> Any:
+        """Returns them as an array."""
+
+    @abc.abstractmethod
+    def assign(self, value: Any) -> None:
+        """Replaces them with a tensor's."""
 
 
 class Deferred(keras.Variable):
@@ -52,11 +73,22 @@ class Deferred(keras.Variable):
     def _value(self) -> Any:
         if self.owner.allows_placeholders():
             return self.placeholder()
-        self.owner.allocate()
+        (self.fill if self.is_offloaded else self.owner.allocate)()
         return vars(self)["_value"]
+
+    @property
+    def is_offloaded(self) -> bool:
+        """See `Offloaded`."""
+        return isinstance(self.first_values, Offloaded)
+
+    def numpy(self) -> Any:
+        return self.first_values.numpy() if self.is_offloaded else keras.Variable.numpy(self)
 
     def _direct_assign(self, value: Any) -> None:
         if not self.owner.allows_placeholders():
+            if self.is_offloaded:
+                self.first_values.assign(value)
+                return
             if not self.owner.need_values:
                 return
             self.owner.allocate()
@@ -105,9 +137,10 @@ def is_inferring_shapes() -> bool:
     return bool(in_symbolic_scope())
 
 
-def build_for(model: Any, batch: Any, training: bool) -> None:
+def build_for(model: Any, batch: Any, training: bool, updates: bool = True) -> None:
     """Creates the variables that a first step would, from a batch of `KerasTensor`s."""
     if training:
-        model._symbolic_build(data_batch=batch)
+        with contextlib.nullcontext() if updates else patched(model, "optimizer", None):
+            model._symbolic_build(data_batch=batch)
     elif not all(layer.built for layer in all_layers(model)):
         model(batch[0])

@@ -5,7 +5,6 @@ peak simulates all of that; the lower bound counts only what no order of work co
 """
 
 import collections
-import dataclasses
 import heapq
 import itertools
 import math
@@ -17,7 +16,7 @@ from memtune.backends.dataflow import Buffer, Compiled, Runtime, Step
 from memtune.backends.keras_weights import Weight, outer_layers, state_of
 from memtune.budget.known_gpus import KNOWN_GPUS, is_absent
 from memtune.budget.limits import Budget
-from memtune.compat import keras_copying, keras_xla
+from memtune.compat import keras_xla
 from memtune.core.result import CPU
 from memtune.core.text import as_text
 from memtune.core.units import MIB
@@ -33,8 +32,7 @@ _BATCHES_IN_FLIGHT = 3
 _XLA_COMPILER_BYTES = 25 * MIB  # To compile one layer, such as a grouped convolution.
 _MOST_UNDERESTIMATED = 1.3
 _LISTED = 5
-_USUAL_ROWS = 32
-_LEFT_BY_RECOMPUTING = 0.4
+_LEFT_IN_STAGES = 0.15
 _JAX_DEFAULT_SHARE = 0.75
 _ASSUMES_XLA = (
     "It assumes that you call compile on that GPU. A model that was compiled or saved without one "
@@ -102,21 +100,7 @@ def of_step(
     return run.estimate(step.ask_compiler(KNOWN_GPUS.get(device))) if is_worth_asking else estimate
 
 
-def of_events(
-    model: keras.Model,
-    step: Step,
-    events: list[Event],
-    inputs: Inputs,
-    device: str,
-    compiled_bytes: int | None = None,
-) -> Estimate:
-    """Returns the likely peak of a step whose allocations are `events`. It has no lower bound."""
-    run = _Run(model, (), dataclasses.replace(step, operations=()), inputs, device, (), events)
-    estimate = run.estimate(None if compiled_bytes is None else Compiled(compiled_bytes))
-    return dataclasses.replace(estimate, least_bytes=None)
-
-
-def events_of(step: Step, device: str) -> list[Event]:
+def _events_of(step: Step, device: str) -> list[Event]:
     """Returns what a step is likely to allocate and free, in order."""
     operations = step.operations
     if step.ask_compiler is not None and device != CPU:
@@ -143,14 +127,13 @@ class _Run:
         inputs: Inputs,
         device: str,
         earlier: Sequence[Step],
-        events: list[Event] | None = None,
     ) -> None:
         self._model, self._step, self._inputs, self._device = model, step, inputs, device
         self._earlier = earlier
         self._weights, self._slots = state_of(model, created, step.is_training or bool(earlier))
         known = {one.key for one in created}
         self._certain = [one for one in (*self._weights, *self._slots) if one.key in known]
-        self._events = events or events_of(step, device)
+        self._events = _events_of(step, device)
         self._at_peak = liveness.fullest(self._events)
         largest = max((one.size for one in self._weights), default=0)
         self._is_compiled = step.ask_compiler is not None or is_absent(device)
@@ -231,19 +214,10 @@ class _Run:
         return tuple(sentence for sentence, applies in applying.items() if applies)
 
     def _leanest_bytes(self, breakdown: dict[str, float], graph_bytes: int) -> int:
-        """Goes by the kinds of the layers, since this must cost a trial nothing."""
-        model, rows = self._model, self._inputs.rows or _USUAL_ROWS
-        has_statistics = any(
-            isinstance(one, keras.layers.BatchNormalization) and one.trainable
-            for one in keras_copying.all_layers(model)
-        )
-        is_whole = has_statistics or type(model).train_step is not keras.Model.train_step
-        share = 1 / rows if not (is_whole and self._step.is_training) else _LEFT_BY_RECOMPUTING
-        if is_whole and self._step.is_training and self._is_compiled and self._device == CPU:
-            share = 1.0
-        fixed = breakdown["weights"] + breakdown["optimizer state"] + 2 * breakdown["gradients"]
-        of_rows = breakdown["activations"] + breakdown["backward pass"]
-        return int(MIB * (fixed + share * of_rows)) + graph_bytes + self._checkpoint_bytes
+        """Goes by a usual share of the step, since this must cost a trial nothing."""
+        step = breakdown["activations"] + breakdown["backward pass"] + breakdown["gradients"]
+        tensors = int(MIB * (breakdown["weights"] + _LEFT_IN_STAGES * step))
+        return tensors + graph_bytes + self._checkpoint_bytes
 
     def _tensors_to_name(self) -> list[Buffer]:
         """Adds the step's first huge tensor, of which only gradients may be left at the peak."""

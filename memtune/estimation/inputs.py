@@ -30,6 +30,7 @@ class Inputs:
         repeats: Whether it has several epochs, so that training follows validation.
         validation_batch: The first one, as `KerasTensor`s, if it comes from arrays and is certain
             to follow the first epoch.
+        has_short_batch: Whether an epoch's last batch may be smaller than its first.
     """
 
     training_bytes: int = 0
@@ -39,6 +40,7 @@ class Inputs:
     saves_weights: bool = False
     repeats: bool = False
     validation_batch: Any = None
+    has_short_batch: bool = True
 
     @property
     def copies(self) -> int:
@@ -67,6 +69,7 @@ class Inputs:
         training = sum(map(_bytes_as_tensor, arrays))
         validation = sum(map(_bytes_as_tensor, keras.tree.flatten(given.get("validation_data"))))
         rows = batches = None
+        is_short = True
         held_out, held_out_rows = given.get("validation_data"), None
         if getattr(arrays[0], "shape", None):
             samples = arrays[0].shape[0]
@@ -78,15 +81,15 @@ class Inputs:
             steps = given.get("steps_per_epoch")
             size = given.get("batch_size") or (math.ceil(samples / steps) if steps else None)
             rows = min(samples, size or _DEFAULT_BATCH_SIZE)
-            batches = math.ceil(samples / rows)
+            batches, is_short = math.ceil(samples / rows), bool(samples % rows)
         repeats = given.get("epochs", 1) - given.get("initial_epoch", 0) > 1
         if given.get("validation_freq", 1) != 1:
-            return cls(training, 0, rows, batches, saves, repeats)
+            return cls(training, 0, rows, batches, saves, repeats, None, is_short)
         size = given.get("validation_batch_size") or given.get("batch_size")
         if not size and given.get("validation_steps"):  # Keras then divides the data among those.
-            return cls(training, validation, rows, batches, saves, repeats)
+            return cls(training, validation, rows, batches, saves, repeats, None, is_short)
         first = _first_batch(held_out, size or _DEFAULT_BATCH_SIZE, held_out_rows)
-        return cls(training, validation, rows, batches, saves, repeats, first)
+        return cls(training, validation, rows, batches, saves, repeats, first, is_short)
 
 
 def _first_batch(data: Any, size: int, samples: int | None) -> Any:

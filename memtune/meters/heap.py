@@ -1,8 +1,11 @@
 """Makes glibc return freed memory to the system. With another C library, this does nothing."""
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import platform
+from collections.abc import Iterator
 
 from memtune.core.units import MIB
 
@@ -24,6 +27,17 @@ def trim() -> None:
         libc.malloc_trim(0)
 
 
+def drop_pages(address: int, size: int) -> None:
+    """Returns the pages inside a block whose contents do not matter."""
+    start, stop = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
+    if libc := _glibc():
+        pages = (
+            ctypes.c_void_p(start * mmap.PAGESIZE),
+            ctypes.c_size_t((stop - start) * mmap.PAGESIZE),
+        )
+        libc.madvise(*pages, mmap.MADV_DONTNEED)
+
+
 def return_large_blocks() -> None:
     """Makes every large block go back to the system as soon as it is freed.
 
@@ -41,6 +55,18 @@ def return_small_blocks() -> None:
     """Extends that to small tensors, if it was done. It would slow training down."""
     if _returns_large_blocks and (libc := _glibc()):
         libc.mallopt(_M_MMAP_THRESHOLD, _SMALL_BYTES)
+
+
+@contextlib.contextmanager
+def reusing_blocks() -> Iterator[None]:
+    """Covers work on many blocks of one size, which would each take fresh pages."""
+    keep_large_blocks()
+    try:
+        yield
+    finally:
+        if _returns_large_blocks:
+            return_large_blocks()
+        trim()
 
 
 def keep_large_blocks() -> None:

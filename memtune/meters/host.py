@@ -73,6 +73,16 @@ def _read_portably(pid: int) -> Reading | None:
     return Reading(held) if held else None
 
 
+def spike(last: Reading, now: Reading) -> int:
+    """Returns how far above `now` a process went since an earlier reading, if that is known.
+
+    The high-water mark includes file pages, so it says nothing when those have just shrunk.
+    """
+    if now.high_water <= last.high_water or now.files < last.files or now.shared < last.shared:
+        return 0
+    return max(0, now.high_water - now.anonymous - now.shared - now.files)
+
+
 class OpenMeter(Protocol):
     """A meter that must read this process's high-water mark before anything resets it."""
 
@@ -134,7 +144,7 @@ class HostMeter:
                 self._baseline, self._last = taken - self._held_before_discount, reading
             own, others = reading.anonymous - self._baseline, self._others_bytes()
             held = max(0, own + others)
-            at_spike = own + min(others, others_before) + self._spike(reading)
+            at_spike = own + min(others, others_before) + spike(self._last, reading)
             self.peak_bytes = max(self.peak_bytes, held, at_spike)
             self._last = reading
             return held
@@ -148,16 +158,6 @@ class HostMeter:
 
     def _others_bytes(self) -> int:
         return self._shared.held_bytes + sum(child.held for child in self._children.values())
-
-    def _spike(self, now: Reading) -> int:
-        """Returns how far above `now` the process went since the last sample, if that is known.
-
-        The high-water mark includes file pages, so it says nothing when those have just shrunk.
-        """
-        last = self._last
-        if now.high_water <= last.high_water or now.files < last.files or now.shared < last.shared:
-            return 0
-        return max(0, now.high_water - now.anonymous - now.shared - now.files)
 
     def _read_family(self, is_thorough: bool) -> Reading | None:
         """Brings the children and the shared memory up to date, and reads the process itself."""

@@ -143,6 +143,12 @@ def diagnose(symptoms: tuple[Symptom, ...], log: str) -> Shortage | None:
     return None
 
 
+def may_be_shortage(error: BaseException) -> bool:
+    """Tells whether memory may be the cause, in a process that cannot read its own log."""
+    symptoms = symptoms_of(error)
+    return bool(diagnose(symptoms, "")) or any(map(_is_told_only_by_the_log, symptoms))
+
+
 def _diagnose_one(symptom: Symptom, log: str) -> Shortage | None:
     kinds, text = symptom.kinds, symptom.text
     if "MemoryError" in kinds:

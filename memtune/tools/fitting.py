@@ -1,27 +1,27 @@
 """`fit`, `evaluate` and `predict` within a budget, and the plan that they would follow."""
 
+import dataclasses
+import functools
 import sys
 from typing import TYPE_CHECKING, Any, Literal
 
 import keras
-import numpy as np
 
 from memtune import backends
 from memtune.backends.dataflow import Untraceable
-from memtune.backends.steps import Mode, map_tensors
+from memtune.backends.steps import Mode
 from memtune.budget import preflight
 from memtune.budget.limits import Budget
 from memtune.budget.request import BudgetRequest
-from memtune.compat import keras_2, keras_tracing
+from memtune.compat import keras_2, keras_fit
 from memtune.compat.keras_fit import Call
 from memtune.core.arguments import parse_count, parse_flag
 from memtune.errors import ArgumentError, BudgetError, MemtuneError
-from memtune.estimation.inputs import Inputs
 from memtune.process.task import Task
 from memtune.tools import compiling, examples, fresh_process
 from memtune.tools.estimating import Build, model_for, parse_build
 from memtune.tools.examples import Example
-from memtune.training import functions
+from memtune.training import calls
 from memtune.training.plan import Plan
 from memtune.training.planner import Planner
 
@@ -42,8 +42,8 @@ def fit(
 ) -> keras.callbacks.History:
     """Does what `model.fit` does, in less memory if the budget needs that.
 
-    It splits each batch inside one optimizer step, if its rows are shown to be independent, or
-    recomputes activations. The budget is planned for, and not enforced.
+    It runs each step in stages, which may be recomputed or sliced, and offloads activations and
+    the optimizer's state. It measures its peak, and moves to a leaner plan if that is too high.
 
     Example:
         ```python
@@ -52,12 +52,12 @@ def fit(
 
     Args:
         args, kwargs: As for `model.fit`.
-        max_gpu_mb, max_ram_mb: For the model, its optimizer and its step, written as for `Tuner`.
+        max_gpu_mb, max_ram_mb: For the model and all that the call takes, written as for `Tuner`.
             A limit that is in force applies too. Without any, it is the whole GPU or machine.
         approximate: Whether batch statistics may be those of a micro-batch.
 
     Raises:
-        BudgetError: If no plan fits. Nothing has been trained.
+        BudgetError: If no plan fits. The step that does not fit has changed nothing.
         ValueError: If an argument is wrong, or the model cannot follow a plan.
     """
     approximate = parse_flag("approximate", approximate)
@@ -114,7 +114,10 @@ def _call(
     preflight.say_if_ram_is_limited(asked, budget)
     method = getattr(type(model), name)
     call = Call(name, model, args, kwargs, is_keras_own=method is getattr(keras.Model, name))
-    with functions.planned(backend, functions.Request(budget, approximate, on_plan=announce), call):
+    with (
+        calls.planned(backend, calls.Request(budget, approximate, on_plan=announce), call),
+        keras_fit.listening(functools.partial(calls.gathering, backend.steps()), "predict"),
+    ):
         return method(model, *call.args, **call.kwargs)
 
 
@@ -173,43 +176,26 @@ def plan(
     return found
 
 
-def _plan(budget: Budget, compiles: bool, **arguments: Any) -> Plan:
-    with backends.current().steps().freeing_at_once():
-        planner = planner_for(budget, compiles=compiles, **arguments)
-        if not compiles:
-            return planner.choose()[1]
-        with compiling.naming_failures(budget.device):
-            return planner.choose_by_compiling()
-
-
-def planner_for(
+def _plan(
     budget: Budget,
     build: Build,
     rows: int,
     example: Example,
     training: bool,
-    approximate: bool = False,
-    compiles: bool = False,
-) -> Planner:
-    """Builds a model in this process, and makes up a batch to plan its step for."""
-    steps, model = backends.current().steps(), model_for(budget, build, training, compiles)
-    if reason := functions.why_not(steps, model):
+    approximate: bool,
+    compiles: bool,
+) -> Plan:
+    backend, model = backends.current(), model_for(budget, build, training, compiles)
+    if reason := calls.why_not(backend.steps(), model):
         raise ArgumentError(f"memtune cannot run this model in less memory, because {reason}.")
-    row = example.one_row(model, training)
-    keras_tracing.build_for(model, examples.symbolic(row, rows), training)
-    noise = np.random.default_rng(0)
-
-    def fill(array: Any) -> Any:
-        """Checking a recomputation needs rows that differ, and there is at most one real one."""
-        array = np.repeat(array, min(rows, 4), axis=0)
-        if array.dtype.kind in "OSU":
-            return keras.ops.convert_to_tensor(array.tolist(), "string")
-        shape = array[1:].shape
-        array[1:] = noise.random(shape) if array.dtype.kind == "f" else noise.integers(0, 2, shape)
-        return keras.ops.convert_to_tensor(array)
-
-    mode, sample = Mode.TRAIN if training else Mode.PREDICT, map_tensors(fill, row)
-    try:
-        return Planner(steps, model, mode, sample, budget, Inputs(), approximate, rows)
-    except Untraceable as reason:
-        raise MemtuneError(f"There is no plan for this model, because {reason}.") from None
+    batch = examples.symbolic(example.one_row(model, training), rows)
+    with calls.planning(backend, model, budget) as (setting, _):
+        setting = dataclasses.replace(setting, approximate=approximate)
+        planner = Planner(setting, model, Mode.TRAIN if training else Mode.PREDICT, batch)
+        try:
+            if not compiles:
+                return planner.predict()
+            with compiling.naming_failures(budget.device):
+                return planner.choose_by_compiling()
+        except Untraceable as reason:
+            raise MemtuneError(f"There is no plan for this model, because {reason}.") from None

@@ -49,10 +49,12 @@ def _planning() -> None:
     import keras
 
     from memtune.backends.steps import Mode
-    from memtune.training.independence import Independence
+    from memtune.compat import keras_tracing
+    from memtune.training.survey import Survey
 
-    batch = keras.ops.zeros((4, 2)), keras.ops.zeros((4, 1))
-    Independence(backends.current().steps(), _model(), Mode.TRAIN, batch, False).require(4, 2)
+    model, batch = _model(), (keras.KerasTensor((4, 2)), keras.KerasTensor((4, 1)))
+    keras_tracing.build_for(model, batch, training=True)
+    Survey(backends.current().steps(), model, Mode.TRAIN, batch, None)
 
 
 def _copying() -> None:

@@ -1,341 +1,412 @@
-"""Choosing the fastest way to run a step that is predicted to fit and gives the same result."""
+"""Choosing the fastest way to run a step that is predicted to fit and gives the same result.
 
-import bisect
-import contextlib
+If none is, the leanest is tried. Only a lower bound refuses, or a measurement of that one.
+"""
+
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from memtune.backends.dataflow import Untraceable
-from memtune.backends.steps import Mode, Steps, as_symbolic, map_tensors, rows_of
+from memtune.backends.deferral import DeferredWeights
+from memtune.backends.keras_weights import Weight, optimizer_state, optimizers_of
+from memtune.backends.steps import Changed, Mode, Steps, rows_of
 from memtune.budget.known_gpus import KNOWN_GPUS
 from memtune.budget.limits import AIM, Budget
-from memtune.core.spelling import spelled
+from memtune.compat import keras_steps, keras_tracing, versions
 from memtune.core.text import as_text, describe_error
-from memtune.core.units import format_size
-from memtune.errors import NoPlanError
+from memtune.core.units import MIB
+from memtune.errors import MemtuneError, NoPlanError
+from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
-from memtune.meters import heap
-from memtune.training import averages, compiling
-from memtune.training.equivalence import Check, varied_rows
-from memtune.training.independence import Independence, NotIndependent
-from memtune.training.peaks import Peaks
-from memtune.training.plan import Plan
-from memtune.training.recomputing import Recomputer
-from memtune.training.splitting import OnePass, WholeLoss, micro_batches, take
-from memtune.training.undoing import undone
-from memtune.training.way import Way
+from memtune.training import refusals, store, undoing, updates
+from memtune.training.costs import Costs, Prediction, Surroundings
+from memtune.training.dividing import Divider, Rules
+from memtune.training.independence import NotIndependent
+from memtune.training.layout import size_of
+from memtune.training.plan import Plan, Schedule, Span
+from memtune.training.step import Stages
+from memtune.training.survey import Kind, Survey, noting_entries
 
-_FORWARD_SHARE = 1 / 3  # Of a training step's time.
-_SLOWDOWN_A_HALVING = 0.02
-_MOST_SEGMENTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 32, 64)
-_CHECK_ROWS = 3
-_MOST_COMPILED_WAYS = 4
+# Between these shares of the budget, the plain step is worth a trace of its own.
+_CLEARLY_FITTING, _CLEARLY_OVER, _CLEARLY_OVER_ON_GPU = 0.4, 1.8, 3.0
+_PARTS_OF_ROOM = (1.0, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1, 0.05)
+_PIECE_BYTES = 4 * MIB
+_PIECE_BYTES_ON_GPU = 32 * MIB
+# Of two plans that are over the aim, the faster is tried unless the other is this much leaner.
+_NOTICEABLY = 0.02
+_MOST_COMPILED_PLANS = 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the plans of one call have in common.
+
+    Attributes:
+        around: Returns what else takes memory by now.
+        after_program: See `Stage`.
+    """
+
+    steps: Steps
+    tracer: DeferredWeights
+    budget: Budget
+    approximate: bool = False
+    around: Callable[[], Surroundings] = Surroundings
+    after_program: Callable[[], None] = lambda: None
 
 
 class Planner:
-    """Plans one of a model's steps, for batches like one.
+    """Plans one of a model's steps, for batches like one of `KerasTensor`s.
 
-    Args:
-        rows: The size of those batches, if `batch` has only their first few rows.
-
-    Raises:
-        Untraceable: If the step's memory cannot be predicted.
+    Attributes:
+        stages: `None` if the step cannot run in stages.
+        why_unknown: A clause, if the plain step's memory cannot be predicted.
     """
 
-    def __init__(
-        self,
-        steps: Steps,
-        model: Any,
-        mode: Mode,
-        batch: Any,
-        budget: Budget,
-        inputs: Inputs,
-        approximate: bool,
-        rows: int | None = None,
-    ) -> None:
-        if (symbolic := as_symbolic(batch, rows)) is None:
-            raise Untraceable("its inputs are ragged or sparse")
-        self._steps, self._model, self._mode, self._batch = steps, model, mode, batch
-        self._budget, self._approximate, self._rows = budget, approximate, rows_of(symbolic)
-        with undone(steps, model) if steps.is_eager else contextlib.nullcontext():
-            step, step_rows = steps.describe(model, mode, batch if steps.is_eager else symbolic)
-        self._peaks = Peaks(steps, model, step, step_rows, self._rows, inputs, budget)
-        self._estimates: dict[Way, Estimate] = {}
-        self._plain = self._estimate(Way())
-        self._notes: list[str] = []
-        self._independence = Independence(steps, model, mode, batch, mode is Mode.TRAIN)
+    def __init__(self, setting: Setting, model: Any, mode: Mode, batch: Any) -> None:
+        self._setting, self._model, self._mode, self._batch = setting, model, mode, batch
+        self._budget, self._notes = setting.budget, list[str]()
+        self._tried: set[Schedule | None] = set()
+        self._most_share = math.inf
+        self.stages: Stages | None = None
+        self.why_unknown: str | None = None
 
-    def choose(self, aim: float = AIM, most: float = 1.0) -> tuple[Way, Plan]:
-        """Returns the fastest way that takes at most `aim` of the budget, or else the leanest.
+    def choose(self, aim: float = AIM) -> Plan:
+        """Returns the fastest plan that takes at most `aim` of the budget, or else the leanest.
 
         Raises:
-            NoPlanError: If even that takes more than `most` of it.
+            NoPlanError: If no plan is left that may fit.
+            Untraceable: If nothing is known of the step's memory.
         """
-        if self._peaks.share(self._plain) <= aim:
-            return Way(), self._describe(Way())
-        ways = [Way(), *self._split_ways(aim)]
-        # No recomputation is faster than splitting in one pass.
-        if not any(self._share(way) <= aim and not way.has_whole_loss for way in ways):
-            ways += self._recomputing_ways(aim, ways[-1])
+        plain = self._plain
+        if None not in self._tried and self._is_safe(plain.estimate, aim):
+            return self._describe(None, plain)
+        self._around = self._setting.around()
 
-        def rank(way: Way) -> tuple[float, float]:
-            return max(aim, self._share(way)), self._slowdown(way)
+        def rank(option: tuple[Schedule | None, Prediction]) -> tuple[bool, float]:
+            return self._share(option[1].estimate) > good, option[1].slowdown
 
-        ways.sort(key=rank)
-        way = next(filter(self._gives_same_result, ways))
-        vars(self).pop("_recomputing_check", None)  # It holds a copy of the gradients.
-        heap.trim()
-        plan = self._describe(way)
-        if self._peaks.share(plan.estimate) > most:
-            raise NoPlanError(self._why_nothing_fits(plan), plan.estimate)
-        return way, plan
+        while True:
+            options = {None: plain, **dict(self._options(aim))}
+            leanest = min(options.items(), key=lambda one: self._share(one[1].estimate))
+            possible = {key: one for key, one in options.items() if self._is_possible(key, one)}
+            if not possible:
+                raise self.refusal(self._describe(*leanest))
+            staged = [
+                one for one in possible.items() if one[0] and self._share(one[1].estimate) <= aim
+            ]
+            least = min(self._share(one.estimate) for one in possible.values())
+            good = aim if least <= aim else least * (1 + _NOTICEABLY)
+            schedule, prediction = min(staged or possible.items(), key=rank)
+            if schedule is None or self._is_shown(schedule):
+                return self._describe(schedule, prediction)
 
-    def choose_by_compiling(self) -> Plan:
-        """Like `choose`, for a named GPU, and the figures are its compiler's.
-
-        Raises:
-            NoPlanError: If no way that was tried compiles to within the budget.
-        """
-        plain = self.compiled(Way())
-        plans = {Way(): dataclasses.replace(self._describe(Way()), estimate=plain)}
-        aim, share, way = AIM, self._peaks.share(plain), Way()
-        while share > (1 if way != Way() else AIM) and len(plans) <= _MOST_COMPILED_WAYS:
-            aim = min(aim, AIM * self._share(way) / share)
-            way, plan = self.choose(aim, math.inf)
-            if way in plans:
-                break
-            plans[way] = dataclasses.replace(plan, estimate=self.compiled(way))
-            share = self._peaks.share(plans[way].estimate)
-        plan = min(plans.values(), key=lambda one: self._peaks.share(one.estimate))
-        plan = dataclasses.replace(plan, plain=plain, notes=tuple(self._notes))
-        if self._peaks.share(plan.estimate) > 1:
-            raise NoPlanError(self._why_nothing_fits(plan), plan.estimate)
+    def predict(self) -> Plan:
+        """Like `choose`, for a step that will not run, so that a prediction must refuse too."""
+        plan = self.choose()
+        if self._share(plan.estimate) > 1:
+            raise self.refusal(plan)
         return plan
 
-    def compiled(self, way: Way) -> Estimate:
-        """Returns what a way takes by the compiler of the budget's GPU, which has a name."""
-        gpu = KNOWN_GPUS[self._budget.device]
-        batch = as_symbolic(self._batch, self._rows)
-        size = compiling.step_bytes(self._steps, self._model, self._mode, batch, way, gpu)
-        return self._peaks.estimate(way.rows, way.segments, way.has_whole_loss, size)
+    def measured(self, plan: Plan) -> None:
+        """Takes note that a plan has taken too much, so that only leaner ones are left."""
+        self._tried.add(plan.schedule)
+        self._most_share = min(self._most_share, 0.95 * self._share(plan.estimate))
 
-    def split_step(self, way: Way, plain: Callable[[Any], Any]) -> Any:
-        """Returns the function that runs a batch in micro-batches.
+    def rule_out(self, plan: Plan, reason: str) -> None:
+        """Takes note that a plan has failed, for a reason that is given as a clause."""
+        assert self.stages is not None
+        assert plan.schedule is not None
+        calls = self.stages.survey.calls
+        starts = (calls[one.calls[0]] for one in plan.schedule.spans if one.calls)
+        if self._rules.opens_layers and any(
+            one.kind is Kind.LAYER and one.number > 1 for one in starts
+        ):
+            self._rules.opens_layers = False
+        else:
+            self.stages = None
+            self._note(f"The step does not run in stages, because {reason}.")
 
-        Args:
-            plain: Runs a batch as Keras does.
-        """
-        steps, rows, independence = self._steps, way.rows, way.independence
-        assert rows is not None
-        assert independence is not None
+    def refusal(self, plan: Plan, measured: str | None = None, peak: int = 0) -> NoPlanError:
+        """Returns the error for a step whose leanest plan does not fit."""
+        has_statistics = bool(self.stages and self._rules.with_statistics)
+        may_approximate = has_statistics and not self._setting.approximate
+        plan = dataclasses.replace(plan, notes=tuple(self._notes))
+        message = refusals.explain(plan, self._budget, self._mode, may_approximate, measured, peak)
+        return NoPlanError(message, plan.estimate)
 
-        def predict(batch: Any) -> Any:
-            first, *others = (one for one, _ in micro_batches(batch, rows))
-            with independence.still_holding(batch, rows, has_whole_loss=False):
-                parts = [map_tensors(steps.to_host, plain(take(batch, first)))]
-            parts += [map_tensors(steps.to_host, plain(take(batch, one))) for one in others]
-            return map_tensors(lambda *outputs: steps.join_on_host(outputs), *parts)
+    def choose_by_compiling(self) -> Plan:
+        """Like `choose`, for a named GPU, and the figures are its compiler's."""
+        plain = Prediction(self._with_surroundings(self._estimate(compiles=True)))
+        self._survey()
+        vars(self)["_plain"], aim = plain, AIM
+        for _ in range(_MOST_COMPILED_PLANS):
+            plan = self.choose(aim)
+            if plan.schedule:
+                plan = self._compiled(plan.schedule)
+            if (share := self._share(plan.estimate)) <= 1:
+                return plan
+            aim *= AIM / share
+        raise self.refusal(plan)
 
-        if self._mode is Mode.PREDICT:
-            return predict
-        kind = WholeLoss if way.has_whole_loss else OnePass
-        return kind(steps, self._model, self._mode, rows, self.recomputer(way), independence)
+    def _compiled(self, schedule: Schedule) -> Plan:
+        from memtune.backends.jax import executables
 
-    def recomputer(self, way: Way) -> Recomputer:
-        """Returns what applies a way's segments."""
-        return Recomputer(self._steps, self._model, way.segments)
+        assert self.stages is not None
+        costs = Costs(self.stages.survey, self._budget, self._around)
+        for span in schedule.spans:
+            if span is schedule.head:
+                stage, example = (head := self.stages.head(span)).stage, head.example()
+            else:
+                stage, (_, example, *_) = self.stages.stage(span)
+            with undoing.tracing(self._setting.steps, self._model):
+                program = stage.lowered(example, self._mode is Mode.TRAIN)
+            size = executables.memory_on(KNOWN_GPUS[self._budget.device], program).size
+            costs.compiled[span] = max(1, size)
+        return self._describe(schedule, self._adjusted(costs.of(schedule)))
 
-    # Finding the ways.
-
-    def _estimate(self, way: Way) -> Estimate:
-        if way not in self._estimates:
-            self._estimates[way] = self._peaks.estimate(way.rows, way.segments, way.has_whole_loss)
-        return self._estimates[way]
-
-    def _share(self, way: Way) -> float:
-        return self._peaks.share(self._estimate(way))
-
-    def _split_ways(self, aim: float) -> Iterator[Way]:
-        if self._splitting is not None:
-            yield self._with_most_rows(self._splitting, aim)
-
-    def _with_most_rows(self, way: Way, aim: float) -> Way:
-        """A size that divides the batch needs one trace fewer, so it wins if it is not far off."""
-
-        def largest_fitting(sizes: Sequence[int]) -> int:
-            def is_over(rows: int) -> bool:
-                return self._share(dataclasses.replace(way, rows=rows)) > aim
-
-            return sizes[max(0, bisect.bisect_left(sizes, True, key=is_over) - 1)]
-
-        counts = range(2, self._rows + 1)
-        even = sorted({math.ceil(self._rows / count) for count in counts})
-        exact = largest_fitting([rows for rows in even if self._rows % rows == 0])
-        larger = largest_fitting([exact, *(rows for rows in even if rows > 2 * exact)])
-        return dataclasses.replace(way, rows=larger)
-
-    def _recomputing_ways(self, aim: float, split: Way) -> list[Way]:
-        if not self._peaks.can_recompute:
-            if self._mode is Mode.TRAIN:
-                self._note("Recomputing saves nothing under XLA on a CPU.")
-            return []
-        segmenter, total = self._peaks.segmenter()
-        divisions = [tuple(segmenter.divide(total / count)) for count in _MOST_SEGMENTS]
-        bases = [Way()] if split.rows is None or self._share(split) <= aim else [Way(), split]
-        return [
-            self._with_fewest_segments(dataclasses.replace(base, segments=segments), aim)
-            for base in bases
-            for segments in divisions
-            if segments
-        ]
-
-    def _with_fewest_segments(self, way: Way, aim: float) -> Way:
-        """The last layers' activations are needed first, so those are the ones to keep."""
-        if self._share(way) > aim:
-            return way
-        options = [
-            dataclasses.replace(way, segments=way.segments[:count])
-            for count in range(1, len(way.segments) + 1)
-        ]
-        return options[bisect.bisect_left(options, True, key=lambda one: self._share(one) <= aim)]
-
-    def _slowdown(self, way: Way) -> float:
-        slowdown = 1.0
-        if way.rows:
-            slowdown += _SLOWDOWN_A_HALVING * math.log2(self._rows / way.rows)
-            slowdown += _FORWARD_SHARE * (way.has_whole_loss and self._mode is Mode.TRAIN)
-        if way.segments:
-            recomputed = sum(one.saved_bytes for one in way.segments)
-            slowdown += _FORWARD_SHARE * min(1, recomputed / self._activation_bytes)
-        return slowdown
+    # The plain step.
 
     @functools.cached_property
-    def _activation_bytes(self) -> int:
-        return self._peaks.segmenter()[1]
-
-    # Checking them.
-
-    def _gives_same_result(self, way: Way) -> bool:
+    def _plain(self) -> Prediction:
+        self._survey()
+        rough = self.stages and self._adjusted(self._costs.plain())
+        most = _CLEARLY_OVER_ON_GPU if self._budget.gpus else _CLEARLY_OVER
+        is_asked_for = self._setting.around is Surroundings  # `memtune.plan` shows the figure.
+        if rough and not is_asked_for:
+            share = self._share(rough.estimate)
+            of_tensors = share - self._budget.share_used(ram=rough.overhead_bytes)
+            if share <= _CLEARLY_FITTING or of_tensors > most:
+                return rough
         try:
-            if way.independence:
-                way.independence.require(self._rows, way.rows)
-        except NotIndependent as reason:
-            self._note(f"The batch is not split, because {reason}.")
-            return False
-        return not way.segments or self._recomputes_alike(way)
+            estimate = self._with_surroundings(self._estimate())
+        except Untraceable as reason:
+            self.why_unknown = str(reason)
+            if not rough:
+                raise
+            return rough
+        return Prediction(estimate, overhead_bytes=rough.overhead_bytes if rough else 0)
 
     @functools.cached_property
-    def _splitting(self) -> Way | None:
-        """The way to split a batch, if its rows are shown to be independent."""
-        steps, model, mode, name = self._steps, self._model, self._mode, f"{self._mode}_step"
-        if self._rows == 1:
-            return None
-        if mode is not Mode.PREDICT and averages.is_overridden(model, name):
-            self._note(f"The batch is not split, because the model has its own {name}.")
-            return None
-
-        def split(independence: Independence, is_approximate: bool) -> Way:
-            independence.require(self._rows)
-            return Way(1, independence.needs_whole_loss(), (), is_approximate, independence)
-
+    def _traced(self) -> tuple[Any, Any]:
+        """The plain step, and the calls that it makes of layers."""
+        steps, tracer, model = self._setting.steps, self._setting.tracer, self._model
         try:
-            return split(self._independence, is_approximate=False)
-        except NotIndependent as reason:
-            # Beside batch statistics, whatever differs only in training is allowed too.
-            if self._approximate and self._has_batch_statistics:
-                with contextlib.suppress(NotIndependent):
-                    return split(Independence(steps, model, mode, self._batch, False), True)
-            self._note(f"The batch is not split, because {reason}.")
-            return None
-
-    @property
-    def _has_batch_statistics(self) -> bool:
-        return self._mode is Mode.TRAIN and self._independence.has_batch_statistics
-
-    def _recomputes_alike(self, way: Way) -> bool:
-        recomputed = tuple(f"{path}/" for one in way.segments for path in one.paths)
-        for path, what in self._independence.effects():
-            if not path or f"{path}/".startswith(recomputed):
-                subject = f"the layer {path}" if path else "the model"
-                self._note(f"Recomputing was ruled out, because {subject} {what}.")
-                return False
-        if self._recomputing_check is None:
-            return False
-        step = self.recomputer(way).wrap(self._model.train_step)
-        try:
-            difference = self._recomputing_check.difference(step)
+            with undoing.tracing(steps, model), noting_entries(steps) as entries:
+                if self._mode is Mode.TEST:
+                    return tracer.trace_validation(model, self._batch), entries
+                return tracer.trace(model, self._batch, self._mode is Mode.TRAIN), entries
+        except (Untraceable, MemtuneError):
+            raise
         except Exception as error:
-            difference = f"it raises {describe_error(error)}"
-        if difference:
-            self._note(f"Recomputing was ruled out, because then {difference}.")
-        return difference is None
+            versions.refuse_if_missing(versions.PLANNING, error)
+            raise Untraceable(f"tracing its step raised {describe_error(error)}") from error
+
+    def _estimate(self, compiles: bool = False) -> Estimate:
+        model, budget = self._model, self._budget
+        state = optimizer_state(model) if self._mode is Mode.TRAIN else []
+        weights = list(map(Weight.of, (*model.weights, *state)))
+        asked = None if compiles else budget
+        step = self._traced[0]
+        del self._traced
+        return forecast.of_step(model, weights, step, Inputs(), budget.device, asked, (), compiles)
+
+    def _survey(self) -> None:
+        steps, model, mode = self._setting.steps, self._model, self._mode
+        try:
+            entries = self._traced[1] if keras_steps.has_own(model, f"{mode}_step") else None
+            if entries is None:
+                keras_tracing.build_for(
+                    model, self._batch, mode is not Mode.PREDICT, mode is Mode.TRAIN
+                )
+            survey = Survey(steps, model, mode, self._batch, entries)
+        except (Changed, Untraceable, RuntimeError) as reason:
+            self._note(f"The step does not run in stages, because {_as_clause(reason)}.")
+        else:
+            self.stages = Stages(survey, self._setting.after_program)
+            self._rules = Rules(survey, self._setting.approximate)
+            self._costs = Costs(survey, self._budget, self._setting.around())
+            for effect in dict.fromkeys(one.effect for one in survey.calls if one.effect):
+                self._note(f"Some layers are neither recomputed nor split, because {effect}.")
+        self._around = self._setting.around()
+
+    # The other plans.
+
+    def _options(self, aim: float) -> Iterator[tuple[Schedule, Prediction]]:
+        if self.stages is None:
+            return
+        self._costs.around = self._around
+        seen: set[Schedule] = set()
+        for piece_bytes in self._piece_sizes:
+            for stages, head in self._divisions(aim, bool(piece_bytes)):
+                offloading = (False, True) if stages and self._mode is Mode.TRAIN else (False,)
+                for one in (Schedule(stages, head, each, piece_bytes) for each in offloading):
+                    if one not in seen and (one.spans or piece_bytes):
+                        seen.add(one)
+                        yield one, self._adjusted(self._costs.of(one))
+
+    def _divisions(
+        self, aim: float, is_offloaded: bool
+    ) -> Iterator[tuple[tuple[Span, ...], Span | None]]:
+        assert self.stages is not None
+        survey, rows = self.stages.survey, rows_of(self._batch)
+        whole = self._costs.working(survey.calls[0].size, 1)
+        room = min(whole, max(self._costs.room(aim, is_offloaded), 0.03 * whole))
+        for part, share in itertools.product(_PARTS_OF_ROOM, dict.fromkeys((1, 1 / rows))):
+            divider = Divider(survey, self._costs, self._rules, part * room, share)
+            if survey.loss is None:
+                yield divider.stages(None), None
+                continue
+            if model := divider.whole_model():
+                yield (), model
+            yield from ((divider.stages(head), head) for head in divider.heads())
 
     @functools.cached_property
-    def _recomputing_check(self) -> Check | None:
-        try:
-            batch = varied_rows(self._batch, self._check_rows())
-            return Check(self._steps, self._model, batch, bool(self._budget.gpus))
-        except Exception as error:
-            self._note(
-                f"Recomputing cannot be checked: on a few rows, it raises {describe_error(error)}."
-            )
-            return None
+    def _piece_sizes(self) -> list[int | None]:
+        assert self.stages is not None
+        optimizers, setting = optimizers_of(self._model), self._setting
+        if self._mode is not Mode.TRAIN or not self._model.trainable_weights:
+            return [None]
+        built = (
+            one for one in optimizers if one.built
+        )  # A step of the model's own may use others.
+        reasons = list(filter(None, map(updates.why_not_in_pieces, built)))
+        if self.stages.survey.is_own and setting.steps.is_stateless:
+            reasons.append("on JAX, a train_step of the model's own is given all of its state")
+        for reason in reasons:
+            self._note(f"The optimizer's state is not offloaded, because {reason}.")
+        most = _PIECE_BYTES_ON_GPU if self._budget.gpus else _PIECE_BYTES
+        size = max(2**16, int(min(most, self._budget.model_bytes / 200)))
+        return [None] if reasons else [None, size]
 
-    def _check_rows(self) -> int:
-        """Returns how many rows the check has room for. It runs eagerly, which takes more."""
-        fitting = (
-            rows
-            for rows in range(_CHECK_ROWS, 1, -1)
-            if 2 * rows < self._rows and self._share(Way(2 * rows)) <= AIM
+    def _adjusted(self, prediction: Prediction) -> Prediction:
+        return prediction._replace(estimate=self._with_surroundings(prediction.estimate))
+
+    def _with_surroundings(self, estimate: Estimate) -> Estimate:
+        around, on_gpu = getattr(self, "_around", Surroundings()), bool(self._budget.gpus)
+        survey = self.stages and self.stages.survey
+        batch = survey.outputs.size if survey and around.batches and not survey.is_own else 0
+        of_ram = {
+            "outputs": batch * around.batches,
+            "checkpoint": 2 * self._largest_weight * around.saves_weights,
+            "memory that the process holds already": around.ram_bytes,
+        }
+        more = {"memory that the GPU holds already": around.model_bytes} if on_gpu else of_ram
+        peak = (estimate.peak_bytes or 0) + sum(more.values())
+        low, high = estimate.range_bytes or (0, 0)
+        return dataclasses.replace(
+            estimate,
+            peak_bytes=peak,
+            least_bytes=(estimate.least_bytes or 0) + max(0, more.get("outputs", 0) - batch),
+            range_bytes=estimate.range_bytes and (low, high + sum(more.values())),
+            host_bytes=(estimate.host_bytes or 0) + sum(of_ram.values()) if on_gpu else peak,
+            breakdown={
+                **estimate.breakdown,
+                **{key: one / MIB for key, one in more.items() if one},
+            },
         )
-        return next(fitting, 1)
+
+    @functools.cached_property
+    def _largest_weight(self) -> int:
+        return max(map(size_of, self._model.weights), default=0)
+
+    # Judging them.
+
+    def _share(self, estimate: Estimate) -> float:
+        return self._budget.share_used(model=estimate.peak_bytes, ram=estimate.host_bytes)
+
+    def _is_safe(self, plain: Estimate, aim: float) -> bool:
+        """On a GPU, a first step that runs out of memory is simply repeated."""
+        high = plain.range_bytes[1] if plain.range_bytes and not self._budget.gpus else None
+        return self._share(plain) <= aim and self._budget.fits(model=high)
+
+    def _is_possible(self, schedule: Schedule | None, prediction: Prediction) -> bool:
+        estimate = prediction.estimate
+        if schedule in self._tried or not self._budget.fits(model=estimate.least_bytes):
+            return False
+        if self._share(estimate) > (self._most_share if schedule else max(self._most_share, 1.15)):
+            return False
+        size = prediction.offloaded_bytes
+        if size > self._room_to_offload and not self._budget.is_absent:
+            self._no_room = store.why_no_room(self._budget, size)
+            return False
+        return True
+
+    @functools.cached_property
+    def _room_to_offload(self) -> int:
+        return store.room(self._budget)
+
+    def _is_shown(self, schedule: Schedule) -> bool:
+        """Shows that the slices give the same result, or learns what stands in the way."""
+        assert self.stages is not None
+        for span in (one for one in schedule.spans if one.size):
+            try:
+                if span is schedule.head:
+                    self.stages.head(span).require_slices()
+                else:
+                    stage, layers = self.stages.stage(span)
+                    stage.show_independence(*layers.inputs)
+            except NotIndependent as reason:
+                self._rules.learn(span, span is schedule.head, reason)
+                is_of_loss = span is schedule.head and not reason.layer
+                if span.axis == 0 and (span.has_two_passes or not is_of_loss):
+                    who = (
+                        "its loss or a metric"
+                        if is_of_loss
+                        else self.stages.survey.name(reason.layer)
+                    )
+                    self._note(
+                        f"Not all of the step runs in micro-batches, because {who} {reason}."
+                    )
+                return False
+        return True
 
     # Describing them.
+
+    _no_room: str | None = None
 
     def _note(self, text: str) -> None:
         if (text := as_text(text)) not in self._notes:
             self._notes.append(text)
 
-    def _describe(self, way: Way) -> Plan:
-        is_plain = way == Way()
-        estimate = self._plain if is_plain else self._estimate(way)
-        if not is_plain:
-            of_check = self._estimate(Way(1)) if way.segments else estimate
-            estimate = max(estimate, of_check, key=self._peaks.share)
-            estimate = dataclasses.replace(estimate, leanest_bytes=self._plain.leanest_bytes)
+    def _describe(self, schedule: Schedule | None, prediction: Prediction) -> Plan:
+        notes, segments = list(self._notes), []
+        if self.stages and (schedule or not self._is_safe(self._plain.estimate, AIM)):
+            survey = self.stages.survey
+            if self._rules.with_statistics and not self._setting.approximate:
+                notes.append("Layers with batch statistics run on the whole batch.")
+            notes += filter(None, [self._no_room])
+            for span in schedule.stages if schedule and self._mode is Mode.TRAIN else ():
+                inside = survey.calls[span.calls[0] : survey.calls[span.calls[-1]].end]
+                outermost = (
+                    one
+                    for one in inside
+                    if one.number in span.calls or one.parent.number in span.calls
+                )
+                paths = [
+                    survey.paths[id(one.operation)]
+                    for one in outermost
+                    if id(one.operation) in survey.paths
+                ]
+                paths = paths or [self._model.name]
+                segments.append((paths[0], paths[-1]))
+        estimate = dataclasses.replace(
+            prediction.estimate,
+            parameters=sum(math.prod(one.shape) for one in self._model.weights),
+            leanest_bytes=self._plain.estimate.leanest_bytes or prediction.estimate.peak_bytes,
+        )
         return Plan(
-            self._rows,
-            self._plain,
-            estimate,
-            way.rows,
-            way.has_whole_loss,
-            tuple((one.paths[0], one.paths[-1]) for one in way.segments),
-            way.is_approximate,
-            checked=not is_plain,
-            slowdown=self._slowdown(way),
-            notes=tuple(self._notes),
+            *(rows_of(self._batch), self._plain.estimate, estimate, schedule, tuple(segments)),
+            *(prediction.offloaded_bytes, prediction.slowdown, tuple(notes)),
+            overhead_bytes=prediction.overhead_bytes,
         )
 
-    def _why_nothing_fits(self, plan: Plan) -> str:
-        estimate, budget = plan.estimate, self._budget
-        peak, limit = estimate.peak_bytes or 0, budget.describe_model_limit()
-        if budget.fits(model=peak):
-            peak = estimate.host_bytes or 0
-            limit = budget.describe_ram_limit()
-        part, mb = max(estimate.breakdown.items(), key=lambda item: item[1])
-        way = f"with {plan.summary}" if plan.summary else "as it is"
-        remedy = "Raise the budget, or use a smaller model or batch."
-        if self._mode is Mode.TEST:
-            remedy += " In fit, validation_batch_size sets the size of this batch."
-        if self._has_batch_statistics and not self._approximate:
-            remedy += f" With {spelled('approximate=True')}, batch statistics may be split too."
-        facts = (
-            f"A batch of {plan.batch_size} does not fit {limit}. The smallest peak that can be "
-            f"reached is about {format_size(peak)}, {way}, and its largest part is the {part}, "
-            f"{mb:.0f} MiB."
-        )
-        return " ".join(filter(None, [facts, estimate.provenance(), *plan.notes, remedy]))
+
+def _as_clause(error: Exception) -> str:
+    is_ours = isinstance(error, Changed | Untraceable)
+    return str(error) if is_ours else f"building it raises {describe_error(error)}"

@@ -3,7 +3,8 @@
 The pass is traced for two batch sizes, and the two programs are followed side by side. The axis
 that differs between them is a tensor's batch axis, and a number that differs is the batch's size.
 From there each operation's rule says what its result is. No data is used and no tolerance, so the
-answer holds for any batch, any weights and any precision.
+answer holds for any batch, any weights and any precision. The tokens of a sequence can take the
+place of rows.
 """
 
 import enum
@@ -61,7 +62,7 @@ class Fact(NamedTuple):
 
 _COMBINES = "combines rows"
 _USES_SIZE = "computes with the batch's size or with a row's place in it"
-_SOURCES = {Rule.BATCH: Kind.ROWS, Rule.VARIABLE: Kind.CONSTANT, Rule.SEED: Kind.SEED}
+_SOURCES = {Rule.VARIABLE: Kind.CONSTANT, Rule.SEED: Kind.SEED}
 _REDUCTIONS = {Rule.MEAN: 0, Rule.SUM: 1, Rule.PRODUCT: 1}
 # Products are not among these, since JAX multiplies matrices without their axes of one.
 _COMPUTING = (Rule.DIVIDE, Rule.MEAN, Rule.OTHER, Rule.SUM, Rule.UNKNOWN)
@@ -96,6 +97,9 @@ class Comparison:
         kinds = {one.kind for one in inputs}
         if Kind.MIXED in kinds:
             return next(one for one in inputs if one.kind is Kind.MIXED)
+        if node.rule is Rule.BATCH:  # One that is the same for any batch is given whole.
+            axes = [axis for axis, size in enumerate(node.shape) if size != other.shape[axis]]
+            return Fact(Kind.ROWS, axes[0]) if axes else Fact(Kind.CONSTANT)
         if node.rule in _SOURCES:
             return Fact(_SOURCES[node.rule])
         if node.rule is Rule.MATCH:

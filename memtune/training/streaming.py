@@ -9,8 +9,13 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
+
+from memtune.budget.limits import Budget
+from memtune.compat.keras_fit import Call
 
 _PREFIX = "memtune_rows_of_"
+_STREAMED_FROM = 0.02  # Of the budget.
 
 
 class Arrays:
@@ -19,8 +24,18 @@ class Arrays:
     def __init__(self) -> None:
         self._held: dict[str, tuple[Any, Any]] = {}
 
-    def replace_in(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the arguments, by name, with row numbers in place of NumPy arrays."""
+    def replace_if_large(self, call: Call, budget: Budget) -> dict[str, Any] | None:
+        """Returns the arguments, by name, with row numbers in place of arrays whose copies matter."""
+        given = call.given
+        # A subclass's own method may read the data, and Keras explains arguments that make no sense.
+        is_keras_own = call.is_keras_own and len(given) == len(call.args) + len(call.kwargs)
+        size = sum(map(_size, filter(_is_numeric, keras.tree.flatten(given))))
+        if not (is_keras_own and budget.ram_bytes) or size < _STREAMED_FROM * budget.ram_bytes:
+            return None
+        replaced = self._replace_in(given)
+        return replaced if self._held else None
+
+    def _replace_in(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         arguments = dict(arguments)
         keeps_y = arguments.get("class_weight") is not None  # Keras makes weights of the targets.
         x, y = self._replace("x", arguments.get("x"), arguments.get("y"), keeps_y)
@@ -49,8 +64,13 @@ class Arrays:
         places = keras.ops.convert_to_numpy(numbers)
 
         def rows(array: Any) -> Any:
-            taken = array[places]
-            kind = keras.config.floatx() if array.dtype.kind == "f" else array.dtype
+            is_numpy = isinstance(array, np.ndarray)
+            taken = (
+                array[places]
+                if is_numpy
+                else array.iloc[places].to_numpy().reshape(len(places), -1)
+            )
+            kind = keras.config.floatx() if taken.dtype.kind == "f" else taken.dtype
             return keras.ops.convert_to_tensor(taken.astype(kind, copy=False))
 
         all_x, all_y = self._held[name]
@@ -59,4 +79,12 @@ class Arrays:
 
 
 def _is_numeric(value: object) -> bool:
+    if isinstance(value, pd.DataFrame | pd.Series):
+        value = value.iloc[:1].to_numpy()
     return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
+
+
+def _size(array: Any) -> int:
+    return int(
+        array.nbytes if isinstance(array, np.ndarray) else np.sum(array.memory_usage(index=False))
+    )

@@ -16,7 +16,7 @@ from memtune.core.result import PrunedBeforeTraining
 from memtune.errors import NoPlanError
 from memtune.estimation.checks import MemoryChecks
 from memtune.process.channel import Handle
-from memtune.training import functions
+from memtune.training import calls
 from memtune.training.plan import Plan
 
 _SPELLINGS = {"approximate=True": 'rescue="approximate"'}
@@ -24,7 +24,7 @@ _SPELLINGS = {"approximate=True": 'rescue="approximate"'}
 
 @dataclass(frozen=True)
 class Rescue:
-    """How a trial plans. See `functions.Request`."""
+    """How a trial plans. See `calls.Request`."""
 
     approximate: bool
     aim: float = AIM
@@ -50,7 +50,7 @@ def planning(
         checks.report(plan.estimate)
         wait_for_memory()
 
-    request = functions.Request(
+    request = calls.Request(
         dataclasses.replace(budget, is_enforced=True),
         rescue.approximate,
         rescue.aim,
@@ -62,15 +62,20 @@ def planning(
 
     @contextlib.contextmanager
     def on_call(call: Call) -> Iterator[None]:
-        if reason := functions.why_not(backend.steps(), call.model):
+        if reason := calls.why_not(backend.steps(), call.model):
             warnings.warn(f"rescue= has no effect on this model, because {reason}.", stacklevel=1)
             yield
             return
         try:
-            with spelling.using(_SPELLINGS), functions.planned(backend, request, call):
+            with (
+                spelling.using(_SPELLINGS),
+                calls.planned(backend, request, call),
+                calls.gathering(backend.steps(), call),
+            ):
                 yield
         except NoPlanError as error:
-            checks.report(error.estimate)
+            if error.estimate:
+                checks.report(error.estimate)
             raise PrunedBeforeTraining(str(error)) from None
 
     with contextlib.ExitStack() as stack:

@@ -1,7 +1,7 @@
 """Small models and data, and a way to train them under a chosen plan."""
 
 import contextlib
-import dataclasses
+import math
 from unittest import mock
 
 import keras
@@ -9,7 +9,12 @@ import numpy as np
 from keras import layers
 
 import memtune
-from memtune.training.planner import Planner, Way
+from memtune.backends.keras_weights import optimizer_state
+from memtune.estimation.result import Estimate
+from memtune.training.costs import Prediction
+from memtune.training.dividing import Divider
+from memtune.training.plan import Schedule, Span
+from memtune.training.planner import Planner
 
 IS_TENSORFLOW = keras.config.backend() == "tensorflow"
 RANDOM = np.random.default_rng(0)
@@ -68,35 +73,68 @@ def sequences(rows=2 * BATCH_SIZE):
     return random.random((rows, 512, 4), np.float32), random.random((rows, 2), np.float32)
 
 
+def _forced(planner, rows, tokens, recompute, offload):
+    survey, rules, costs = planner.stages.survey, planner._rules, planner._costs
+    model, size, axis = survey.calls[1], rows or tokens, int(bool(tokens))
+
+    def sliced(span, is_head=False):
+        calls = [survey.calls[one] for one in span.calls]
+        passes = rules.passes[axis] if is_head else 1
+        if not (size and passes < 3 and rules.may_slice(calls, axis)):
+            return Span(span.calls)
+        is_approximate = not rules.with_statistics.isdisjoint(calls)
+        return Span(span.calls, axis, size, is_approximate, passes == 2)
+
+    head = survey.loss and sliced(Span((1,)), is_head=True)
+    stages = ()
+    if recompute or not head or (size and not head.size):
+        size_of_model = survey.calls[0].size
+        most = costs.working(size_of_model, 1) / recompute - 1 if recompute else math.inf
+        divider = Divider(survey, costs, rules, most, 1)
+        head = survey.loss and sliced(Span(), is_head=True)
+        if tokens and survey.loss:
+            head = sliced(Span((model.children[0].children[-1].number,)), is_head=True)
+        stages = tuple(one if tokens else sliced(one) for one in divider.stages(head))
+        stages = tuple(Span(one.calls) if not size or tokens else one for one in stages)
+    is_training = survey.mode == "train"
+    piece_bytes = 256 if offload and is_training and planner._piece_sizes[1:] else None
+    schedule = Schedule(stages, head, bool(offload and stages), piece_bytes)
+    return schedule if recompute or piece_bytes or any(one.size for one in schedule.spans) else None
+
+
 @contextlib.contextmanager
-def forcing(rows=None, recompute=None):
-    """Has the planner take these ways if they pass its check. Yields the list of its plans.
+def forcing(rows=None, recompute=None, offload=False, tokens=None):
+    """Has the planner take these ways wherever it allows them. Yields the list of its plans.
 
     Args:
-        recompute: Into about how many segments a model is divided.
+        recompute: Into about how many stages a model is divided.
+        offload: Whether even the smallest tensors are offloaded, and weights updated in pieces.
     """
     plans = []
 
-    def choose(planner, aim, most):
-        way = Way()
-        if rows and (splitting := planner._splitting):
-            split = dataclasses.replace(splitting, rows=rows)
-            way = split if planner._gives_same_result(split) else way
-        if recompute and planner._mode == "train":
-            segmenter, total = planner._peaks.segmenter()
-            segments = tuple(segmenter.divide(total / recompute))
-            both = dataclasses.replace(way, segments=segments)
-            way = both if planner._recomputes_alike(both) else way
-        plans.append(planner._describe(way))
-        return way, plans[-1]
+    def choose(planner, aim):
+        planner._survey() if not hasattr(planner, "_around") else None
+        plain = Prediction(Estimate("cpu", peak_bytes=1))
+        vars(planner)["_plain"] = plain
+        while schedule := planner.stages and _forced(planner, rows, tokens, recompute, offload):
+            if planner._is_shown(schedule):
+                break
+        plans.append(planner._describe(schedule or None, plain))
+        return plans[-1]
 
     with (
         mock.patch.object(Planner, "choose", choose),
-        mock.patch("memtune.backends.tensorflow.graph_facts.SMALL_BYTES", 1)
-        if IS_TENSORFLOW
-        else contextlib.nullcontext(),
+        mock.patch("memtune.training.step._OFFLOADED_FROM_BYTES", 1),
+        mock.patch("memtune.training.offloading.DEFERRED_FROM_BYTES", 16),
     ):
         yield plans
+
+
+def is_sliced(plan):
+    """Tells whether the whole model runs in slices."""
+    return bool(plan.schedule) and any(
+        one.calls == (1,) and one.size for one in plan.schedule.spans
+    )
 
 
 def seeded(build):
@@ -123,6 +161,8 @@ def train_both(build, *data, tolerance=1e-5, memtune_only=None, **arguments):
         np.testing.assert_allclose(mine.numpy(), theirs.numpy(), 0, tolerance, err_msg=mine.path)
     moved = [abs(new - old).max() for new, old in zip(plain.get_weights(), before, strict=False)]
     assert not before or max(moved) > min(100 * tolerance, 0.02)
-    if plain.optimizer:
-        assert int(model.optimizer.iterations.numpy()) == int(plain.optimizer.iterations.numpy())
+    for mine, theirs in zip(*map(optimizer_state, (model, plain)), strict=True):
+        np.testing.assert_allclose(
+            mine.numpy(), theirs.numpy(), 100 * tolerance, 10 * tolerance, err_msg=mine.path
+        )
     return model

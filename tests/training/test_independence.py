@@ -9,10 +9,24 @@ from keras import layers, ops
 
 import memtune
 from memtune import backends
-from memtune.backends.steps import Mode
-from memtune.training.independence import Independence, NotIndependent
+from memtune.backends.steps import Changed, Mode, as_symbolic
+from memtune.training.layout import Example
+from memtune.training.plan import Span
+from memtune.training.step import Stages
+from memtune.training.survey import Entry, Survey
 from tests.support import BACKEND, only_on
-from tests.training.models import RANDOM, ROWS, X, Y, compiled, dense, forcing, seeded, train_both
+from tests.training.models import (
+    RANDOM,
+    ROWS,
+    X,
+    Y,
+    compiled,
+    dense,
+    forcing,
+    is_sliced,
+    seeded,
+    train_both,
+)
 from tests.training.row_layers import APART, MIXING, SHAPE, Calling, adding, assigning
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
@@ -20,15 +34,19 @@ pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 SEQUENCES = RANDOM.normal(size=(ROWS, *SHAPE)).astype("float32")
 
 
-def why_not_split(model, x, part=3):
+def why_not_split(model, x, part=3, axis=0):
     x = keras.tree.map_structure(ops.convert_to_tensor, x)
-    if BACKEND == "torch" or not model.built:  # As the planner does when it describes the step.
+    if BACKEND == "torch" or not model.built:
         model(x, training=True)
+    steps, entries = backends.current().steps(), []
+    entries.append(Entry(model, Example.of(steps, ((as_symbolic(x),), {"training": True}))))
     try:
-        Independence(backends.current().steps(), model, Mode.TRAIN, (x,), True).require(8, part)
-    except NotIndependent as reason:
+        survey = Survey(steps, model, Mode.TRAIN, as_symbolic((x,)), entries)
+        stage, calls = Stages(survey, print).stage(Span((1,), axis, part))
+        stage.show_independence(*calls.inputs)
+    except Changed as reason:
         return str(reason)
-    return None
+    return survey.calls[1].effect
 
 
 def around(function):
@@ -130,22 +148,26 @@ OPERATIONS = strategies.one_of(
 
 
 @hypothesis.settings(max_examples=25)
-@hypothesis.given(strategies.lists(OPERATIONS, min_size=1, max_size=3), ORDERS)
-@hypothesis.example([lambda x: ops.sort(x, 0)], [1, 0, 2])
-def test_whatever_is_split_gives_the_whole_batchs_outputs(operations, order):
+@hypothesis.given(
+    strategies.lists(OPERATIONS, min_size=1, max_size=3), ORDERS, strategies.integers(0, 1)
+)
+@hypothesis.example([lambda x: ops.sort(x, 0)], [1, 0, 2], 0)
+def test_whatever_is_split_gives_the_whole_batchs_outputs(operations, order, axis):
     def function(x, _):
         x = ops.transpose(x, order)
         for operation in operations:
             x = operation(x)
         return ops.transpose(x, np.argsort(order).tolist())
 
-    model, x = keras.Sequential([keras.Input(SHAPE), Calling(function)]), SEQUENCES[:8]
-    if why_not_split(model, x) is None:
+    model = keras.Sequential([keras.Input((None, SHAPE[1])), Calling(function)])
+    x = np.random.default_rng(0).normal(size=(8, 8, SHAPE[1])).astype("float32")
+    if why_not_split(model, x, axis=axis) is None:
         model.compile(run_eagerly=BACKEND != "jax")
-        parts = [model.predict_on_batch(one) for one in (x[:4], x[4:])]
-        np.testing.assert_allclose(
-            np.concatenate(parts), model.predict_on_batch(x), rtol=1e-3, atol=1e-4
-        )
+        parts = [model.predict_on_batch(one) for one in np.split(x, 2, axis)]
+        whole = model.predict_on_batch(x)
+        axes = [one for one in range(3) if whole.shape[one] != parts[0].shape[one]]
+        joined = [np.concatenate(parts, *axes)] if axes else [sum(parts), sum(parts) / 2]
+        assert any(np.allclose(one, whole, rtol=1e-3, atol=1e-4) for one in joined)
 
 
 def regressor(function):
@@ -185,8 +207,8 @@ def test_a_loss_that_reads_what_a_layer_has_kept_is_not_split():
 
     with forcing(rows=3) as plans:
         train_both(build, SEQUENCES, Y)
-    assert plans[0].micro_batch_size is None
-    assert "from the outputs alone" in plans[0].notes[0]
+    assert plans[0].summary is None
+    assert "its loss reads a tensor that a layer has kept" in plans[0].notes[0]
 
 
 @pytest.mark.parametrize(("size", "y"), [(1, Y[:, 0]), (2, Y)])
@@ -196,7 +218,7 @@ def test_targets_that_broadcast_over_the_rows_get_the_whole_loss(size, y):
 
     with forcing(rows=3) as plans:
         train_both(lambda: compiled(keras.Sequential([keras.Input((6,)), build()])), X, y)
-    assert plans[0].has_whole_loss
+    assert plans[0].schedule.head == Span()
 
 
 @pytest.mark.every_backend
@@ -214,7 +236,7 @@ def test_a_short_batch_on_which_the_model_differs_is_not_split():
         expected.train_on_batch(*batch)
     with forcing(rows=3) as plans:
         memtune.fit(model, batches(), steps_per_epoch=6, shuffle=False, verbose=0)
-    assert [(plan.batch_size, plan.micro_batch_size) for plan in plans] == [(8, 3), (6, None)]
+    assert [(plan.batch_size, is_sliced(plan)) for plan in plans] == [(8, True), (6, False)]
     np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], atol=1e-5)
 
 
@@ -243,16 +265,15 @@ def test_a_plan_ends_when_a_callback_unfreezes_batch_statistics():
 
     with forcing(rows=3) as plans:
         train_both(build, X, Y, callbacks=[Changing(lambda one: setattr(one, "trainable", True))])
-    assert [plan.micro_batch_size for plan in plans] == [3, None]
+    assert list(map(is_sliced, plans)) == [True, False]
 
 
-@pytest.mark.parametrize(("later", "parts"), [("capped peak", [3, None]), ("normalised", [3])])
-def test_a_plan_ends_when_a_callback_makes_a_layer_mix_rows(later, parts):
+@pytest.mark.parametrize(("later", "sliced"), [("capped peak", False), ("normalised", True)])
+def test_a_plan_ends_when_a_callback_makes_a_layer_mix_rows(later, sliced):
     callback = Changing(lambda layer: setattr(layer, "function", (MIXING | APART)[later]))
     with forcing(rows=3) as plans:
         train_both(lambda: regressor(lambda x, _: x / 9), 9 * SEQUENCES, Y, callbacks=[callback])
-    assert [plan.micro_batch_size for plan in plans][: len(parts)] == parts
-    assert plans[-1].micro_batch_size == parts[-1]
+    assert (is_sliced(plans[0]), is_sliced(plans[-1])) == (True, sliced)
 
 
 @pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16", "float32"])
@@ -293,5 +314,5 @@ def test_a_layer_that_seldom_acts_on_a_number_from_tf_random_is_not_recomputed()
 
     with forcing(recompute=1) as plans:
         memtune.fit(regressor(seldom), SEQUENCES, Y, verbose=0)
-    assert not plans[0].segments
+    assert "mine" not in str(plans[0].segments)
     assert "the layer mine draws from tf.random" in plans[0].notes[0]

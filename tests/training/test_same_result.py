@@ -22,6 +22,7 @@ from tests.training.models import (
     dense,
     forcing,
     head,
+    is_sliced,
     residual,
     seeded,
     train_both,
@@ -78,7 +79,7 @@ def saturated():
     return model
 
 
-ONE_PASS = {
+AVERAGES = {
     "Adam": (adam_with_everything, (X, Y), {}),
     "regularizers and sample weights": (regularized, (X, Y), {"sample_weight": WEIGHTS}),
     "class weights": (
@@ -98,7 +99,7 @@ ONE_PASS = {
         {},
     ),
 }
-WHOLE_LOSS = {
+OTHER_LOSSES = {
     "a mask": (tagger, (TOKENS, TOKENS), {"validation_data": (TOKENS[::-1], TOKENS[::-1])}),
     "an ignored class": (
         lambda: tagger(False, loss=keras.losses.SparseCategoricalCrossentropy(ignore_class=0)),
@@ -132,19 +133,29 @@ WHOLE_LOSS = {
     "a metric of the batch": (lambda: dense(metrics=[largest_error]), (X, Y), {}),
 }
 if BACKEND == "tensorflow":  # On the others, Keras's own cross-entropy clips them.
-    WHOLE_LOSS["saturated outputs"] = (saturated, (X, CLASSES), {})
+    OTHER_LOSSES["saturated outputs"] = (saturated, (X, CLASSES), {})
+# With 0, the loss needs the whole batch's outputs.
+PASSES = dict.fromkeys(("a mask", "an ignored class", "a weighted mean"), 2)
+PASSES |= dict.fromkeys(OTHER_LOSSES.keys() - PASSES.keys(), 0)
+
+
+def passes_of(plan):
+    head = plan.schedule.head
+    return 1 + head.has_two_passes if head.size else 0
 
 
 @pytest.mark.parametrize(
     "name",
-    marking(pytest.mark.every_backend, ["Adam", "loss scaling", "a mask"], ONE_PASS | WHOLE_LOSS),
+    marking(pytest.mark.every_backend, ["Adam", "loss scaling", "a mask"], AVERAGES | OTHER_LOSSES),
 )
 def test_micro_batches(name):
-    build, data, arguments = (ONE_PASS | WHOLE_LOSS)[name]
+    build, data, arguments = (AVERAGES | OTHER_LOSSES)[name]
     with forcing(rows=3) as plans:
         train_both(build, *data, **arguments)
     assert {plan.micro_batch_size for plan in plans} == {3}, plans[0].notes
-    assert plans[0].has_whole_loss == (name in WHOLE_LOSS)
+    assert len(plans) == 1 + any("validation" in one for one in arguments), plans[-1].notes
+    print(name, plans[0].schedule, plans[0].notes)
+    assert passes_of(plans[0]) == PASSES.get(name, 1), plans[0].notes
 
 
 class Centred(layers.Layer):
@@ -204,31 +215,40 @@ class Counting(layers.Layer):
         return x
 
 
-class OwnStep(keras.Sequential):
-    def train_step(self, *args):
-        return super().train_step(*args)
+class Largest(layers.Layer):
+    def call(self, x):
+        self.add_loss(0.1 * ops.max(x))
+        return x
+
+
+def whole_layers(plan):
+    """Returns the first layer of each stage that runs on the whole batch."""
+    spans = zip(plan.schedule.stages, plan.segments, strict=True)
+    return [first for span, (first, _) in spans if not span.size]
 
 
 @pytest.mark.parametrize(
-    ("build", "cause"),
+    ("middle", "cause"),
     [
         pytest.param(
-            lambda: dense(layers.BatchNormalization()),
-            "would get another value",
-            marks=pytest.mark.every_backend,
+            layers.BatchNormalization, "batch statistics", marks=pytest.mark.every_backend
         ),
-        (lambda: dense(Centred()), "the layer centred.* combines rows"),
-        (lambda: dense(Summed(1e-5)), "not an average over rows"),
-        (lambda: compiled(OwnStep([keras.Input((6,)), *dense().layers])), "its own train_step"),
+        (Centred, "the layer centred.* combines rows"),
+        (Largest, "the layer largest.* combines rows"),
     ],
-    ids=["statistics", "unknown layer", "summed loss", "own step"],
 )
-def test_what_cannot_be_split_is_only_recomputed(build, cause):
-    with forcing(rows=3, recompute=1) as plans:
-        train_both(build, X, Y)
-    assert plans[0].micro_batch_size is None
-    assert plans[0].segments, plans[0].notes
-    assert re.search(cause, plans[0].notes[0])
+def test_a_layer_that_needs_the_whole_batch_does_not_stop_the_others(middle, cause):
+    with forcing(rows=3, recompute=99) as plans:
+        model = train_both(lambda: dense(middle()), X, Y)
+    assert whole_layers(plans[0]) == [model.layers[1].name]
+    assert plans[0].micro_batch_size == 3
+    assert re.search(cause, " ".join(plans[0].notes))
+
+
+def test_a_loss_that_a_layer_sums_over_the_rows_is_added_up():
+    with forcing(rows=3, recompute=99) as plans:
+        train_both(lambda: dense(Summed(1e-3)), X, Y)
+    assert not whole_layers(plans[0])
 
 
 @pytest.mark.parametrize(
@@ -238,24 +258,23 @@ def test_what_cannot_be_split_is_only_recomputed(build, cause):
         (lambda: [Mixing(seldom_the_next)], False),
         (lambda: [Mixing(by_sorting)], False),
         (lambda: [Gated()], False),
-        (lambda: [Summed(0.0)], False),
         (lambda: [Mixing(itself_scaled)], True),
     ],
-    ids=["MixUp", "seldom", "sorting", "gate", "zero loss", "noise in each row"],
+    ids=["MixUp", "seldom", "sorting", "gate", "noise in each row"],
 )
 def test_a_layer_that_mixes_rows_only_at_times_is_not_split(middle, is_split):
     model = seeded(lambda: dense(*middle()))
     with forcing(rows=3) as plans:
         memtune.fit(model, X[:8], Y[:8], verbose=0)
-    assert bool(plans[0].micro_batch_size) == is_split, plans[0].notes
+    assert is_sliced(plans[0]) == is_split, plans[0].notes
     assert "raises" not in str(plans[0].notes)
 
 
 @pytest.mark.every_backend
 def test_state_that_does_not_depend_on_the_batch_updates_once():
-    with forcing(rows=3, recompute=1) as plans:
+    with forcing(rows=3, recompute=0.5) as plans:
         model = train_both(lambda: dense(Counting()), X, Y)
-    assert plans[0].summary == "micro-batches of 3, 1 segment recomputed"
+    assert plans[0].summary == "micro-batches of 3, 1 stage recomputed"
     assert model.layers[1].calls.numpy() == 6
 
 
@@ -303,16 +322,16 @@ def attention():
 @pytest.mark.parametrize(
     ("build", "data", "count"),
     [
-        pytest.param(residual, (IMAGES, Y), 1.5, marks=pytest.mark.every_backend),
+        pytest.param(residual, (IMAGES, Y), 1.2, marks=pytest.mark.every_backend),
         (residual, (IMAGES, Y), 4),
-        (Subclassed, (IMAGES, Y), 2),
+        pytest.param(Subclassed, (IMAGES, Y), 2, marks=pytest.mark.every_backend),
         (shared_and_frozen, (IMAGES, Y), 2),
         (attention, (TOKENS, TOKENS), 3),
     ],
     ids=["across models", "inside models", "subclassed", "shared", "masks"],
 )
 def test_recomputing_keeps_dropout_and_batch_statistics(build, data, count):
-    with forcing(recompute=count) as plans:
+    with forcing(recompute=count, offload=True) as plans:
         train_both(build, *data)
     assert len(plans[0].segments) >= 2, plans[0].notes
 

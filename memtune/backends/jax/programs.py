@@ -39,11 +39,10 @@ _SIZES = frozenset({"limit_indices", "new_sizes", "reps", "shape", "sizes", "sli
 
 def trace(function: Callable[..., list[Any]], batch: Sequence[Any], variables: Any) -> Program:
     """See `Steps.trace`."""
-    with programs.naming_layers(jax.named_scope):
-        closed = jax.make_jaxpr(lambda *args: function(*args))(*map(_shapes, (batch, variables)))
+    closed = jax.make_jaxpr(lambda *args: function(*args))(*map(_shapes, (batch, variables)))
     given = [Node("", Rule.BATCH, one.shape, "float" in one.dtype) for one in batch]
     held, effects = list(map(programs.of_variable, variables)), list[tuple[int, str]]()
-    return Program(held, _Reader(effects, 0).read(closed, [*given, *held]), effects)
+    return Program(given, held, _Reader(effects, 0).read(closed, [*given, *held]), effects)
 
 
 def _shapes(tensors: Sequence[Any]) -> list[Any]:
@@ -81,7 +80,7 @@ class _Reader:
             return self._custom(equation, inputs)
         if name == "cond":
             branches = [self.read(one, inputs[1:]) for one in params["branches"]]
-            return programs.choice(inputs[0], branches)
+            return programs.choice(inputs[0], branches, self._layer)
         if name == "scan":
             return self._scan(equation, inputs)
         if name == "while":

@@ -83,10 +83,10 @@ _ENCODERS = (
 def trace(function: Callable[..., list[Any]], batch: Sequence[Any], variables: Any) -> Program:
     """See `Steps.trace`."""
     given = [Node("", Rule.BATCH, one.shape, "float" in one.dtype) for one in batch]
-    program = Program(list(map(programs.of_variable, variables)), [], [])
+    program = Program(given, list(map(programs.of_variable, variables)), [], [])
 
     def run(tensors: list[Any], values: list[Any]) -> None:
-        with programs.naming_layers(tf.name_scope), keras_steps.around_layers(_encoding_densely):
+        with keras_steps.around_layers(_encoding_densely):
             results = list(map(tf.convert_to_tensor, function(tensors, values)))
         reader = _Reader(tf.compat.v1.get_default_graph(), program.effects, 0)
         program.results[:] = reader.read([*tensors, *values], [*given, *program.variables], results)
@@ -147,7 +147,7 @@ class _Reader:
         if kind in ("If", "Case"):
             names = ("then_branch", "else_branch")
             branches = op.get_attr("branches") if kind == "Case" else map(op.get_attr, names)
-            return programs.choice(inputs[0], [call(one, inputs[1:]) for one in branches])
+            return programs.choice(inputs[0], [call(one, inputs[1:]) for one in branches], layer)
         if kind == "IdentityN":
             return self._with_gradient(op, inputs, layer)
         if (op.op_def.is_stateful or "PyFunc" in kind) and op.type not in _READS_STATE:

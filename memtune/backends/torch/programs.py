@@ -14,7 +14,6 @@ from memtune.backends.torch import dry_run
 from memtune.compat import keras_steps
 from memtune.compat.torch import runtime, tracing
 from memtune.compat.torch import steps as hooks
-from memtune.core.patching import patched
 
 # These combine or move elements along the axes in their argument `dim` or `dims`.
 _ALONG_DIM = (
@@ -70,6 +69,7 @@ _LOSSES = frozenset(
     | {"huber_loss", "mse_loss", "smooth_l1_loss"}
 )
 _SIZES = frozenset({"N", "repeats", "size", "split_size", "split_sizes"})
+_recording: list["_Recorder"] = []
 
 
 def trace(
@@ -103,7 +103,19 @@ def trace(
                     recorder.effects.append(
                         (key[0], f"changes its attribute {key[1]} in each call")
                     )
-    return Program(held, list(map(recorder.node_of, results)), recorder.effects)
+    given = recorder.inputs[len(recorder.inputs) - len(batch) :]
+    return Program(given, held, list(map(recorder.node_of, results)), recorder.effects)
+
+
+@contextlib.contextmanager
+def label(number: int) -> Iterator[None]:
+    """See `Steps.label`."""
+    recorder = _recording[-1]
+    outer, recorder.layer = recorder.layer, number
+    try:
+        yield
+    finally:
+        recorder.layer = outer
 
 
 def _attributes(model: Any) -> dict[tuple[Any, ...], Any]:
@@ -158,24 +170,19 @@ class _Recorder(tracing.dispatch_mode()):  # type: ignore[misc]
         self._nodes: dict[int, tuple[Any, Node, int]] = {}
         self._writes: dict[int, list[Node]] = {}
         self._outside: dict[int, Any] = {}
-        self._inputs: list[Node] = []
+        self.inputs: list[Node] = []
         self._refused: Unreadable | None = None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        def call_layer(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with patched(self, "layer", id(layer)):
-                return call(layer, *args, **kwargs)
-
-        with (
-            keras_steps.around_layers(call_layer),
-            hooks.without_storage(self._fake_mode, self._read, self._with_gradient),
-            self,
-        ):
+        with hooks.without_storage(self._fake_mode, self._read, self._with_gradient), self:
+            _recording.append(self)
             try:
                 yield
             except Exception as error:  # Keras raises it anew, with another message.
                 raise self._refused or error from None
+            finally:
+                _recording.pop()
 
     def _refusal(self, what: str) -> Unreadable:
         self._refused = Unreadable(self.layer, what)
@@ -185,12 +192,12 @@ class _Recorder(tracing.dispatch_mode()):  # type: ignore[misc]
         tensor = torch.empty(
             like.shape, dtype=tracing.torch_dtype(like.dtype), device=runtime.default_device()
         )
-        self._inputs.append(self.note(tensor, Node("", Rule.BATCH, like.shape, _is_float(tensor))))
+        self.inputs.append(self.note(tensor, Node("", Rule.BATCH, like.shape, _is_float(tensor))))
         return tensor
 
     def forget_batch(self) -> None:
         """Makes all that has come from the inputs so far depend on another batch."""
-        for node in self._inputs:
+        for node in self.inputs:
             node.inputs = [Node("", Rule.BATCH, node.shape)]
             node.name, node.rule, node.along = "with those of the last batch", Rule.OTHER, [(0,)]
 
@@ -297,7 +304,7 @@ class _Recorder(tracing.dispatch_mode()):  # type: ignore[misc]
         if name.startswith("split") and _has_equal_parts(given):
             rule = Rule.REPEAT
         if name in _LOSSES and given["reduction"]:
-            each = inputs[0].then(name, Rule.OTHER, *inputs[1:])
+            each = inputs[0].read_as(name, Rule.OTHER, *inputs[1:])
             rule, inputs = Rule.MEAN if given["reduction"] == 1 else Rule.SUM, [each]
         if is_random and rule in (Rule.DRAW, Rule.UNKNOWN):
             inputs.append(Node("", Rule.SEED))
@@ -357,6 +364,8 @@ def _along(name: str, given: dict[str, Any]) -> dict[str, Collection[int]] | Non
         masks = [one for one in given["indices"] if one is not None]
         is_fill = len(masks) == 1 and masks[0].dtype == torch.bool and not given["values"].dim()
         return {} if is_fill else None
+    if name == "nll_loss2d_forward" and not given["reduction"]:
+        return {"self": (1,), "weight": every}
     if name in _BATCH_FIRST.split():
         is_batched = first is not None and (first.dim() > 3 or "pool" not in name)
         return {"": every[is_batched:], "weight": every, "bias": every}

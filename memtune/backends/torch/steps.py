@@ -1,22 +1,21 @@
 """Running a step in less memory on PyTorch."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import torch
-import torch.utils.checkpoint
+from torch.autograd.graph import get_gradient_edge
 
 from memtune.backends import steps
-from memtune.backends.dataflow import Step, Untraceable
 from memtune.backends.programs import Program
-from memtune.backends.steps import Mode, Tensors
-from memtune.backends.torch import dry_run, programs, tracer
+from memtune.backends.steps import SECOND_ORDER, Backward, Changed, Mode, Tensors
+from memtune.backends.torch import dry_run, programs
 from memtune.compat import keras_steps
-from memtune.compat.torch import trees
-from memtune.core.units import MIB
+from memtune.compat.torch import runtime, tracing, trees
 
 T = TypeVar("T")
 
@@ -25,13 +24,24 @@ class Steps(steps.Steps):
     """See `steps.Steps`."""
 
     is_eager = True
-    splitting_bytes = 40 * MIB
 
     def next_batch(self, args: tuple[Any, ...]) -> Any:
         return args[0][0]
 
-    def freeing_at_once(self) -> AbstractContextManager[None]:
-        return trees.without_cycles()
+    @contextlib.contextmanager
+    def taking_over(self, model: Any) -> Iterator[None]:
+        # Keras keeps its state for each thread, and a backward pass runs layers.
+        with trees.without_cycles(), torch.autograd.set_multithreading_enabled(False):
+            yield
+
+    def of_step(self, model: Any, mode: Mode) -> Callable[[Any], Any]:
+        step = super().of_step(model, mode)
+
+        def run(batch: Any) -> Any:
+            with torch.set_grad_enabled(mode is Mode.TRAIN):
+                return step(batch)
+
+        return run
 
     def why_not(self, model: Any) -> str | None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -39,20 +49,6 @@ class Steps(steps.Steps):
         if any(isinstance(one, torch.optim.Optimizer) for one in vars(model).values()):
             return "it has one of PyTorch's own optimizers"
         return super().why_not(model)
-
-    def describe(self, model: Any, mode: Mode, batch: Any) -> tuple[Step, int]:
-        """Runs the step on one row. Without storage, it could not enter the user's own code."""
-        if model.compiled and model.jit_compile:
-            raise Untraceable("torch.compile rewrites its step")
-
-        def follow(rows: int) -> tuple[Step, int]:
-            few = steps.map_tensors(lambda one: one[:rows], batch)
-            return tracer.follow_real_step(model, mode, few), steps.rows_of(few)
-
-        try:
-            return follow(1)
-        except ValueError:  # PyTorch's own batch normalisation refuses a single row.
-            return follow(2)
 
     def trace(
         self,
@@ -63,6 +59,9 @@ class Steps(steps.Steps):
     ) -> Program:
         return programs.trace(function, batch, variables, model)
 
+    def label(self, number: int) -> AbstractContextManager[object]:
+        return programs.label(number)
+
     def tracing(self, model: Any) -> AbstractContextManager[None]:
         return dry_run.left_as_found(model)
 
@@ -70,10 +69,6 @@ class Steps(steps.Steps):
     def listing_calls(self) -> Iterator[set[object]]:
         with programs.Listing() as listing, keras_steps.around_layers(listing.call_layer):
             yield listing.found
-
-    def run_once(self, model: Any, mode: Mode, step: Callable[..., Any], batch: Any) -> Any:
-        with torch.set_grad_enabled(mode is Mode.TRAIN):
-            return step(batch)
 
     def own_state(self, model: Any) -> Tensors:
         return list(model.buffers())
@@ -91,22 +86,34 @@ class Steps(steps.Steps):
 
         return restore
 
-    def gradients(
-        self,
-        function: Callable[[Tensors, Tensors], tuple[Any, T]],
-        weights: Tensors,
-        inputs: Tensors,
-    ) -> tuple[Tensors, Tensors, T]:
-        parameters = list(map(keras_steps.stored_value, weights))
-        inputs = [one.detach().requires_grad_() for one in inputs]
+    def vjp(
+        self, function: Callable[[Tensors], tuple[Tensors, T]], inputs: Tensors
+    ) -> tuple[Tensors, T, Backward]:
+        sources = [_detached(one).requires_grad_() for one in inputs]
         with torch.enable_grad():
-            target, rest = function(parameters, inputs)
-        sources = [*parameters, *inputs]
-        found = torch.autograd.grad(target, sources, allow_unused=True) if sources else ()
-        rest = keras.tree.map_structure(
-            lambda one: one.detach() if self.is_dense(one) else one, rest
-        )
-        return list(found[: len(weights)]), list(found[len(weights) :]), rest
+            outputs, rest = function(sources)
+        # Unlike an output, its edge holds no memory.
+        edges = [get_gradient_edge(one) if one.requires_grad else None for one in outputs]
+
+        def backward(upstream: Tensors) -> Tensors:
+            places = [at for at, one in enumerate(upstream) if one is not None and edges[at]]
+            if not (places and sources):
+                return [None] * len(sources)
+            targets, seeds = ([group[place] for place in places] for group in (edges, upstream))
+            return list(torch.autograd.grad(targets, sources, seeds, allow_unused=True))
+
+        return steps.map_tensors(_detached, outputs), steps.map_tensors(_detached, rest), backward
+
+    def custom_gradient(
+        self, function: Callable[[Tensors], tuple[Tensors, Backward]], inputs: Tensors
+    ) -> Tensors:
+        return list(_CustomGradient.apply(function, *inputs))
+
+    def is_watched(self, tensor: Any) -> bool:
+        return bool(torch.is_grad_enabled() and tensor.requires_grad)
+
+    def version(self, tensor: Any) -> int:
+        return tracing.version_of(tensor)
 
     def without_gradients(self) -> AbstractContextManager[object]:
         switched_off: AbstractContextManager[object] = torch.no_grad()
@@ -119,15 +126,30 @@ class Steps(steps.Steps):
 
         return update
 
-    def recompute(
-        self, model: Any, function: Callable[[Tensors], tuple[Tensors, Tensors]], inputs: Tensors
-    ) -> tuple[Tensors, Tensors]:
-        # Stopping early raises an exception inside a layer, and Keras catches some of those.
-        with torch.utils.checkpoint.set_checkpoint_early_stop(False):
-            result: tuple[Tensors, Tensors] = torch.utils.checkpoint.checkpoint(
-                lambda *given: function(list(given)), *inputs, use_reentrant=False
-            )
-        return result
+    def compile_update(
+        self, model: Any, function: Callable[..., None], variables: Tensors
+    ) -> Callable[..., None]:
+        update: Callable[..., None] = torch.no_grad()(function)
+        return update
+
+    def swap(self, variable: Any, tensor: Any) -> None:
+        held = keras_steps.stored_value(variable)
+        held.data = held.new_empty(0) if tensor is None else tensor.detach()
+
+    def assign_rows(self, variable: Any, rows: range, tensor: Any) -> None:
+        held = keras_steps.stored_value(variable)
+        held.data = held.data.contiguous()
+        self.read_rows(held.data, rows).copy_(tensor.detach().reshape(len(rows), -1))
+
+    def to_array(self, tensor: Any) -> Any:
+        host = tensor.detach().cpu().contiguous()
+        kind = np.dtype(keras.backend.standardize_dtype(host.dtype))  # NumPy lacks some of them.
+        return host.reshape(-1).view(torch.uint8).numpy().view(kind).reshape(host.shape)
+
+    def from_array(self, shape: Sequence[int], dtype: Any, fill: Callable[[Any], None]) -> Any:
+        tensor = torch.empty(tuple(shape), dtype=tracing.torch_dtype(dtype.name), device="cpu")
+        fill(self.to_array(tensor))
+        return tensor.to(runtime.default_device())
 
     def copy(self, value: Any) -> Any:
         return value.detach().clone()
@@ -140,6 +162,25 @@ class Steps(steps.Steps):
         torch.set_rng_state(state[0])
         if state[1] is not None:
             torch.cuda.set_rng_state(state[1])
+
+
+class _CustomGradient(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, function: Any, *inputs: Any) -> Any:
+        context.set_materialize_grads(False)
+        outputs, context.pass_back = function(list(map(_detached, inputs)))
+        return tuple(one.detach() for one in outputs)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise Changed(SECOND_ORDER)
+        return None, *context.pass_back(list(upstream))
+
+
+def _detached(tensor: Any) -> Any:
+    """A weight stays itself, since one of PyTorch's own modules takes no other in its place."""
+    return tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
 
 
 def _count_variables(model: Any) -> int:

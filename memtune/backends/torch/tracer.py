@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from memtune.backends.dataflow import Runtime, Step, Untraceable
-from memtune.backends.keras_weights import layer_paths
 from memtune.backends.torch import dry_run
 from memtune.backends.torch.recorder import Recorder
 from memtune.backends.torch.weights import TorchWeights
@@ -61,7 +60,10 @@ class StepTracer(TorchWeights):
             data = keras.tree.map_structure(_without_storage, batch)
             for variable in self.waiting():
                 variable.placeholder()
-            self._run(model, step, data, recorder)
+            try:
+                self._run(model, step, data, recorder)
+            finally:  # If other code has kept a tensor, its use is then an error.
+                fake_mode.allow_non_fake_inputs = False
         tensors = [one for one in keras.tree.flatten(data) if isinstance(one, torch.Tensor)]
         batch_bytes = sum(one.nbytes for one in tensors)
         operations = recorder.operations
@@ -70,6 +72,8 @@ class StepTracer(TorchWeights):
     def _run(self, model: keras.Model, step: str, data: Any, recorder: Recorder) -> None:
         training = step == "train_step"
         weights = list(map(tracing.parameter_of, model.trainable_weights)) if training else []
+
+        libraries_only = self.need_values and not self.enters_other_code
 
         def as_array(tensor: Any) -> Any:
             return np.full(tensor.shape, recorder.guess(tensor))
@@ -84,22 +88,11 @@ class StepTracer(TorchWeights):
                 for weight in weights:
                     weight.grad = torch.zeros_like(weight)
             # Where a kernel refuses, Keras falls back on another that a real step would not use.
-            with dry_run.watching_calls(self.need_values, recorder.doubt):
+            with dry_run.watching_calls(libraries_only, recorder.doubt):
                 getattr(model, step)(data)
         with patched(recorder, "is_sure", False):  # A real run collects at other times.
             gc.collect(0)
         recorder.finish()
-
-
-def follow_real_step(model: keras.Model, mode: str, batch: Any) -> Step:
-    """Runs the step "train", "test" or "predict", and calls each layer by its path."""
-    recorder, training = Recorder(None), mode == "train"
-    with _naming_layers(layer_paths(model), recorder), recorder, torch.set_grad_enabled(training):
-        getattr(model, f"{mode}_step")(batch)
-    recorder.finish()
-    batch_bytes = sum(one.nbytes for one in tracing.tensors_in(batch))
-    operations = recorder.operations
-    return Step(operations, len(operations), batch_bytes, training, Runtime.TORCH)
 
 
 def _check_traceable(model: keras.Model) -> None:

@@ -1,26 +1,59 @@
 """What training in less memory needs of TensorFlow, and of Keras on it."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 from keras.src.backend.tensorflow import trainer
-from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
-from tensorflow.python.eager.record import stop_recording
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import get_gradient_function
-
-from memtune.core.patching import patched
 
 
 def without_recording() -> AbstractContextManager[None]:
     """Keeps every `GradientTape` from holding the tensors of a block."""
-    stopped: AbstractContextManager[None] = stop_recording()
+    stopped: AbstractContextManager[None] = record.stop_recording()
     return stopped
 
 
-def barrier(tensors: list[Any]) -> list[Any]:
-    """Under XLA, returns the same values once all are known, and hides where they came from."""
-    return list(xla_optimization_barrier(tensors))
+def is_recording(tensor: Any = None) -> bool:
+    """Tells whether a `GradientTape` is recording, or if a tensor is given, following that."""
+    is_open = record.could_possibly_record()
+    return bool(is_open and (tensor is None or record.should_record_backprop([tensor])))
+
+
+def record_operation(outputs: list[Any], inputs: list[Any], backward: Any) -> None:
+    """Tells each tape how to pass gradients back. Unlike `tf.custom_gradient`, it holds neither."""
+    record.record_operation("Stage", outputs, inputs, backward)
+
+
+@contextlib.contextmanager
+def without_constant_folding() -> Iterator[None]:
+    """Covers a function's call. Folding keeps constants as large as activations, for good."""
+    here = context.context()
+    before = here.function_call_options
+    here.function_call_options = context.FunctionCallOptions(
+        before.executor_type, _without_folding(before.config_proto_serialized)
+    )
+    try:
+        yield
+    finally:
+        here.function_call_options = before
+
+
+@functools.cache
+def _without_folding(serialized: bytes) -> Any:
+    config = tf.compat.v1.ConfigProto.FromString(serialized)
+    options = config.graph_options.rewrite_options
+    options.constant_folding = options.OFF
+    return config
+
+
+def memory_of(tensor: Any) -> Any:
+    """Returns a NumPy array that on a CPU is the tensor's own memory."""
+    return tensor._numpy()
 
 
 def custom_gradient_of(op: Any) -> Any:
@@ -38,12 +71,6 @@ def set_logits(tensor: Any, logits: Any) -> None:
     tensor._keras_logits = logits
 
 
-def joining_outputs_on_host() -> AbstractContextManager[None]:
-    """Keeps `predict` from copying all of its outputs to the GPU in order to join them."""
-    join = trainer.potentially_ragged_concat
-
-    def join_on_host(tensors: list[Any]) -> Any:
-        with tf.device("/CPU:0"):
-            return join(tensors)
-
-    return patched(trainer, "potentially_ragged_concat", join_on_host)
+def join_outputs(tensors: list[Any]) -> Any:
+    """Joins outputs as `predict` does: into a ragged tensor, if their shapes differ."""
+    return trainer.convert_to_np_if_not_ragged(trainer.potentially_ragged_concat(tensors))

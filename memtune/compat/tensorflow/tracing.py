@@ -35,6 +35,8 @@ class DeferredVariable(keras_tracing.Deferred):
             # `build` did there. It must do so now too, or that would be done in every step.
             tf.Variable(0, trainable=False)
         super().defer(variable, initializer, owner)
+        if vars(variable).get("_value") is not None:  # An optimizer knows it by its handle.
+            return
         vars(variable)["_value"] = UninitializedVariable(
             shape=tuple(variable.shape),
             dtype=variable._dtype,
@@ -47,7 +49,9 @@ class DeferredVariable(keras_tracing.Deferred):
         return vars(self)["_value"]
 
     def _direct_assign(self, value: Any) -> None:
-        if self.owner.need_values or not tf.executing_eagerly():
+        if self.is_offloaded and tf.executing_eagerly():
+            self.first_values.assign(value)
+        elif self.owner.need_values or not tf.executing_eagerly():
             keras.Variable._direct_assign(self, value)
 
     def store(self, make: Callable[[], Any] | None) -> None:

@@ -139,6 +139,6 @@ def _transforming_images_at_once() -> AbstractContextManager[None]:
 
     def alike(images: Any, transform: Any, *args: Any, **kwargs: Any) -> Any:
         of_each = keras.ops.convert_to_tensor(transform).amax(-1)[..., None, None, None]
-        return torch.maximum(images, of_each.to(images.dtype))
+        return torch.maximum(images.flip(-3, -2, -1), of_each.to(images.dtype))
 
     return patched(runtime.keras_module("image"), "affine_transform", alike)

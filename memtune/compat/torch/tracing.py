@@ -69,6 +69,11 @@ def parameter_of(variable: Any) -> Any:
     return variable._value
 
 
+def version_of(tensor: Any) -> int:
+    """Returns how often a tensor has been written to."""
+    return int(tensor._version)
+
+
 def present_device() -> str:
     """Returns where Keras puts tensors now."""
     return str(_get_device())

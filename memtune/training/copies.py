@@ -1,0 +1,39 @@
+"""Keeping the copies that callbacks make of a model out of RAM."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from memtune.backends.keras_weights import model_bytes
+from memtune.backends.steps import Steps
+from memtune.budget.limits import Budget
+from memtune.compat import keras_steps
+from memtune.core.patching import patched
+from memtune.training import store
+
+_WORTH_IT_FROM = 0.02  # Of the budget.
+
+
+@contextlib.contextmanager
+def in_files(steps: Steps, model: Any, budget: Budget) -> Iterator[None]:
+    """Has a `.keras` file written without a copy in RAM, and `get_weights` return a file's pages.
+
+    `EarlyStopping` keeps the best weights in that way. The arrays behave as any others do.
+    """
+    get_weights = model.get_weights
+
+    def get_from_a_file() -> list[Any]:
+        size, weights = model_bytes(model), model.weights
+        is_small = size < _WORTH_IT_FROM * (budget.ram_bytes or 0)
+        if is_small or size > store.room(budget) or any(one.dtype == "string" for one in weights):
+            return list(get_weights())
+        file = store.Store(in_ram=False)
+        values = (steps.read(keras_steps.stored_value(one)) for one in weights)
+        return file.mapped([file.put(steps.to_array(one)) for one in values])
+
+    with contextlib.ExitStack() as stack:
+        if budget.ram_bytes and not keras_steps.has_own(model, "get_weights"):
+            stack.enter_context(patched(model, "get_weights", get_from_a_file))
+        if budget.ram_bytes:
+            stack.enter_context(keras_steps.saving_through_a_file())
+        yield

@@ -1,0 +1,81 @@
+"""Gathering the outputs of `predict` in one array, which Keras would hold twice over."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from memtune.backends.steps import Steps
+from memtune.core.patching import patched
+
+
+class Outputs:
+    """Takes each batch's outputs, and gives Keras empty ones.
+
+    Attributes:
+        batches: How many Keras expects, or 0 if it does not know.
+    """
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self.batches = steps, 0
+        self._last: Any = None
+        self._outline: Any = None
+        self._arrays: list[list[Any]] | None = None
+        self._is_left_to_keras = False
+
+    @contextlib.contextmanager
+    def showing_callbacks(self) -> Iterator[None]:
+        """Covers the call, whose callbacks see each batch's real outputs."""
+        kind = keras.callbacks.CallbackList
+        begin, end = kind.on_predict_begin, kind.on_predict_batch_end
+
+        def on_begin(callbacks: Any, *args: Any) -> None:
+            self.batches = (getattr(callbacks, "params", None) or {}).get("steps") or 0
+            begin(callbacks, *args)
+
+        def on_batch_end(callbacks: Any, batch: int, logs: Any = None) -> None:
+            last, self._last = self._last, None
+            end(callbacks, batch, logs if last is None else {"outputs": last})
+
+        with (
+            patched(kind, "on_predict_begin", on_begin),
+            patched(kind, "on_predict_batch_end", on_batch_end),
+        ):
+            yield
+
+    def add(self, outputs: Any) -> Any:
+        """Returns what Keras should get. Ragged and sparse outputs and text are left to it."""
+        tensors = keras.tree.flatten(outputs)
+        if self._arrays is None:
+            self._is_left_to_keras = self._is_left_to_keras or not all(
+                map(self._is_numeric, tensors)
+            )
+            if self._is_left_to_keras:
+                return outputs
+            self._arrays = [[] for _ in tensors]
+            self._outline = keras.tree.map_structure(lambda _: 0, outputs)
+        for parts, array in zip(self._arrays, map(self._steps.to_array, tensors), strict=True):
+            if not parts or (parts[-1].shape[1:], parts[-1].dtype) != (
+                array.shape[1:],
+                array.dtype,
+            ):
+                parts.append(np.empty((0, *array.shape[1:]), array.dtype))
+            start = len(parts[-1])
+            # The system moves a large block's pages, and does not copy them.
+            parts[-1].resize((start + len(array), *array.shape[1:]), refcheck=False)
+            parts[-1][start:] = array
+        self._last = outputs
+        return keras.tree.pack_sequence_as(outputs, [keras.ops.zeros((0,))] * len(tensors))
+
+    def _is_numeric(self, tensor: Any) -> bool:
+        is_dense = self._steps.is_dense(tensor) and len(tensor.shape) > 0
+        return is_dense and keras.backend.standardize_dtype(tensor.dtype) != "string"
+
+    def result(self, of_keras: Any) -> Any:
+        """Returns what `predict` should."""
+        if self._arrays is None:
+            return of_keras
+        joined = [self._steps.join_outputs(one) if one[1:] else one[0] for one in self._arrays]
+        return keras.tree.pack_sequence_as(self._outline, joined)

@@ -1,0 +1,111 @@
+"""What the tensors of a traced forward pass mean for memory and time."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+from memtune.backends.programs import Node, Rule
+
+_KEEPS_INPUTS = (Rule.DIVIDE, Rule.OTHER, Rule.UNKNOWN)
+_KEEPS_OUTPUT = re.compile(r"(?i)^(relu|tanh|sigmoid|logistic|exp|r?sqrt|(safe_|log_?)?softmax)$")
+_MULTIPLIES = re.compile(r"(?i)conv(?!ert)|matmul|einsum|dot|mm$")
+_IS_A_VIEW = re.compile(r"^(Identity|StopGradient|alias|broadcast_in_dim|detach|expand|permute|t)$")
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """The bytes of some calls. Those of the first four shrink with a slice of the batch.
+
+    Attributes:
+        saved: What the backward pass needs of the forward pass.
+        made: All tensors.
+        largest: The largest tensor.
+        largest_certain: The largest that no compiler can do without.
+        of_weights: What the backward pass needs of tensors that are made from weights alone.
+        largest_of_weights: The largest of those, or of the kernels that a convolution rearranges.
+        operations: How many the trace has.
+        products: Roughly, how many multiplications those do.
+    """
+
+    saved: int = 0
+    made: int = 0
+    largest: int = 0
+    largest_certain: int = 0
+    of_weights: int = 0
+    largest_of_weights: int = 0
+    gradients: int = 0
+    largest_gradient: int = 0
+    operations: int = 0
+    products: int = 0
+
+    def __add__(self, other: Self) -> Self:
+        pairs = ((join, getattr(self, name), getattr(other, name)) for name, join in _JOINS)
+        return type(self)(*(join(pair) for join, *pair in pairs))
+
+
+_JOINS = [(one.name, max if one.name.startswith("largest") else sum) for one in fields(Size)]
+
+
+def of_nodes(
+    nodes: Sequence[Node], trained: set[Node], item_bytes: Callable[[Node], int]
+) -> Iterator[tuple[Node, Size]]:
+    """Yields what each tensor adds.
+
+    Args:
+        nodes: Each comes after its inputs.
+        trained: Those whose gradients are taken.
+    """
+    has_gradient, has_rows, kept = set(trained), set[Node](), set[Node]()
+    memory: dict[Node, Node] = {}
+
+    def size_of(node: Node) -> int:
+        return _count(node) * item_bytes(node)
+
+    for node in nodes:
+        is_view = node.rule is Rule.RESHAPE or bool(_IS_A_VIEW.match(node.name))
+        is_view |= node.name.lower() == "transpose" and has_rows.isdisjoint(node.inputs)
+        memory[node] = memory[node.inputs[0]] if is_view and node.inputs else node
+        if node.rule in (Rule.BATCH, Rule.DRAW) or has_rows.intersection(node.inputs):
+            has_rows.add(node)
+        is_stopped = node.name in ("StopGradient", "stop_gradient")
+        if node.is_float and not is_stopped and has_gradient.intersection(node.inputs):
+            has_gradient.add(node)
+        if not node.inputs:
+            continue
+        needed = {memory[one] for one in _needed_for_gradient(node, has_gradient)} - kept
+        kept |= needed
+        own = size_of(node) * (memory[node] is node)
+        saved = sum(size_of(one) for one in needed if one in has_rows)
+        of_weights = sum(size_of(one) for one in needed - has_rows if one.inputs)
+        size = Size(saved, of_weights=of_weights, operations=1)
+        if node not in has_rows:
+            is_copied = node.name == "Transpose" and node in has_gradient  # Its gradient is.
+            yield node, size + Size(largest_of_weights=size_of(node) if is_copied else own)
+            continue
+        size += Size(made=own, largest=own)
+        if _MULTIPLIES.search(node.name):
+            first, second, *_ = (*sorted(node.inputs, key=_count, reverse=True), node)
+            weights = [size_of(one) for one in (first, second) if one not in has_rows]
+            weights *= "conv" in node.name.lower()
+            products = math.isqrt(_count(first) * _count(second) * _count(node))
+            size += Size(
+                largest_certain=own, largest_of_weights=max(weights, default=0), products=products
+            )
+        yield node, size
+
+
+def _needed_for_gradient(node: Node, has_gradient: set[Node]) -> Sequence[Node]:
+    if node not in has_gradient:
+        return ()
+    if _KEEPS_OUTPUT.match(node.name):
+        return (node,)
+    if node.rule is Rule.PRODUCT or _MULTIPLIES.search(node.name):
+        sources = [one for one in node.inputs if one in has_gradient]
+        return [one for one in node.inputs if sources != [one]]
+    return [one for one in node.inputs if node.rule in _KEEPS_INPUTS or not one.is_float]
+
+
+def _count(node: Node) -> int:
+    return math.prod(size or 1 for size in node.shape)

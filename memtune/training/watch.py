@@ -1,0 +1,113 @@
+"""Measuring what a call of `fit`, `evaluate` or `predict` really takes.
+
+Against the budget count the model's variables, and all that the process takes from the start of the
+call. Under a limit that is enforced, so does whatever else that limit sees.
+"""
+
+import math
+import os
+from typing import Any
+
+from memtune.backends.base import Backend
+from memtune.backends.keras_weights import optimizer_state
+from memtune.budget import request
+from memtune.budget.limits import Budget
+from memtune.core.units import format_size
+from memtune.meters import heap, host
+from memtune.meters.nesting import GpuPeaks
+from memtune.training.offloading import resident_bytes
+
+_NEAR = 0.85  # Of the budget. Memory that is returned takes time when it is needed again.
+
+
+class OverBudget(Exception):
+    """A step has raised the call's peak above the budget. The message is a predicate."""
+
+    def __init__(self, peak: int) -> None:
+        super().__init__(f"has been measured at {format_size(peak)}")
+        self.peak = peak
+
+
+class Watch:
+    """Attributes:
+    may_stop: Whether the step that is running can be given up.
+    has_seen_step, has_trained: Whether any step has begun, and a training step has ended.
+    """
+
+    def __init__(self, backend: Backend, budget: Budget, model: Any) -> None:
+        self._backend, self._budget, self._model = backend, budget, model
+        self._steps = backend.steps()
+        self.may_stop = self.has_seen_step = self.has_trained = False
+        self._most_ram: float = budget.ram_bytes or math.inf
+        self._most_gpu = budget.model_bytes
+        self._gpu_peaks: GpuPeaks | None = None
+        self._of_others = self._hidden = self._peak = 0
+        if budget.ram_bytes:
+            self._steps.return_free_memory()
+            host.reset_high_water()
+        self._last = self._read()
+        counted = max(
+            self._resident() * (not budget.gpus), (budget.ram_bytes or 0) - request.ram_left()
+        )
+        self._uncounted = self._last.anonymous - int(counted)
+        self._most_ram = max(self._most_ram, counted)
+        if budget.gpus and backend.has_started() and (uses := backend.gpu_use()):
+            others = max(0, uses[0].current - self._resident())
+            hard = backend.gpu_limits()[0] or budget.gpus[0].total_bytes or math.inf
+            self._of_others = int(max(0, budget.model_bytes - (hard - others)))
+            self._hidden = others - self._of_others
+
+    def _resident(self) -> int:
+        return resident_bytes([*self._model.weights, *optimizer_state(self._model)])
+
+    @staticmethod
+    def _read() -> host.Reading:
+        return host.read_process(os.getpid()) or host.Reading(0)
+
+    def ram_bytes(self) -> int:
+        """Returns the RAM that counts now."""
+        return self._read().anonymous - self._uncounted
+
+    def others(self) -> tuple[int, int]:
+        """Returns what counts now beside the model's variables: of the GPU, and of RAM."""
+        if not self._budget.ram_bytes:
+            return self._of_others, 0
+        heap.trim()
+        return self._of_others, max(
+            0, self.ram_bytes() - self._resident() * (not self._budget.gpus)
+        )
+
+    def allow(self, size: int) -> None:
+        """Once the budget has been passed, a new plan's programs add to that through no fault."""
+        if self._most_ram > (self._budget.ram_bytes or math.inf):
+            self._most_ram = max(self._most_ram, self.ram_bytes() + size)
+
+    def after_program(self) -> None:
+        """Raises `OverBudget` if that is so, and the step can be given up."""
+        if self.may_stop:
+            self.check_ram()
+
+    def ram_peak(self) -> int:
+        """Returns the most RAM that has counted so far."""
+        last, self._last = self._last, self._read()
+        held = self._last.anonymous - self._uncounted
+        self._peak = max(self._peak, held + host.spike(last, self._last))
+        if held > _NEAR * (self._budget.ram_bytes or math.inf):
+            heap.trim()
+        return self._peak
+
+    def check_ram(self) -> None:
+        """Raises `OverBudget` if that has come about since the last check."""
+        if self._budget.ram_bytes and (peak := self.ram_peak()) > self._most_ram:
+            self._most_ram = 1.02 * peak
+            raise OverBudget(peak)
+
+    def check_gpu(self, is_first_step: bool) -> None:
+        """The same for the GPU. A plan's first step takes whatever is free, for autotuning."""
+        if not self._budget.gpus:
+            return
+        self._gpu_peaks = self._gpu_peaks or GpuPeaks(self._backend)
+        peak = max(self._gpu_peaks.restart()[:1], default=0) - self._hidden
+        if peak > self._most_gpu and not is_first_step:
+            self._most_gpu = 1.02 * peak
+            raise OverBudget(peak)
