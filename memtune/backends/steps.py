@@ -132,7 +132,13 @@ class Steps(abc.ABC):
 
     # Running stages.
 
-    def compile(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
+    def can_fuse(self, model: Any) -> bool:
+        """Tells whether a compiler that the model does not use can fuse simple arithmetic."""
+        return False
+
+    def compile(
+        self, model: Any, function: Callable[..., T], fuses: bool = False
+    ) -> Callable[..., T]:
         """Returns a function of tensors alone, made to run as the model's steps do."""
         return function
 

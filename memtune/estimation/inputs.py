@@ -66,8 +66,8 @@ class Inputs:
     def _read(cls, given: Mapping[str, Any], savers: tuple[type, ...]) -> Self:
         saves = any(isinstance(one, savers) for one in keras.tree.flatten(given.get("callbacks")))
         arrays = keras.tree.flatten([given.get(name) for name in ("x", "y", "sample_weight")])
-        training = sum(map(_bytes_as_tensor, arrays))
-        validation = sum(map(_bytes_as_tensor, keras.tree.flatten(given.get("validation_data"))))
+        training = sum(map(copied_bytes, arrays))
+        validation = sum(map(copied_bytes, keras.tree.flatten(given.get("validation_data"))))
         rows = batches = None
         is_short = True
         held_out, held_out_rows = given.get("validation_data"), None
@@ -123,7 +123,8 @@ def batch_bytes(batch: Any) -> int:
     return sum(math.prod(one.shape) * item_bytes(one.dtype) for one in tensors)
 
 
-def _bytes_as_tensor(value: object) -> int:
+def copied_bytes(value: object) -> int:
+    """Returns the size of the copy that Keras makes of a whole array, if it makes one."""
     if isinstance(value, pd.DataFrame):
         return sum(_item_bytes(kind) for kind in value.dtypes) * len(value)
     if isinstance(value, np.ndarray | pd.Series):

@@ -58,15 +58,16 @@ def return_small_blocks() -> None:
 
 
 @contextlib.contextmanager
-def reusing_blocks() -> Iterator[None]:
-    """Covers work on many blocks of one size, which would each take fresh pages."""
-    keep_large_blocks()
+def returning_large_blocks(returns: bool) -> Iterator[None]:
+    """Does `return_large_blocks` for the length of a block, or else `keep_large_blocks`."""
+    global _returns_large_blocks
+    before = _returns_large_blocks
+    (return_large_blocks if returns else keep_large_blocks)()
     try:
         yield
     finally:
-        if _returns_large_blocks:
-            return_large_blocks()
-        trim()
+        (return_large_blocks if before else keep_large_blocks)()
+        _returns_large_blocks = before
 
 
 def keep_large_blocks() -> None:

@@ -118,7 +118,7 @@ def _call(
         calls.planned(backend, calls.Request(budget, approximate, on_plan=announce), call),
         keras_fit.listening(functools.partial(calls.gathering, backend.steps()), "predict"),
     ):
-        return method(model, *call.args, **call.kwargs)
+        return getattr(type(model), name)(model, *call.args, **call.kwargs)
 
 
 def plan(

@@ -17,7 +17,7 @@ from memtune.backends.base import Backend
 from memtune.backends.deferral import DeferredWeights
 from memtune.backends.steps import Mode, Steps
 from memtune.budget.limits import AIM, Budget
-from memtune.compat import keras_steps, versions
+from memtune.compat import keras_steps, keras_tracing, versions
 from memtune.compat.keras_fit import Call
 from memtune.errors import ArgumentError
 from memtune.estimation.inputs import Inputs
@@ -105,11 +105,13 @@ def planned(backend: Backend, request: Request, call: Call) -> Iterator[None]:
     inputs = Inputs.of_fit(call.args, call.kwargs, savers) if call.name == "fit" else Inputs()
     watch, arrays = Watch(backend, budget, model), streaming.Arrays()
     around = _surroundings(call, inputs, watch)
-    if backend.array_copies and (streamed := arrays.replace_if_large(call, budget)):
-        call.args, call.kwargs = (), streamed
     with contextlib.ExitStack() as stack:
         setting, state = stack.enter_context(planning(backend, model, budget))
         stack.enter_context(backend.arrays_on_host())
+        if streamed := arrays.replace_if_large(call, budget):
+            call.args, call.kwargs = (), streamed
+            if not backend.array_copies:  # There, Keras would build the model from row numbers.
+                keras_tracing.build_for(model, arrays.example, call.name != "predict")
         stack.enter_context(copies.in_files(setting.steps, model, budget))
         setting = dataclasses.replace(
             setting,

@@ -61,6 +61,7 @@ class _Speed(NamedTuple):
 
 
 _ON_CPU, _ON_GPU = _Speed(5e10, 4e9, 2e9), _Speed(4e12, 2e11, 6e9)
+_FOR_XLA_BYTES, _FOR_FUSED_STAGE_BYTES = 40 * MIB, 2 * MIB
 _COPIES_OF_A_PIECE = 12
 _BATCHES_IN_FLIGHT = 3
 
@@ -145,8 +146,10 @@ class Costs:
         lengths = length_of(inputs.tensors, 0), length_of(inputs.tensors, 1)
         return Extent(size, inputs.size, max(0, outputs), max(0, beside), lengths)
 
-    def working(self, size: Size, share: float) -> int:
+    def working(self, size: Size, share: float, is_fused: bool = False) -> int:
         """Returns what a program takes for a share of its rows or tokens."""
+        if is_fused:
+            return int(share * (size.saved / 2 + size.largest))
         backend = self._backend
         of_slice = share * (backend.saved * size.saved + backend.largest * size.largest)
         copies = backend.of_weights * size.largest_of_weights
@@ -155,7 +158,9 @@ class Costs:
     def of_span(self, span: Span, is_head: bool) -> int:
         """Returns the most that is held while a stage runs, beside what waits for other stages."""
         extent = self.extent(span.calls, is_head)
-        working = self.compiled.get(span) or self.working(extent.size, _share(span, extent))
+        working = self.compiled.get(span) or self.working(
+            extent.size, _share(span, extent), span.is_fused
+        )
         joining = max(extent.inputs * self._is_training, extent.outputs) * bool(span.size)
         return working + extent.inputs + extent.outputs + joining + extent.beside
 
@@ -207,8 +212,10 @@ class Costs:
         whole = self._seconds(self._all, 1, False)
         slowdown = 1 + max(0, seconds - staged) / whole
         parts = self._parts(*fullest, state)
+        fused = sum(one.is_fused for one in schedule.stages)
+        compiling = fused and _FOR_XLA_BYTES + fused * _FOR_FUSED_STAGE_BYTES
         return self._prediction(
-            parts, least + state, self._overhead(len(spans)), offloaded, slowdown
+            parts, least + state, self._overhead(len(spans)) + compiling, offloaded, slowdown
         )
 
     def _seconds(self, size: Size, slices: int, runs_twice: bool) -> float:

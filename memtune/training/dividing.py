@@ -26,6 +26,7 @@ class Rules:
 
     Attributes:
         opens_layers: Whether a stage may be inside a layer that is no graph.
+        may_fuse: See `Span.is_fused`.
         passes: For each axis, how many a head in slices needs. With 3, it cannot be sliced.
     """
 
@@ -39,6 +40,8 @@ class Rules:
             if isinstance(one.operation, keras.layers.BatchNormalization) and one.assigned
             for call in one.ancestors()
         }
+        # XLA compiles again for each shape, which only batch statistics make worthwhile.
+        self.may_fuse = bool(self.with_statistics) and survey.steps.can_fuse(survey.model)
         self._whole[1] |= self.with_statistics
         self._whole[0] |= set() if approximate else self.with_statistics
 
@@ -147,7 +150,11 @@ class Divider:
 
     def _working(self, calls: Sequence[Call], size: Size, may_slice: bool = True) -> int:
         may_slice = may_slice and self._rules.may_slice(calls, 0)
-        return self._costs.working(size, self._share if may_slice else 1)
+        return self._costs.working(size, self._share if may_slice else 1, self._fuses(size))
+
+    def _fuses(self, size: Size) -> bool:
+        is_over = self._costs.working(size, 1) > self._most
+        return self._rules.may_fuse and not size.unfused and is_over
 
     def _run_from(self, nodes: list[Call], start: int, stop: int) -> list[Call]:
         """Of the runs that fit, the best leaves the fewest bytes for the work that it covers."""
@@ -173,6 +180,8 @@ class Divider:
     def _sliced(self, calls: Sequence[Call], is_head: bool) -> Span:
         """Returns a span whole if it fits, and otherwise in the largest slices that do."""
         whole = Span(tuple(one.number for one in calls))
+        if not is_head and self._fuses(self._costs.extent(whole.calls, is_head).size):
+            return dataclasses.replace(whole, is_fused=True)
         options, rules = [whole], self._rules
         for axis, length in enumerate(self._costs.extent(whole.calls, is_head).lengths):
             passes = rules.passes[axis] if is_head else 1

@@ -17,6 +17,8 @@ class Span:
         size: That of a slice; `None` if the stage runs whole.
         is_approximate: Whether each slice has its own batch statistics.
         has_two_passes: For a head, whether its loss is no average or sum over the slices.
+        is_fused: Whether it is compiled with XLA, although the model is not. Batch normalization
+            then takes a fraction of the memory.
     """
 
     calls: tuple[int, ...] = ()
@@ -24,6 +26,7 @@ class Span:
     size: int | None = None
     is_approximate: bool = False
     has_two_passes: bool = False
+    is_fused: bool = False
 
 
 @dataclass(frozen=True)

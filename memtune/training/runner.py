@@ -1,5 +1,6 @@
 """Running the steps of one call, and moving to a leaner plan if one takes too much."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -17,6 +18,7 @@ from memtune.compat import keras_copying, keras_steps
 from memtune.core.text import describe_error
 from memtune.core.units import MIB
 from memtune.errors import MemtuneError, NoPlanError
+from memtune.meters import heap
 from memtune.process import oom
 from memtune.training import probing, store
 from memtune.training.offloading import OptimizerState
@@ -46,6 +48,7 @@ class _Step:
     Attributes:
         plan: `None` if the step cannot be traced, and `unknown` then says why.
         run: `None` until the plan has begun.
+        is_tight: Whether the RAM budget has no room for gaps in the heap.
         planning_bytes: The RAM that planning has kept, which a plain `fit` would not take.
         excess: What a step that has counted was measured at.
     """
@@ -56,6 +59,7 @@ class _Step:
     unknown: str = ""
     run: Callable[[Any], Any] | None = None
     count: int = 0
+    is_tight: bool = False
     planning_bytes: int = 0
     excess: OverBudget | None = None
 
@@ -185,7 +189,8 @@ class Runner:
         assert run is not None
         watch.has_seen_step = True
         watch.may_stop = can_undo or (isinstance(run, StagedStep) and run.is_atomic)
-        result = run(batch)
+        with heap.returning_large_blocks(True) if step.is_tight else contextlib.nullcontext():
+            result = run(batch)
         if step.count < _WATCHED_STEPS or time.monotonic() > self._next_check:
             self._next_check = time.monotonic() + _WATCH_SECONDS
             self._steps.wait_for(result)
@@ -217,7 +222,8 @@ class Runner:
                 self.plain = None
             self.plain = self.plain or keras_steps.make_function(self._model, self._mode)
             step.run = self._steps.of_function(self._model, self._mode, self.plain)
-        step.count = 0
+        need = step.plan.estimate.host_bytes or 0 if step.plan else math.inf
+        step.count, step.is_tight = 0, 2 * need > (self._budget.ram_bytes or math.inf)
 
     def _saving(self, step: _Step) -> Callable[[], None] | None:
         """Returns what undoes a plan's first step, if that may fail after it has changed the model."""
@@ -240,9 +246,8 @@ class Runner:
 
     def _recover(self, step: _Step, batch: Any, error: Exception) -> _Step:
         """Returns how to run the batch next, or raises. The model is as it was before the step."""
-        if isinstance(error, OverBudget):
-            self._go_leaner(step, error)
-        elif self._budget.gpus and self._retries and oom.may_be_shortage(error):
+        is_shortage = bool(self._budget.gpus) and self._retries and oom.may_be_shortage(error)
+        if is_shortage or isinstance(error, OverBudget):
             self._go_leaner(step, error)
         elif not isinstance(step.run, StagedStep) or isinstance(error, MemtuneError):
             raise error

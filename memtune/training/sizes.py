@@ -12,6 +12,10 @@ _KEEPS_INPUTS = (Rule.DIVIDE, Rule.OTHER, Rule.UNKNOWN)
 _KEEPS_OUTPUT = re.compile(r"(?i)^(relu|tanh|sigmoid|logistic|exp|r?sqrt|(safe_|log_?)?softmax)$")
 _MULTIPLIES = re.compile(r"(?i)conv(?!ert)|matmul|einsum|dot|mm$")
 _IS_A_VIEW = re.compile(r"^(Identity|StopGradient|alias|broadcast_in_dim|detach|expand|permute|t)$")
+_FUSED = re.compile(
+    r"AddV2|BiasAdd|Cast|ExpandDims|Identity|Maximum|Mean|Mul|Neg|RealDiv|Relu6?|Reshape|Rsqrt"
+    r"|Sigmoid|Square|SquaredDifference|Squeeze|StopGradient|Sub|Tanh"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,7 @@ class Size:
         of_weights: What the backward pass needs of tensors that are made from weights alone.
         largest_of_weights: The largest of those, or of the kernels that a convolution rearranges.
         operations: How many the trace has.
+        unfused: How many of those are anything but simple arithmetic on the batch.
         products: Roughly, how many multiplications those do.
     """
 
@@ -38,6 +43,7 @@ class Size:
     gradients: int = 0
     largest_gradient: int = 0
     operations: int = 0
+    unfused: int = 0
     products: int = 0
 
     def __add__(self, other: Self) -> Self:
@@ -84,7 +90,7 @@ def of_nodes(
             is_copied = node.name == "Transpose" and node in has_gradient  # Its gradient is.
             yield node, size + Size(largest_of_weights=size_of(node) if is_copied else own)
             continue
-        size += Size(made=own, largest=own)
+        size += Size(made=own, largest=own, unfused=not _FUSED.fullmatch(node.name))
         if _MULTIPLIES.search(node.name):
             first, second, *_ = (*sorted(node.inputs, key=_count, reverse=True), node)
             weights = [size_of(one) for one in (first, second) if one not in has_rows]

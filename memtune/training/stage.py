@@ -153,7 +153,7 @@ class Stage:
         key = layout.key, rows, asked and (asked.weights, asked.inputs, asked.keeps_results)
         if key not in self._programs:
             self._programs[key] = self._steps.compile(
-                self._survey.model, self._function_for(layout, asked)
+                self._survey.model, self._function_for(layout, asked), self.span.is_fused
             )
         return self._programs[key]
 
@@ -276,7 +276,8 @@ class Stage:
 
 def length_of(inputs: Tensors, axis: int) -> int:
     """Returns the number of rows, or with `axis` 1 that of tokens, in a stage's inputs."""
-    return next((one.shape[axis] or 0 for one in inputs if len(one.shape) > 2 * axis), 0)
+    having = (one for one in inputs if (len(one.shape) == 3 if axis else len(one.shape)))
+    return next((one.shape[axis] or 0 for one in having), 0)
 
 
 def _replaced(items: Tensors, places: Sequence[int], others: Iterator[Any]) -> Tensors:

@@ -8,6 +8,7 @@ differentiation joins the stages, whatever a subclass does between them.
 import contextlib
 import dataclasses
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +39,10 @@ _DIFFERS = "it does not call its layers as it did when it was traced"
 
 class _HeadIsNext(BaseException):
     """Leaves the model's call, with the head's inputs. It is no `Exception`, which Keras catches."""
+
+
+class _Failure(BaseException):
+    """Takes a stage's exception out of the model's call, where Keras would make a new one of it."""
 
 
 class Stages:
@@ -116,9 +121,12 @@ class StagedStep:
         restore = undoing.saving_all_but_variables(self._steps, self._model)
         try:
             return self._run_with_head(batch) if self._head else self._run_own(batch)
-        except BaseException:
+        except BaseException as error:
             if not self.has_changed_model:
                 restore()
+            if isinstance(error, _Failure):
+                traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
+                raise error.args[0] from error.args[0].__cause__
             raise
         finally:
             self._gradients = self._token = None
@@ -249,9 +257,9 @@ class StagedStep:
         around, count = self._walk[-1]
         call = around.children[count[0]] if count[0] < len(around.children) else None
         if call is None or call.kind is not kind:
-            raise Changed(_DIFFERS)
+            raise _Failure(Changed(_DIFFERS))
         if (call.operation.function if kind is Kind.GRAPH else call.operation) is not operation:
-            raise Changed(_DIFFERS)
+            raise _Failure(Changed(_DIFFERS))
         count[0] += 1
         return call
 
@@ -310,6 +318,12 @@ class StagedStep:
         return [tensors[key] for key in graph.outputs]
 
     def _run_stage(self, stage: Stage, layers: Layers, given: Any) -> Any:
+        try:
+            return self._attach(stage, layers, given)
+        except Exception as error:
+            raise _Failure(error) from None
+
+    def _attach(self, stage: Stage, layers: Layers, given: Any) -> Any:
         steps, gradients, scope = self._steps, self._gradients, keras_steps.open_scope()
         layout, inputs = Layout.split(steps, given)
         layers.require_as_traced(layout)

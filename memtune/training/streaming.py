@@ -1,9 +1,10 @@
-"""Keeping whole input arrays from being copied, as Keras does with them on TensorFlow.
+"""Keeping whole input arrays from being copied, as Keras does on TensorFlow or to cast them.
 
 Keras is given each row's number in place of the row. It shuffles, splits and batches those as it
 would the data, and each step then looks its rows up.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,25 +12,32 @@ import keras
 import numpy as np
 import pandas as pd
 
+from memtune.backends.steps import as_symbolic, map_tensors
 from memtune.budget.limits import Budget
 from memtune.compat.keras_fit import Call
+from memtune.estimation.inputs import copied_bytes
 
 _PREFIX = "memtune_rows_of_"
 _STREAMED_FROM = 0.02  # Of the budget.
 
 
 class Arrays:
-    """The arrays that one call of `fit`, `evaluate` or `predict` does not pass on to Keras."""
+    """The arrays that one call of `fit`, `evaluate` or `predict` does not pass on to Keras.
+
+    Attributes:
+        example: A batch of the inputs and the targets, as `KerasTensor`s.
+    """
 
     def __init__(self) -> None:
         self._held: dict[str, tuple[Any, Any]] = {}
+        self.example: Any = None
 
     def replace_if_large(self, call: Call, budget: Budget) -> dict[str, Any] | None:
         """Returns the arguments, by name, with row numbers in place of arrays whose copies matter."""
         given = call.given
         # A subclass's own method may read the data, and Keras explains arguments that make no sense.
         is_keras_own = call.is_keras_own and len(given) == len(call.args) + len(call.kwargs)
-        size = sum(map(_size, filter(_is_numeric, keras.tree.flatten(given))))
+        size = sum(map(copied_bytes, filter(_is_numeric, keras.tree.flatten(given))))
         if not (is_keras_own and budget.ram_bytes) or size < _STREAMED_FROM * budget.ram_bytes:
             return None
         replaced = self._replace_in(given)
@@ -47,11 +55,13 @@ class Arrays:
         return arguments
 
     def _replace(self, name: str, x: Any, y: Any, keeps_y: bool) -> tuple[Any, Any]:
-        held = keras.tree.lists_to_tuples((x, None if keeps_y else y))
-        arrays = keras.tree.flatten([one for one in held if one is not None])
+        both = keras.tree.lists_to_tuples((x, y))
+        arrays = keras.tree.flatten([one for one in both if one is not None])
         if x is None or not all(map(_is_numeric, arrays)) or len(set(map(len, arrays))) != 1:
             return x, y
-        self._held[_PREFIX + name] = held
+        self._held[_PREFIX + name] = held = both[0], None if keeps_y else both[1]
+        first = map_tensors(functools.partial(_rows, np.zeros(min(2, len(arrays[0])), int)), both)
+        self.example = self.example or as_symbolic(first)
         numbers = np.arange(len(arrays[0]))
         return {_PREFIX + name: numbers}, y if held[1] is None else numbers
 
@@ -61,30 +71,20 @@ class Arrays:
         if not (isinstance(x, dict) and len(x) == 1 and x.keys() <= self._held.keys()):
             return batch
         [(name, numbers)] = x.items()
-        places = keras.ops.convert_to_numpy(numbers)
-
-        def rows(array: Any) -> Any:
-            is_numpy = isinstance(array, np.ndarray)
-            taken = (
-                array[places]
-                if is_numpy
-                else array.iloc[places].to_numpy().reshape(len(places), -1)
-            )
-            kind = keras.config.floatx() if taken.dtype.kind == "f" else taken.dtype
-            return keras.ops.convert_to_tensor(taken.astype(kind, copy=False))
-
+        rows = functools.partial(_rows, keras.ops.convert_to_numpy(numbers))
         all_x, all_y = self._held[name]
         y = y if all_y is None else keras.tree.map_structure(rows, all_y)
         return keras.utils.pack_x_y_sample_weight(keras.tree.map_structure(rows, all_x), y, weight)
+
+
+def _rows(places: Any, array: Any) -> Any:
+    is_numpy = isinstance(array, np.ndarray)
+    taken = array[places] if is_numpy else array.iloc[places].to_numpy().reshape(len(places), -1)
+    kind = keras.config.floatx() if taken.dtype.kind == "f" else taken.dtype
+    return keras.ops.convert_to_tensor(taken.astype(kind, copy=False))
 
 
 def _is_numeric(value: object) -> bool:
     if isinstance(value, pd.DataFrame | pd.Series):
         value = value.iloc[:1].to_numpy()
     return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
-
-
-def _size(array: Any) -> int:
-    return int(
-        array.nbytes if isinstance(array, np.ndarray) else np.sum(array.memory_usage(index=False))
-    )

@@ -96,8 +96,9 @@ class _InPieces:
 
     def __call__(self, gradients: Gradients) -> None:
         self._state.offload()  # A callback may have brought some back.
-        with heap.reusing_blocks():
+        with heap.returning_large_blocks(False):  # Each piece would take fresh pages.
             self._apply(self._optimizer, gradients, 1.0)
+        heap.trim()
 
     def _pieces(self, optimizer: Any, weight: Any) -> Iterator[range | None]:
         return _pieces_of(optimizer, weight, self._piece_bytes)

@@ -72,7 +72,9 @@ class Steps(steps.Steps):
         specs = steps.map_tensors(lambda one: jax.ShapeDtypeStruct(one.shape, one.dtype), args)
         return str(jax.jit(function).trace(*specs).lower(lowering_platforms=("cuda",)).as_text())
 
-    def compile(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
+    def compile(
+        self, model: Any, function: Callable[..., T], fuses: bool = False
+    ) -> Callable[..., T]:
         is_compiled = model.jit_compile and not model.run_eagerly
         compiled: Callable[..., T] = jax.jit(function) if is_compiled else function
         return compiled

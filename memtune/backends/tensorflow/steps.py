@@ -78,9 +78,15 @@ class Steps(steps.Steps):
 
         return restore
 
-    def compile(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
-        compiled = _compiled(model, function, model.jit_compile)
-        return compiled if model.jit_compile else hooks.without_constant_folding()(compiled)
+    def can_fuse(self, model: Any) -> bool:
+        return not (model.jit_compile or model.run_eagerly or _has_gpu())
+
+    def compile(
+        self, model: Any, function: Callable[..., T], fuses: bool = False
+    ) -> Callable[..., T]:
+        if model.jit_compile or fuses:
+            return _compiled(model, function, with_xla=True)
+        return hooks.without_constant_folding()(_compiled(model, function, with_xla=False))
 
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, T]], inputs: Tensors
