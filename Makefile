@@ -9,6 +9,8 @@ OLDEST := build/oldest/bin
 COLAB := build/colab/bin
 # This release has a CPU build. Where pip offers only the CUDA one, add PyTorch's CPU index here.
 TORCH ?= torch==2.13.0
+# What keras-hub needs to load a model from Hugging Face.
+FOR_HUB := huggingface_hub regex safetensors
 UV := build/uv/bin/uv
 # Each process takes up to about 4 GiB.
 PYTEST := pytest --numprocesses 2 --dist worksteal
@@ -24,7 +26,7 @@ ON_COLAB := test-colab-tensorflow test-colab-jax test-colab-torch
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-backends $(BACKENDS) test-cluster test-oldest test-colab $(ON_COLAB) \
-        test-gpu-compile test-gpu lint benchmarks
+        test-pretrained test-gpu-compile test-gpu lint benchmarks
 
 demo: $(MAIN)/installed
 	$(BIN)/memtune demo
@@ -36,22 +38,26 @@ test-quick: $(MAIN)/installed
 	$(BIN)/pytest --without-keras $(QUICK)
 
 # The next targets take one process each, since a second one would import everything again.
-# `make --jobs` runs them side by side.
+# `make --jobs` runs them beside the main suite, whose timed tests must not wait for them.
 test-backends: $(BACKENDS)
 
 $(BACKENDS): test-%: build/wide/installed
-	KERAS_BACKEND=$* $(WIDE)/pytest -m every_backend
+	KERAS_BACKEND=$* nice $(WIDE)/pytest -m every_backend
 
 test-oldest: build/oldest/installed
-	$(OLDEST)/pytest -m oldest
+	nice $(OLDEST)/pytest -m oldest
 
 test-colab: $(ON_COLAB)
 
 $(ON_COLAB): test-colab-%: build/colab/installed
-	KERAS_BACKEND=$* $(COLAB)/pytest $(SHORT)
+	KERAS_BACKEND=$* nice $(COLAB)/pytest $(SHORT)
 
 test-cluster: build/wide/installed
 	$(WIDE)/pytest tests/executors/test_cluster.py tests/backends/test_contract.py -k "cluster or data_loader"
+
+# It downloads a model and takes minutes, so .ci/run leaves this out.
+test-pretrained: build/hub/installed
+	PYTHONPATH=build/hub $(BIN)/pytest tests/test_examples.py -k distilbert
 
 # JAX's CUDA wheels take 6 GB, so .ci/run leaves this out. It needs no GPU.
 test-gpu-compile: build/cuda/installed build/hub/installed
@@ -69,16 +75,17 @@ lint: $(MAIN)/installed
 benchmarks: $(MAIN)/installed $(addsuffix /installed,build/wide build/hub build/data)
 	$(BIN)/python benchmarks/small_trials.py 3 30 0
 	$(BIN)/python benchmarks/caller_memory.py 20
-	PYTHONPATH=build/hub $(BIN)/python benchmarks/making_it_fit.py
+	PYTHONPATH=build/hub $(BIN)/python benchmarks/making_it_fit.py --accumulation --uncached
+	for backend in jax torch; do KERAS_BACKEND=$$backend PYTHONPATH=build/hub $(WIDE)/python benchmarks/making_it_fit.py || exit; done
 	$(BIN)/python benchmarks/trial_estimates.py 10 1010 1 2
 	for backend in jax torch; do KERAS_BACKEND=$$backend $(WIDE)/python benchmarks/trial_estimates.py 10 1010 1 2 || exit; done
 	PYTHONPATH=build/hub $(BIN)/python benchmarks/gpu_compiler.py
 	$(if $(LCBENCH),PYTHONPATH=build/data $(BIN)/python benchmarks/learning_curves.py $(LCBENCH))
 
-build/wide/installed: PACKAGES = $(TORCH) --editable '.[test,jax,torch,ray]'
+build/wide/installed: PACKAGES = $(TORCH) $(FOR_HUB) --editable '.[test,jax,torch,ray]'
 build/oldest/installed: PACKAGES = 'tensorflow==2.19.*' 'tensorboard==2.19.*' keras==3.10.0 --editable '.[test]'
 build/colab/installed: PACKAGES = 'tensorflow==2.20.*' keras==3.13.2 jax==0.7.2 'torch==2.11.*' --editable '.[test]'
-build/cuda/installed: PACKAGES = 'jax[cuda12]' --editable '.[test]'
+build/cuda/installed: PACKAGES = 'jax[cuda12]' $(FOR_HUB) --editable '.[test]'
 
 INTERPRETER = $(if $(filter colab,$*),$(MAIN_PYTHON),$(PYTHON))
 # uv does not read pip's settings, and this one may be where PyTorch's CPU build is.
@@ -91,7 +98,8 @@ build/data/installed: $(MAIN)/installed
 
 # Later releases of keras-hub import names that Keras 3.16 no longer has.
 build/hub/installed: $(MAIN)/installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target build/hub keras-hub==0.22.2 regex
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/hub keras-hub==0.22.2
+	$(BIN)/pip install --quiet $(FOR_HUB)
 	touch $@
 
 # pip makes the main environment, as it does a user's.

@@ -2,9 +2,9 @@
 
 Each run is a fresh process under `run_isolated`, which builds or loads a model and trains three
 steps on one batch. Its peak is the weights and all that the call of `fit` takes. That of the whole
-process, with the backend's start and the loading, is given beside it. Its time is that of the quicker of the last two
-steps. Its error is the distance of its weights from the plain run's, as a share of how far the
-plain run has moved them.
+process, with the backend's start and the loading, is given beside it. Its time is that of the
+quicker of the last two steps. Its error is the distance of its weights from the plain run's, as a
+share of how far the plain run has moved them.
 
 It needs keras-hub, which `make build/hub/installed` puts in build/hub.
 
@@ -69,6 +69,18 @@ def distance(first, second):
         )
 
 
+def timed(method, figures):
+    def run(*args):
+        began = time.perf_counter()
+        plan = method(*args)
+        figures["planning"] += time.perf_counter() - began
+        if plan:
+            figures.update(plan=plan.summary, predicted=plan.peak_mb)
+        return plan
+
+    return run
+
+
 def train(name, way, budget=None):
     work, figures = WORK[name], {"planning": 0.0, "plan": None}
     keras.utils.set_random_seed(0)
@@ -83,16 +95,8 @@ def train(name, way, budget=None):
     arguments = dict(zip(("x", "y", "sample_weight"), data, strict=False))
     arguments |= {"batch_size": work.rows // parts, "epochs": STEPS, "callbacks": [clock]}
     if budget:
-        choose = planner.Planner.choose
-
-        def timed(*args):
-            began = time.perf_counter()
-            plan = choose(*args)
-            figures.update(planning=figures["planning"] + time.perf_counter() - began)
-            figures.update(plan=plan.summary, predicted=plan.peak_mb)
-            return plan
-
-        planner.Planner.choose = timed
+        for method in ("__init__", "choose"):
+            setattr(planner.Planner, method, timed(getattr(planner.Planner, method), figures))
     fit = functools.partial(memtune.fit, model, max_ram_mb=budget) if budget else model.fit
     backends.current().steps().return_free_memory()  # What loading has left would hide some of it.
     with memtune.track() as usage:

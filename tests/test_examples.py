@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, run_script
+from tests.support import ROOT, needs, run_script
 
 EXAMPLES = ROOT / "examples"
 
@@ -101,11 +101,13 @@ def test_the_notebook_in_a_real_kernel_which_survives_a_trials_death():
     assert 'assert case != "bug"' in text_of(extra[2])
 
 
-def test_a_unet_trains_in_a_quarter_of_its_memory(run_example):
-    output = run_example("unet_in_a_quarter.py")
+@needs("keras_hub")
+@pytest.mark.timeout(900)
+def test_distilbert_is_fine_tuned_in_a_third_of_its_memory(run_example):
+    output = run_example("fine_tune_in_a_third.py")
     plain, lean = map(int, re.search(r"took (\d+) MiB, and memtune.fit (\d+)", output).groups())
-    assert lean <= plain / 4
-    assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-5
+    assert lean <= plain / 3
+    assert float(re.search(r"at most (\S+)\.", output)[1]) < 1e-4
 
 
 def test_a_network_is_tuned_for_a_phone_and_exported(run_example):

@@ -17,7 +17,7 @@ from memtune.meters import heap
 
 T = TypeVar("T")
 Tensors = list[Any]
-Backward = Callable[[Tensors], Tensors]
+PassBack = Callable[[Tensors], Tensors]
 """Takes the gradients of some outputs, and returns those of the inputs. Any may be `None`."""
 
 
@@ -145,7 +145,7 @@ class Steps(abc.ABC):
     @abc.abstractmethod
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, T]], inputs: Tensors
-    ) -> tuple[Tensors, T, Backward]:
+    ) -> tuple[Tensors, T, PassBack]:
         """Calls a function of floats, which returns floats and other tensors.
 
         Returns:
@@ -154,7 +154,7 @@ class Steps(abc.ABC):
 
     @abc.abstractmethod
     def custom_gradient(
-        self, function: Callable[[Tensors], tuple[Tensors, Backward]], inputs: Tensors
+        self, function: Callable[[Tensors], tuple[Tensors, PassBack]], inputs: Tensors
     ) -> Tensors:
         """Calls a function on real values, and has it supply the backward pass from its floats.
 
@@ -215,7 +215,7 @@ class Steps(abc.ABC):
         return self.wait_for(first + second)
 
     def read_rows(self, tensor: Any, rows: range) -> Any:
-        """Returns some rows of a tensor that is taken as a matrix. Of a sparse one they are sparse."""
+        """Returns some rows of a tensor that is taken as a matrix. They may be sparse."""
         return tensor.reshape(as_matrix(tensor.shape))[rows.start : rows.stop]
 
     @abc.abstractmethod

@@ -140,6 +140,24 @@ def around_steps(
         yield
 
 
+@contextlib.contextmanager
+def around_predict_callbacks(
+    on_begin: Callable[[int | None], None], logs_for: Callable[[Any], Any]
+) -> Iterator[None]:
+    """Tells `on_begin` the number of batches, and gives callbacks `logs_for` each batch's logs."""
+    kind = keras.callbacks.CallbackList
+    end = kind.on_predict_batch_end
+
+    def begin(callbacks: Any, *_: Any) -> None:
+        on_begin((getattr(callbacks, "params", None) or {}).get("steps"))
+
+    def end_batch(callbacks: Any, batch: int, logs: Any = None) -> None:
+        end(callbacks, batch, logs_for(logs))
+
+    with _before(kind, "on_predict_begin", begin), patched(kind, "on_predict_batch_end", end_batch):
+        yield
+
+
 def after_epoch(
     act: Callable[[Any, int, Any], None], then: Callable[[Any, bool], None]
 ) -> AbstractContextManager[None]:

@@ -1,9 +1,13 @@
 """What updating a weight in pieces needs of Keras's optimizers."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
+
+from memtune.core.patching import patched
 
 _NOT_OF_ONE_WEIGHT = ("_variables", "_trainable_variables")
 _ONLY_SET_UP = {"__init__", "get_config", "from_config"}
@@ -40,6 +44,29 @@ def adjust_scale(optimizer: Any, is_finite: bool) -> None:
 def count_step(optimizer: Any) -> None:
     """Does the same for a `MultiOptimizer`."""
     optimizer._iterations.assign_add(1)
+
+
+def replacing_apply(optimizer: Any, apply: Callable[..., None]) -> AbstractContextManager[None]:
+    """Replaces the method by which one optimizer applies gradients."""
+    return patched(optimizer, "apply", apply)
+
+
+def around(method: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Turns each call of an optimizer's method into `wrapper(method, optimizer, ...)`."""
+    as_usual = getattr(keras.Optimizer, method)
+    return patched(
+        keras.Optimizer, method, lambda *args, **kwargs: wrapper(as_usual, *args, **kwargs)
+    )
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    """Returns the weights that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def averages_of(optimizer: Any) -> list[Any]:
+    """Returns their moving averages, if it keeps any."""
+    return list(getattr(optimizer, "_model_variables_moving_average", ()))
 
 
 def decays(optimizer: Any, weight: Any) -> bool:

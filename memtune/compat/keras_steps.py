@@ -4,13 +4,15 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
+from unittest import mock
 
 import keras
 
 from memtune.compat import versions
 from memtune.core.patching import patched
 
+T = TypeVar("T")
 # What Keras keeps for each thread while one layer calls another.
 _CALL, _OF_A_CALL = "current_call_ctx", ("autocast_scope", "torch_device")
 _ADD_LOSS = keras.Layer.add_loss
@@ -82,21 +84,33 @@ def call_compiled_losses(model: Any, y: Any, outputs: Any) -> None:
         model._compile_loss(y, outputs)
 
 
-def weights_of(optimizer: Any) -> list[Any]:
-    """Returns the weights that an optimizer was built for."""
-    return list(optimizer._trainable_variables)
-
-
-def averages_of(optimizer: Any) -> list[Any]:
-    """Returns their moving averages, if it keeps any."""
-    return list(getattr(optimizer, "_model_variables_moving_average", ()))
-
-
 def saving_through_a_file() -> AbstractContextManager[None]:
     """Keeps `model.save` from putting the whole file of weights together in RAM."""
     from keras.src.saving import saving_lib
 
     return patched(saving_lib, "is_memory_sufficient", lambda model: False)
+
+
+def with_fixed_statistics() -> AbstractContextManager[None]:
+    """Has batch normalization work as in inference."""
+    call = keras.layers.BatchNormalization.call
+
+    def call_in_inference(layer: Any, inputs: Any, **kwargs: Any) -> Any:
+        return call(layer, inputs, **kwargs | {"training": False})
+
+    return patched(keras.layers.BatchNormalization, "call", call_in_inference)
+
+
+def with_values(loss: Any, values: Any) -> AbstractContextManager[None]:
+    """Has a loss reduce these values, and not compute its own."""
+    return patched(loss, "call", lambda *_: values)
+
+
+def replacing_get_weights(
+    model: Any, get_weights: Callable[[], Any]
+) -> AbstractContextManager[None]:
+    """Replaces one model's `get_weights`."""
+    return patched(model, "get_weights", get_weights)
 
 
 def has_own(model: Any, method: str) -> bool:
@@ -134,6 +148,22 @@ def global_seeds() -> list[Any]:
 
     generator = global_state.get_global_attribute("global_seed_generator")
     return [generator.state] if generator else []
+
+
+class _NoSeeds(BaseException):
+    """Keras would catch an `Exception`."""
+
+
+def with_global_seeds(trace: Callable[[], T]) -> T:
+    """Calls a function that traces. If that needs the generator, it is made first, outside."""
+    from keras.src.random import seed_generator
+
+    if not global_seeds():
+        stop = mock.Mock(side_effect=_NoSeeds)
+        with contextlib.suppress(_NoSeeds), patched(seed_generator, "global_seed_generator", stop):
+            return trace()
+        seed_generator.global_seed_generator()
+    return trace()
 
 
 def open_scope() -> Any:
@@ -222,7 +252,7 @@ def around_layers(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
 
 
 def calling_in_stateless_calls() -> AbstractContextManager[None]:
-    """Has `stateless_call` go through `__call__`, which it skips, so that `around_layers` sees it."""
+    """Has `stateless_call` go through `__call__`, which it skips, for `around_layers`."""
     stateless_call = keras.Layer.stateless_call
 
     def through_call(layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """`fit`, `evaluate` and `predict` within a budget, and the plan that they would follow."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -191,11 +192,12 @@ def _plan(
     batch = examples.symbolic(example.one_row(model, training), rows)
     with calls.planning(backend, model, budget) as (setting, _):
         setting = dataclasses.replace(setting, approximate=approximate)
-        planner = Planner(setting, model, Mode.TRAIN if training else Mode.PREDICT, batch)
+        mode, method = (
+            Mode.TRAIN if training else Mode.PREDICT,
+            "compile" if compiles else "estimate",
+        )
         try:
-            if not compiles:
-                return planner.predict()
-            with compiling.naming_failures(budget.device):
-                return planner.choose_by_compiling()
+            with compiling.naming_failures(budget.device) if compiles else contextlib.nullcontext():
+                return Planner(setting, model, mode, batch, method).predict(compiles)
         except Untraceable as reason:
             raise MemtuneError(f"There is no plan for this model, because {reason}.") from None

@@ -6,6 +6,7 @@ each batch is replaced, so the plan is made from the real first batch.
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,12 +23,12 @@ from memtune.compat.keras_fit import Call
 from memtune.errors import ArgumentError
 from memtune.estimation.inputs import Inputs
 from memtune.training import copies, store, streaming
-from memtune.training.costs import Surroundings
+from memtune.training.layout import size_of
 from memtune.training.offloading import OptimizerState
 from memtune.training.outputs import Outputs
 from memtune.training.plan import Plan
-from memtune.training.planner import Setting
 from memtune.training.runner import Listeners, Runner
+from memtune.training.setting import Setting, Surroundings
 from memtune.training.watch import Watch
 
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
@@ -127,9 +128,8 @@ def planned(backend: Backend, request: Request, call: Call) -> Iterator[None]:
             for mode in Mode
         }
         if inputs.validation_batch is not None:
-            runners[Mode.TRAIN].before_first = lambda batch: runners[Mode.TEST].prepare(
-                inputs.validation_batch, batch
-            )
+            prepare = functools.partial(runners[Mode.TEST].prepare, inputs.validation_batch)
+            runners[Mode.TRAIN].before_first = prepare
         for mode, runner in runners.items():
             stack.enter_context(keras_steps.replacing_function(model, mode, runner))
         stack.callback(runners[Mode.TRAIN].close)
@@ -165,6 +165,7 @@ def _surroundings(call: Call, inputs: Inputs, watch: Watch) -> Callable[[], Surr
         """After a step, memory that is free for the next could not be told from the rest."""
         if not watch.has_seen_step or not found:
             found[:] = [watch.others()]
-        return Surroundings(inputs.saves_weights, traces, 0, *found[0])
+        largest = max(map(size_of, call.model.weights), default=0)
+        return Surroundings(traces, 2 * largest * inputs.saves_weights, 0, *found[0])
 
     return around

@@ -6,7 +6,6 @@ A prediction only chooses what to try first. The lower bound counts what no back
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import keras
@@ -19,6 +18,7 @@ from memtune.estimation.result import Estimate
 from memtune.training import updates
 from memtune.training.layout import size_of
 from memtune.training.plan import Schedule, Span
+from memtune.training.setting import Surroundings
 from memtune.training.sizes import Size
 from memtune.training.spans import layers_of
 from memtune.training.stage import length_of
@@ -64,29 +64,14 @@ _ON_CPU, _ON_GPU = _Speed(5e10, 4e9, 2e9), _Speed(4e12, 2e11, 6e9)
 _FOR_XLA_BYTES, _FOR_FUSED_STAGE_BYTES = 40 * MIB, 2 * MIB
 _COPIES_OF_A_PIECE = 12
 _BATCHES_IN_FLIGHT = 3
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What takes memory in a call, beside its step.
-
-    Attributes:
-        saves_weights: Whether a callback copies them, one at a time.
-        traces: How many times over the step's programs are likely to be made.
-        batches: How many batches' outputs `predict` gathers.
-        model_bytes, ram_bytes: What else is held of those two.
-    """
-
-    saves_weights: bool = False
-    traces: float = 1.0
-    batches: int = 0
-    model_bytes: int = 0
-    ram_bytes: int = 0
+_DISTINCT = 0.75  # Of the tensors that cross between stages, some may be the same memory.
 
 
 class Prediction(NamedTuple):
-    """Attributes:
-    overhead_bytes: The part of the RAM that is for programs and kernels.
+    """What a step is likely to take.
+
+    Attributes:
+        overhead_bytes: The part of the RAM that is for programs and kernels.
     """
 
     estimate: Estimate
@@ -112,8 +97,10 @@ class Extent(NamedTuple):
 
 
 class Costs:
-    """Attributes:
-    compiled: What a GPU's compiler has said of a span's program, in place of `working`.
+    """Predicts the schedules of one step.
+
+    Attributes:
+        compiled: What a GPU's compiler has said of a span's program, in place of `working`.
     """
 
     def __init__(self, survey: Survey, budget: Budget, around: Surroundings) -> None:
@@ -128,7 +115,6 @@ class Costs:
         self._batch = sum(
             size_of(one) for one in keras.tree.flatten(survey.batch) if one is not None
         )
-        self._largest_weight = max(map(size_of, model.weights), default=0)
         self.compiled: dict[Span, int] = {}
         self.extent = functools.cache(self._extent)
         self._largest_piece = functools.cache(self._find_largest_piece)
@@ -166,7 +152,11 @@ class Costs:
 
     def room(self, aim: float, is_offloaded: bool) -> float:
         """Returns roughly what is left of the budget for one stage."""
-        held = self._weights + self._batch + self.around.model_bytes
+        held = (
+            self._weights
+            + self._batch
+            + (self.around.gpu_bytes if self._budget.gpus else self.around.ram_bytes)
+        )
         held += 0 if is_offloaded else self._state + self._gradients
         return aim * self._budget.model_bytes - held - self._overhead(4) * (not self._budget.gpus)
 
@@ -194,7 +184,8 @@ class Costs:
             step = self.of_span(span, is_head) + kept + waiting
             fullest = max(fullest, (step, min(self._gradients, waiting + own)))
             certain = int(_share(span, extent) * extent.size.largest_certain)
-            least = max(least, certain, extent.size.largest_gradient)
+            crossing = (sum if self._is_training and own else max)((extent.inputs, extent.outputs))
+            least = max(least, certain, int(_DISTINCT * crossing), extent.size.largest_gradient)
             is_recomputed = self._is_training and not is_head and bool(own or extent.size.saved)
             kept += extent.inputs * (is_recomputed and not schedule.offloads_inputs)
             moved += extent.inputs * (is_recomputed and schedule.offloads_inputs)

@@ -51,7 +51,7 @@ class Rules:
         return is_open and not any(one.effect or one in self._whole[axis] for one in calls)
 
     def learn(self, span: Span, is_head: bool, reason: NotIndependent) -> None:
-        """Takes note that a span may not be sliced. Other layers of the same class may not either."""
+        """Takes note that a span may not be sliced. Nor may others of its layer's class."""
         every, self._failures = self._survey.calls, self._failures + 1
         inside = every[span.calls[0] : every[span.calls[-1]].end] if span.calls else []
         layers = [one for one in inside if one.kind is Kind.LAYER]

@@ -1,7 +1,7 @@
 """The gradients of one step, which wait until the backward pass has ended.
 
-Until then the step has changed nothing, so it can be given up or repeated. And an optimizer may need
-all of them first, for `global_clipnorm`, for loss scaling, or for a weight that is used twice.
+Until then the step has changed nothing, so it can be given up or repeated. And an optimizer may
+need all of them first, for `global_clipnorm`, for loss scaling, or for a weight that is shared.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ _DENSE_AT_ONCE = 2**22
 
 
 class Gradients:
-    """Adds up each weight's gradient, in a store or else on the device. A sparse one stays there."""
+    """Adds up each weight's gradient, in a store or else on the device. A sparse one stays."""
 
     def __init__(self, steps: Steps, store: Store | None) -> None:
         self._steps, self._store = steps, store
@@ -61,3 +61,4 @@ class Gradients:
     def drop(self, weight: Any) -> None:
         """Lets a gradient go."""
         self._tensors.pop(id(weight), None)
+        self._blocks.pop(id(weight), None)

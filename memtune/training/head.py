@@ -13,7 +13,6 @@ import keras
 from memtune.backends.scopes import current_value
 from memtune.backends.steps import Mode, Tensors, is_float, map_tensors
 from memtune.compat import keras_steps
-from memtune.core.patching import patched
 from memtune.training.gradients import Gradients
 from memtune.training.independence import NotIndependent
 from memtune.training.layout import Example, Layout
@@ -114,7 +113,7 @@ class Head:
         def reduce(call: Callable[..., Any], loss: Any, _: Any, __: Any, weight: Any) -> Any:
             (values, mask), outputs = next(each), stand_in()
             keras_steps.set_mask(outputs, mask)
-            with patched(loss, "call", lambda *_: values):
+            with keras_steps.with_values(loss, values):
                 return call(loss, outputs, outputs, weight)
 
         outputs = keras.tree.map_structure(stand_in, self._survey.outputs.layout.outline)
@@ -158,10 +157,10 @@ class Head:
             self._found, self._gradients = {}, None
 
     def _run(self, inputs: Any, rest: Any) -> Any:
-        seed = [keras.ops.ones((), self._model.dtype_policy.variable_dtype)]
+        seed = [keras.ops.ones(())]
         if not self._span.has_two_passes:
             return self._pass(self.stage, [inputs, rest], seed)[0][1]
-        steps, given = self._steps, [inputs, [rest[0], [], []]]
+        steps, given = self._steps, list[Any]([inputs, [rest[0], [], []]])
         values, at_start = list(map(_value, self.stage.variables)), steps.random_state()
         first = self.stage.run(*self._arguments(given, values))
         _assign(self.stage, first)

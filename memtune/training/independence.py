@@ -20,7 +20,6 @@ import keras
 from memtune.backends.programs import Node, Unreadable
 from memtune.backends.steps import Changed, Steps, Tensors
 from memtune.compat import keras_steps, versions
-from memtune.core.patching import patched
 from memtune.core.text import describe_error
 from memtune.training import undoing
 from memtune.training.rows import Comparison, Fact, Kind, new_for_one_row
@@ -37,18 +36,19 @@ class NotIndependent(Changed):
 
     Attributes:
         layer: The `id` of the layer that does that, or 0 if it is not known.
-        has_statistics: Whether that is to keep state that depends on the rows.
     """
 
-    def __init__(self, layer: int, what: str, has_statistics: bool = False) -> None:
+    def __init__(self, layer: int, what: str) -> None:
         super().__init__(what)
-        self.layer, self.has_statistics = layer, has_statistics
+        self.layer = layer
 
 
 @dataclass(frozen=True)
 class _Trace:
-    """Attributes:
-    state: The old and the new value of each variable that is assigned to, by its place.
+    """One trace of a function.
+
+    Attributes:
+        state: The old and the new value of each variable that is assigned to, by its place.
     """
 
     results: list[Node]
@@ -130,7 +130,7 @@ class Independence:
         results = list(map(comparison.fact, trace.results, reference.results))
         for fact, node in zip(results, trace.results, strict=True):
             if fact.kind is Kind.MIXED:
-                raise NotIndependent(*fact.problem, has_statistics=bool(self._statistics(trace)))
+                raise NotIndependent(*fact.problem)
             if not (fact.is_mean or fact == SUM or fact == Fact(Kind.ROWS, fact.axis)):
                 raise NotIndependent(node.layer, "has a result that its slices do not add up to")
         state = {}
@@ -138,13 +138,10 @@ class Independence:
             fact = state[place] = comparison.fact(new, reference.state[place][1])
             if not (fact.is_mean or fact.added_to is old):
                 path = self._variables[place].path
-                raise NotIndependent(new.layer, f"would give {path} another value", True)
+                raise NotIndependent(new.layer, f"would give {path} another value")
         if self.results and list(map(_how, results)) != list(map(_how, self.results)):
             raise NotIndependent(0, "runs differently for a batch of another size")
         self.results, self.state = results, state
-
-    def _statistics(self, trace: _Trace) -> list[int]:
-        return [place for place in trace.state if "moving_" in self._variables[place].name]
 
     def _trace(self, rows: int) -> _Trace:
         steps, assigned = self._steps, list[int]()
@@ -153,12 +150,16 @@ class Independence:
             for one, is_sliced in zip(self._inputs, self._sliced, strict=True)
         ]
 
+        statistics = (
+            keras_steps.with_fixed_statistics if self._approximate else contextlib.nullcontext
+        )
+
         def label(call: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             with steps.label(id(layer)):
                 return call(layer, *args, **kwargs)
 
         def run(tensors: Tensors, values: Tensors) -> Tensors:
-            with keras_steps.around_layers(label), self._with_fixed_statistics():
+            with keras_steps.around_layers(label), statistics():
                 results, new = self._function(values, tensors)
             assigned[:] = [one for one in new if not keras_steps.is_seed(self._variables[one])]
             return [*results, *map(new.__getitem__, assigned)]
@@ -178,16 +179,6 @@ class Independence:
         new = zip(assigned, program.results[count:], strict=True)
         state = {place: (program.variables[place], node) for place, node in new}
         return _Trace(program.results[:count], state)
-
-    def _with_fixed_statistics(self) -> contextlib.AbstractContextManager[object]:
-        if not self._approximate:
-            return contextlib.nullcontext()
-        call = keras.layers.BatchNormalization.call
-
-        def call_in_inference(layer: Any, inputs: Any, **kwargs: Any) -> Any:
-            return call(layer, inputs, **kwargs | {"training": False})
-
-        return patched(keras.layers.BatchNormalization, "call", call_in_inference)
 
 
 def _how(fact: Fact) -> object:

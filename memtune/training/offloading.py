@@ -15,9 +15,8 @@ import keras
 from memtune.backends.deferral import DEFERRED_FROM_BYTES, DeferredWeights
 from memtune.backends.keras_weights import optimizers_of
 from memtune.backends.steps import Mode, Steps, as_matrix
-from memtune.compat import keras_steps, keras_tracing
+from memtune.compat import keras_optimizers, keras_steps, keras_tracing
 from memtune.compat.keras_tracing import Deferred
-from memtune.core.patching import patched
 from memtune.training import undoing
 from memtune.training.layout import size_of
 from memtune.training.store import Block, Store, pieces
@@ -49,7 +48,7 @@ class OptimizerState:
 
     def __init__(self, steps: Steps, model: Any, tracer: DeferredWeights, store: Store) -> None:
         self._steps, self._model, self._tracer, self._store = steps, model, tracer, store
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, tuple[Any, Block]] = {}  # A variable that comes back keeps its own.
         self.has_moved = False
 
     @property
@@ -60,7 +59,6 @@ class OptimizerState:
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
         """Keeps new state from taking memory before the plan is known."""
-        add_variable = keras.Optimizer.add_variable
 
         def is_deferred(variable: Any, initializer: Any) -> bool:
             is_constant = isinstance(
@@ -70,28 +68,26 @@ class OptimizerState:
                 self._tracer.defer(variable, initializer)
             return is_large
 
-        def add_deferred(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        def add_deferred(add_variable: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             with keras_tracing.deferring(is_deferred):
                 return add_variable(optimizer, *args, **kwargs)
 
-        with patched(keras.Optimizer, "add_variable", add_deferred), self._finalizing_in_turn():
+        with (
+            keras_optimizers.around("add_variable", add_deferred),
+            keras_optimizers.around("finalize_variable_values", self._finalize_in_turn),
+        ):
             yield
 
-    def _finalizing_in_turn(self) -> contextlib.AbstractContextManager[object]:
+    def _finalize_in_turn(self, finalize: Any, optimizer: Any, weights: list[Any]) -> None:
         """With `use_ema`, `fit` ends by giving each weight its average."""
-        finalize = keras.Optimizer.finalize_variable_values
-
-        def finalize_in_turn(optimizer: Any, weights: list[Any]) -> None:
-            averages = keras_steps.averages_of(optimizer)
-            if len(averages) != len(weights) or not any(map(self._block_of, averages)):
-                return finalize(optimizer, weights)
-            for weight, average in zip(weights, averages, strict=True):
-                for rows in pieces(weight.shape, size_of(weight), _FILLED_AT_ONCE):
-                    if average is not None:
-                        self.write(weight, rows, self.read(average, rows))
-            return None
-
-        return patched(keras.Optimizer, "finalize_variable_values", finalize_in_turn)
+        averages = keras_optimizers.averages_of(optimizer)
+        if len(averages) != len(weights) or not any(map(self._block_of, averages)):
+            finalize(optimizer, weights)
+            return
+        for weight, average in zip(weights, averages, strict=True):
+            for rows in pieces(weight.shape, size_of(weight), _FILLED_AT_ONCE):
+                if average is not None:
+                    self.write(weight, rows, self.read(average, rows))
 
     def load(self) -> None:
         """Gives all of it its memory."""
@@ -103,18 +99,22 @@ class OptimizerState:
 
     def offload(self) -> None:
         """Moves each large variable to the store, unless it is there."""
-        before = resident_bytes(list(self._variables()))
-        for variable in self._variables():
+        variables = list(self._variables())
+        self._blocks = {
+            id(one): self._blocks[id(one)] for one in variables if id(one) in self._blocks
+        }
+        before = resident_bytes(variables)
+        for variable in variables:
             if size_of(variable) >= DEFERRED_FROM_BYTES and not self._block_of(variable):
                 self._offload(variable)
-        if before > resident_bytes(list(self._variables())):
+        if before > resident_bytes(variables):
             self._steps.return_free_memory()
 
     def _offload(self, variable: Any) -> None:
         steps, shape = self._steps, tuple(variable.shape)
         if id(variable) not in self._blocks:
-            self._blocks[id(variable)] = self._store.block(shape, variable.dtype)
-        block = self._blocks[id(variable)]
+            self._blocks[id(variable)] = variable, self._store.block(shape, variable.dtype)
+        block = self._blocks[id(variable)][1]
         if isinstance(variable, Deferred):
             for rows in pieces(shape, block.size, _FILLED_AT_ONCE):
                 part = (len(rows), as_matrix(shape)[1]) if rows else shape

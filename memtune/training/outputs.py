@@ -1,14 +1,13 @@
 """Gathering the outputs of `predict` in one array, which Keras would hold twice over."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
 
 from memtune.backends.steps import Steps
-from memtune.core.patching import patched
+from memtune.compat import keras_fit
 
 
 class Outputs:
@@ -25,25 +24,17 @@ class Outputs:
         self._arrays: list[list[Any]] | None = None
         self._is_left_to_keras = False
 
-    @contextlib.contextmanager
-    def showing_callbacks(self) -> Iterator[None]:
+    def showing_callbacks(self) -> AbstractContextManager[None]:
         """Covers the call, whose callbacks see each batch's real outputs."""
-        kind = keras.callbacks.CallbackList
-        begin, end = kind.on_predict_begin, kind.on_predict_batch_end
 
-        def on_begin(callbacks: Any, *args: Any) -> None:
-            self.batches = (getattr(callbacks, "params", None) or {}).get("steps") or 0
-            begin(callbacks, *args)
+        def on_begin(batches: int | None) -> None:
+            self.batches = batches or 0
 
-        def on_batch_end(callbacks: Any, batch: int, logs: Any = None) -> None:
+        def logs_for(logs: Any) -> Any:
             last, self._last = self._last, None
-            end(callbacks, batch, logs if last is None else {"outputs": last})
+            return logs if last is None else {"outputs": last}
 
-        with (
-            patched(kind, "on_predict_begin", on_begin),
-            patched(kind, "on_predict_batch_end", on_batch_end),
-        ):
-            yield
+        return keras_fit.around_predict_callbacks(on_begin, logs_for)
 
     def add(self, outputs: Any) -> Any:
         """Returns what Keras should get. Ragged and sparse outputs and text are left to it."""

@@ -40,7 +40,8 @@ def require_room(
             need = peaks[-1] + growth * (whole - rows) // rows
             raise NoPlanError(
                 f"A batch of {whole} does not fit {budget.describe_ram_limit()}. Its step cannot "
-                f"run in less memory, because {reason}. On {rows} row{'s' * (rows > 1)} it has been "
-                f"measured at {format_size(peaks[-1])}, so it needs about {format_size(need)}. A "
-                f"budget of {need / AIM / MIB:.0f} MiB should do. Or use a smaller batch."
+                f"run in less memory, because {reason}. On {rows} row{'s' * (rows > 1)} it has "
+                f"been measured at {format_size(peaks[-1])}, so it needs about "
+                f"{format_size(need)}. A budget of {need / AIM / MIB:.0f} MiB should do. Or use "
+                "a smaller batch."
             )

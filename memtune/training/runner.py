@@ -15,6 +15,7 @@ from memtune.backends.dataflow import Untraceable
 from memtune.backends.steps import Changed, Mode, as_symbolic
 from memtune.budget.limits import LEANER
 from memtune.compat import keras_copying, keras_steps
+from memtune.core import interrupts
 from memtune.core.text import describe_error
 from memtune.core.units import MIB
 from memtune.errors import MemtuneError, NoPlanError
@@ -24,7 +25,8 @@ from memtune.training import probing, store
 from memtune.training.offloading import OptimizerState
 from memtune.training.outputs import Outputs
 from memtune.training.plan import Plan
-from memtune.training.planner import Planner, Setting
+from memtune.training.planner import Planner
+from memtune.training.setting import Setting
 from memtune.training.step import StagedStep
 from memtune.training.streaming import Arrays
 from memtune.training.watch import OverBudget, Watch
@@ -110,7 +112,7 @@ class Runner:
             self.plain = None
 
     def prepare(self, batch: Any, earlier: Any) -> None:
-        """Plans for a batch that will follow, if it is the larger, so as to refuse before any work."""
+        """Plans for a batch that will follow, if it is the larger, so as to refuse in time."""
         if not _Step(_sizes_of(earlier)).covers(_sizes_of(batch)):
             self._planned.append(self._plan(batch))
             self._trainable = _trainable_in(self._model)
@@ -143,11 +145,9 @@ class Runner:
         setting = dataclasses.replace(
             self._setting, around=lambda: dataclasses.replace(around(), batches=batches)
         )
-        planner, before = (
-            Planner(setting, self._model, self._mode, symbolic),
-            self._watch.others()[1],
-        )
+        before = self._watch.others()[1]
         try:
+            planner = Planner(setting, self._model, self._mode, symbolic)
             plan = planner.choose(self._aim)
         except Untraceable as reason:
             return _Step(_sizes_of(batch), unknown=str(reason))
@@ -212,11 +212,12 @@ class Runner:
             self._listeners.on_plan(self._mode, step.plan)
             self._watch.allow(2 * step.plan.overhead_bytes)
         if self._mode is Mode.TRAIN:
-            (self._state.offload if schedule and schedule.piece_bytes else self._state.load)()
+            with interrupts.held():
+                (self._state.offload if schedule and schedule.piece_bytes else self._state.load)()
         if schedule:
             assert step.planner is not None
-            assert step.planner.stages is not None
-            step.run = StagedStep(step.planner.stages, schedule, self._state, self._store)
+            assert step.planner.options is not None
+            step.run = StagedStep(step.planner.options.stages, schedule, self._state, self._store)
         else:
             if self._mode is Mode.TRAIN and self._state.has_moved:
                 self.plain = None
@@ -226,7 +227,7 @@ class Runner:
         step.count, step.is_tight = 0, 2 * need > (self._budget.ram_bytes or math.inf)
 
     def _saving(self, step: _Step) -> Callable[[], None] | None:
-        """Returns what undoes a plan's first step, if that may fail after it has changed the model."""
+        """Returns what undoes a plan's first step, if that may fail after changing the model."""
         budget, run, estimate = self._budget, step.run, step.plan and step.plan.estimate
         if step.count:
             return None
@@ -249,7 +250,7 @@ class Runner:
         is_shortage = bool(self._budget.gpus) and self._retries and oom.may_be_shortage(error)
         if is_shortage or isinstance(error, OverBudget):
             self._go_leaner(step, error)
-        elif not isinstance(step.run, StagedStep) or isinstance(error, MemtuneError):
+        elif not isinstance(run := step.run, StagedStep) or isinstance(error, MemtuneError):
             raise error
         elif step.count and isinstance(
             error, Changed
@@ -259,11 +260,11 @@ class Runner:
             raise error
         else:
             assert step.planner is not None
-            assert step.plan is not None
+            reason = describe_error(error)
             reason = (
-                str(error) if isinstance(error, Changed) else f"that raises {describe_error(error)}"
+                reason.partition(": ")[2] if isinstance(error, Changed) else f"that raises {reason}"
             )
-            step.planner.rule_out(step.plan, reason)
+            step.planner.rule_out(run.schedule, reason)
             step.plan, step.run = step.planner.choose(self._aim), None
         return step
 

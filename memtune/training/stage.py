@@ -27,7 +27,7 @@ from memtune.training.survey import Survey
 _running = threading.local()
 
 
-def is_running() -> bool:
+def is_in_a_stage() -> bool:
     """Tells whether this thread is inside a stage."""
     return getattr(_running, "depth", 0) > 0
 
@@ -143,6 +143,7 @@ class Stage:
         else:
             padded = [*upstream, *[None] * len(floats)]
             seeds = [one for one, is_wanted in zip(padded, floats, strict=False) if is_wanted]
+            seeds = map_tensors(lambda one, like: keras.ops.cast(one, like.dtype), seeds, outputs)
         groups = {True: iter(outputs), False: iter(others)}
         tensors = [next(groups[kind]) for kind in floats] if asked.keeps_results else []
         del outputs, groups
@@ -160,7 +161,7 @@ class Stage:
     def _function_for(self, layout: Layout, asked: Backward | None) -> Callable[..., Any]:
         if asked is None:
             return lambda values, inputs: (*self._forward(layout, values, inputs), [])
-        asked = asked._replace(upstream=[], collect=print)  # The program outlives those.
+        asked = asked._replace(upstream=[], collect=_discard)  # The program outlives those.
         return lambda values, inputs, upstream=None: self._backward(
             layout, asked, values, inputs, upstream
         )
@@ -177,7 +178,7 @@ class Stage:
         ]
         weights = (at for at, one in enumerate(self.variables) if self._survey.is_trained(one))
         floats = (at for at, one in enumerate(inputs) if is_float(one))
-        asked = Backward([], tuple(weights), tuple(floats), print) if is_training else None
+        asked = Backward([], tuple(weights), tuple(floats), _discard) if is_training else None
         function = self._function_for(layout, asked)
         return self._steps.lower(function, list(map(like, self.variables)), inputs)
 
@@ -200,8 +201,13 @@ class Stage:
             return None
         if (key := (layout.key, self.span.axis, *sliced)) not in self._shown:
             self._shown[key] = Independence(
-                *(self._steps, self._survey.model, functools.partial(self._forward, layout)),
-                *(self.variables, list(map(like, inputs)), sliced, self.span.axis),
+                self._steps,
+                self._survey.model,
+                functools.partial(self._forward, layout),
+                self.variables,
+                list(map(like, inputs)),
+                sliced,
+                self.span.axis,
                 approximate=self.span.is_approximate,
             )
         self._shown[key].require(length, self.span.size)
@@ -280,6 +286,10 @@ def length_of(inputs: Tensors, axis: int) -> int:
     return next((one.shape[axis] or 0 for one in having), 0)
 
 
+def _discard(place: int, gradient: Any) -> None:
+    """Takes the place of `Backward.collect` where nothing runs."""
+
+
 def _replaced(items: Tensors, places: Sequence[int], others: Iterator[Any]) -> Tensors:
     new = {place: next(others) for place in places}
     return [new.get(place, one) for place, one in enumerate(items)]
@@ -329,7 +339,7 @@ class _Joining:
 
 
 class _State:
-    """Makes the variables' new values from those of each slice. Only seeds go from one to the next."""
+    """Makes the variables' new values from those of each slice. Only seeds carry on."""
 
     def __init__(self, variables: Tensors, old: Tensors, facts: dict[int, Fact]) -> None:
         self._variables, self._old, self._facts = variables, old, facts

@@ -15,11 +15,9 @@ from typing import Any
 import keras
 
 from memtune.backends.scopes import RecordingScope, current_value
-from memtune.backends.steps import Backward as PassBack
-from memtune.backends.steps import Changed, Mode, Tensors, is_float
-from memtune.compat import keras_steps
-from memtune.core.patching import patched
-from memtune.training import stage as stages
+from memtune.backends.steps import Changed, Mode, PassBack, Tensors, is_float
+from memtune.compat import keras_optimizers, keras_steps
+from memtune.core import interrupts
 from memtune.training import undoing
 from memtune.training.gradients import Gradients
 from memtune.training.graphs import Graph
@@ -28,7 +26,7 @@ from memtune.training.layout import Layout, size_of
 from memtune.training.offloading import OptimizerState
 from memtune.training.plan import Schedule, Span
 from memtune.training.spans import Layers, layers_of
-from memtune.training.stage import Backward, Stage
+from memtune.training.stage import Backward, Stage, is_in_a_stage
 from memtune.training.store import Block, Store
 from memtune.training.survey import Call, Kind, Survey, is_followed
 from memtune.training.updates import updater_for
@@ -38,7 +36,7 @@ _DIFFERS = "it does not call its layers as it did when it was traced"
 
 
 class _HeadIsNext(BaseException):
-    """Leaves the model's call, with the head's inputs. It is no `Exception`, which Keras catches."""
+    """Leaves the model's call, with the head's inputs. Keras would catch an `Exception`."""
 
 
 class _Failure(BaseException):
@@ -88,7 +86,7 @@ class StagedStep:
         self, made: Stages, schedule: Schedule, state: OptimizerState, store: Store
     ) -> None:
         survey = self._survey = made.survey
-        self._steps, self._model, self._schedule = survey.steps, survey.model, schedule
+        self._steps, self._model, self.schedule = survey.steps, survey.model, schedule
         self._stages = {one.calls[0]: made.stage(one) for one in schedule.stages}
         self._head = made.head(schedule.head) if schedule.head else None
         self._head_start = schedule.head.calls[:1] if schedule.head else ()
@@ -110,7 +108,7 @@ class StagedStep:
     def _variables_between(self, call: Call) -> dict[int, Any]:
         """Returns the variables that are used outside the stages."""
         if call not in self._opened and call.parent:
-            is_staged = any(call.number in one.calls for one in self._schedule.spans)
+            is_staged = any(call.number in one.calls for one in self.schedule.spans)
             return {} if is_staged or call.kind is Kind.LOSS else call.variables
         inside = map(self._variables_between, call.children)
         return call.own_variables | {key: one for each in inside for key, one in each.items()}
@@ -124,6 +122,8 @@ class StagedStep:
         except BaseException as error:
             if not self.has_changed_model:
                 restore()
+                with keras.StatelessScope():  # It gives any variable that is new its value.
+                    pass
             if isinstance(error, _Failure):
                 traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
                 raise error.args[0] from error.args[0].__cause__
@@ -135,9 +135,10 @@ class StagedStep:
         if id(optimizer) not in self._updaters:
             self._updaters[id(optimizer)] = updater_for(
                 *(self._steps, self._model, optimizer, self._weights),
-                *(self._state, self._schedule.piece_bytes),
+                *(self._state, self.schedule.piece_bytes),
             )
-        self._updaters[id(optimizer)](gradients)
+        with interrupts.held():  # Half an update would leave weights that no step has made.
+            self._updaters[id(optimizer)](gradients)
 
     def _run_own(self, batch: Any) -> Any:
         """The model's own step gets its gradients as usual, and they are applied piece by piece."""
@@ -145,7 +146,9 @@ class StagedStep:
         def applying(optimizer: Any) -> Callable[..., None]:
             def apply(found: Tensors, weights: Tensors | None = None) -> None:
                 gradients = Gradients(self._steps, None)
-                for pair in zip(weights or keras_steps.weights_of(optimizer), found, strict=True):
+                for pair in zip(
+                    weights or keras_optimizers.weights_of(optimizer), found, strict=True
+                ):
                     gradients.add(*pair)
                 self._update(optimizer, gradients)
 
@@ -153,22 +156,22 @@ class StagedStep:
 
         with self._following(), contextlib.ExitStack() as stack:
             stack.enter_context(keras_steps.calling_in_stateless_calls())
-            for one in self._state.optimizers if self._schedule.piece_bytes else ():
-                stack.enter_context(patched(one, "apply", applying(one)))
+            for one in self._state.optimizers if self.schedule.piece_bytes else ():
+                stack.enter_context(keras_optimizers.replacing_apply(one, applying(one)))
             return self._own_step(batch)
 
     def _run_with_head(self, batch: Any) -> Any:
         steps, model, head = self._steps, self._model, self._head
         assert head is not None
         if self._weights:
-            self._gradients = Gradients(steps, self._store if self._schedule.piece_bytes else None)
+            self._gradients = Gradients(steps, self._store if self.schedule.piece_bytes else None)
         gradients, between = (
             self._gradients,
             list(filter(self._survey.is_trained, self._between.values())),
         )
         keras_steps.clear_losses(model)
         with RecordingScope() as scope:
-            (inputs, earlier), floats, watched, pass_back = self._forward(batch, between)
+            (inputs, earlier), floats, watched, pass_back = self._forward(head, batch, between)
             logs, found = head.run(
                 inputs, batch, earlier, [floats[at] for at in watched], gradients
             )
@@ -185,7 +188,9 @@ class StagedStep:
             self._update(model.optimizer, gradients)
         return model.get_metrics_result() if logs is None else logs
 
-    def _forward(self, batch: Any, between: Tensors) -> tuple[Any, Tensors, list[int], PassBack]:
+    def _forward(
+        self, head: Head, batch: Any, between: Tensors
+    ) -> tuple[Any, Tensors, list[int], PassBack]:
         """Runs the model up to its head.
 
         Returns:
@@ -213,7 +218,7 @@ class StagedStep:
                 else:
                     if self._head_start:
                         raise Changed(_DIFFERS)
-            self._head.layers.require_as_traced(Layout.split(steps, inputs)[0])
+            head.layers.require_as_traced(Layout.split(steps, inputs)[0])
             layout, tensors = Layout.split(steps, (inputs, losses))
             floats = list(filter(is_float, tensors))
             watched = [at for at, one in enumerate(floats) if steps.is_watched(one)]
@@ -250,7 +255,7 @@ class StagedStep:
             yield
 
     def _is_following(self) -> bool:
-        is_here = threading.get_ident() == self._thread and not stages.is_running()
+        is_here = threading.get_ident() == self._thread and not is_in_a_stage()
         return is_here and self._walk[-1][0] in self._opened
 
     def _next(self, kind: Kind, operation: Any) -> Call:
@@ -404,7 +409,7 @@ class StagedStep:
         steps, keys = self._steps, list(map(id, tensors))
         kept: dict[int, Any] = dict(zip(keys, tensors, strict=True))
         for key, one in kept.items():
-            if self._schedule.offloads_inputs and size_of(one) >= _OFFLOADED_FROM_BYTES:
+            if self.schedule.offloads_inputs and size_of(one) >= _OFFLOADED_FROM_BYTES:
                 kept[key] = self._store.put(steps.to_array(one))
         writes = {
             key: steps.version(one) for key, one in kept.items() if not isinstance(one, Block)

@@ -33,9 +33,9 @@ class Arrays:
         self.example: Any = None
 
     def replace_if_large(self, call: Call, budget: Budget) -> dict[str, Any] | None:
-        """Returns the arguments, by name, with row numbers in place of arrays whose copies matter."""
+        """Returns the arguments, by name, with row numbers in place of large arrays."""
         given = call.given
-        # A subclass's own method may read the data, and Keras explains arguments that make no sense.
+        # A subclass's own method may read the data, and Keras explains wrong arguments.
         is_keras_own = call.is_keras_own and len(given) == len(call.args) + len(call.kwargs)
         size = sum(map(copied_bytes, filter(_is_numeric, keras.tree.flatten(given))))
         if not (is_keras_own and budget.ram_bytes) or size < _STREAMED_FROM * budget.ram_bytes:

@@ -114,9 +114,7 @@ class Survey:
         self.steps, self.model, self.mode, self.batch = steps, model, mode, batch
         self.is_own, self.paths = entries is not None, layer_paths(model)
         self._entries, self._thread = entries or (), threading.get_ident()
-        with explaining_failures(steps, model, "tracing it"):
-            program = self._trace_and_find_effects()
-        self._add_up(program)
+        self._add_up(keras_steps.with_global_seeds(self._trace_and_find_effects))
 
     def name(self, number: int) -> str:
         """Names the layer of a label, for a message."""
@@ -128,19 +126,22 @@ class Survey:
     # Tracing.
 
     def _trace_and_find_effects(self) -> Program:
-        before, attributes = undoing.python_states(), _numbers_of(self.model)
-        try:
+        steps, model = self.steps, self.model
+        with _explaining_failures(steps, model):
+            generators, before = undoing.generator_states(model), _numbers_of(model)
             program = self._trace()
-            if not self.steps.is_eager and (between := _numbers_of(self.model)) != attributes:
+            if not steps.is_eager and (between := _numbers_of(model)) != before:
                 program = self._trace()  # What is set only once does no harm.
-                for (layer, name), value in _numbers_of(self.model).items():
+                for (layer, name), value in _numbers_of(model).items():
                     if between.get((layer, name), value) != value:
                         program.effects.append((0, f"changes the attribute {name} of {layer.name}"))
-        finally:
-            for (layer, name), value in attributes.items():
-                vars(layer)[name] = value
-        if undoing.python_states() != before:
-            program.effects.append((0, "draws from Python's or NumPy's generator"))
+            if undoing.generator_states(model) != generators:
+                program.effects.append((0, "draws from Python's or NumPy's generator"))
+            for call, settings in self._settings.items():
+                if changed := dict(settings.items() - undoing.settings_of(call.operation).items()):
+                    program.effects.append(
+                        (id(call), f"has its {min(changed)} changed after a call")
+                    )
         return program
 
     def _trace(self) -> Program:
@@ -158,6 +159,7 @@ class Survey:
             self.loss: Call | None = None
             self._ends: dict[Call, tuple[object, Any]] = {}
             self._results: Tensors = []
+            self._settings: dict[Call, dict[str, Any]] = {}
             self._given = set(map(id, tensors))
             with (
                 _Scope(zip(self._variables, values, strict=True), self._note) as self._scope,
@@ -205,6 +207,8 @@ class Survey:
                     raise
                 # Python code may read the outputs' values. The loss runs only once in any case.
                 self.loss.own_variables = {id(one): one for one in self._variables}
+            with contextlib.suppress(Exception):  # This only finds the variables that they use.
+                model.compute_metrics(x, y, outputs, sample_weight=weight)
 
     def _note(self, variable: Any, is_assigned: bool = False) -> None:
         self._current.own_variables[id(variable)] = variable
@@ -242,6 +246,7 @@ class Survey:
             return run(layer, *args, **kwargs)
         with self._calling(Kind.LAYER, layer, (args, kwargs)) as call:
             outputs = run(layer, *args, **kwargs)
+        self._settings[call] = undoing.settings_of(layer)
         if _is_plain(self.steps, outputs):
             call.output_bytes = Example.of(self.steps, outputs).size
             self._ends[call] = self._state_with(outputs)
@@ -344,7 +349,7 @@ class Survey:
 
 
 def is_followed(around: Call, steps: Steps, *arguments: Any) -> bool:
-    """Tells whether a layer's call is one of a survey. If not, it is a part of the one around it."""
+    """Tells whether a layer's call is one of a survey, and not a part of the one around it."""
     loops = (keras.layers.RNN, keras.layers.TimeDistributed)
     is_in_loop = around.kind is Kind.LAYER and isinstance(around.operation, loops)
     return not is_in_loop and _is_plain(steps, arguments)
@@ -370,7 +375,7 @@ class _Scope(RecordingScope):
 
 
 @contextlib.contextmanager
-def explaining_failures(steps: Steps, model: Any, subject: str) -> Iterator[None]:
+def _explaining_failures(steps: Steps, model: Any) -> Iterator[None]:
     """Covers a trace, and turns its errors into `Changed`."""
     try:
         with undoing.tracing(steps, model):
@@ -381,7 +386,7 @@ def explaining_failures(steps: Steps, model: Any, subject: str) -> Iterator[None
         raise
     except Exception as error:
         versions.refuse_if_missing(versions.PLANNING, error)
-        raise Changed(f"{subject} raises {describe_error(error)}") from error
+        raise Changed(f"tracing it raises {describe_error(error)}") from error
 
 
 @contextlib.contextmanager
@@ -428,12 +433,10 @@ def _item_bytes(callers: dict[Node, Call], node: Node) -> int:
 
 def _numbers_of(model: Any) -> dict[tuple[Any, str], Any]:
     """Returns the numbers that the user's own layers hold."""
-    layers = (
-        one for one in keras_copying.all_layers(model) if type(one).__module__[:6] != "keras."
-    )
     return {
         (layer, name): value
-        for layer in layers
-        for name, value in vars(layer).items()
+        for layer in keras_copying.all_layers(model)
+        if not type(layer).__module__.startswith("keras.")
+        for name, value in undoing.settings_of(layer).items()
         if type(value) in (int, float)
     }

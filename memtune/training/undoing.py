@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from memtune.backends.steps import Steps
+from memtune.compat import keras_copying
 
 
 @contextlib.contextmanager
@@ -25,18 +26,51 @@ def tracing(steps: Steps, model: Any) -> Iterator[None]:
 
 def saving_all_but_variables(steps: Steps, model: Any) -> Callable[[], None]:
     """Returns a function that puts back the generators, and what layers keep for themselves."""
-    of_python, of_numpy, of_backend = random.getstate(), np.random.get_state(), steps.random_state()
-    restore_own_state = steps.saving_own_state(model)
+    states = [(one, _state_of(one)) for one in _generators(model)]
+    settings = [(one, settings_of(one)) for one in keras_copying.all_layers(model) if one.built]
+    of_backend, restore_own_state = steps.random_state(), steps.saving_own_state(model)
 
     def restore() -> None:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        for generator, state in states:
+            _set_state(generator, state)
+        for layer, values in settings:
+            vars(layer).update(values)
         steps.set_random_state(of_backend)
         restore_own_state()
 
     return restore
 
 
-def python_states() -> object:
-    """Returns something that changes with each draw from Python's or NumPy's global generator."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+def settings_of(layer: Any) -> dict[str, Any]:
+    """Returns the attributes of a layer that are plain values, and that the user's code may set."""
+    is_keras_own = type(layer).__module__.startswith("keras.")
+    return {
+        name: one
+        for name, one in vars(layer).items()
+        if type(one) in (bool, int, float, str) and not (is_keras_own and name[0] == "_")
+    }
+
+
+def generator_states(model: Any) -> object:
+    """Returns something that changes with each draw from a generator of Python's or NumPy's."""
+    return pickle.dumps(list(map(_state_of, _generators(model))))
+
+
+def _generators(model: Any) -> list[Any]:
+    """Returns the global ones, and those that layers hold."""
+    held = (one for layer in keras_copying.all_layers(model) for one in vars(layer).values())
+    kinds = (random.Random, np.random.RandomState, np.random.Generator)
+    return [random, np.random, *(one for one in held if type(one) in kinds)]
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)

@@ -60,7 +60,8 @@ def why_not_in_pieces(optimizer: Any) -> str | None:
     if inner := keras_optimizers.inner_optimizers(optimizer):
         return next(filter(None, map(why_not_in_pieces, inner)), None)
     if any(
-        getattr(one, "overwrite_with_gradient", False) for one in keras_steps.weights_of(optimizer)
+        getattr(one, "overwrite_with_gradient", False)
+        for one in keras_optimizers.weights_of(optimizer)
     ):
         return "the model trains in float8"
     if Slots.of(optimizer) is None:
@@ -74,7 +75,7 @@ def largest_piece(optimizer: Any, piece_bytes: int) -> int:
         return max(largest_piece(one, piece_bytes) for one in inner)
     sizes = (
         size_of(weight) * (len(rows) / as_matrix(weight.shape)[0] if rows else 1)
-        for weight in keras_steps.weights_of(optimizer)
+        for weight in keras_optimizers.weights_of(optimizer)
         for rows in [next(_pieces_of(optimizer, weight, piece_bytes))]
     )
     return int(max(sizes, default=0))
@@ -106,7 +107,7 @@ class _InPieces:
     def _apply(self, optimizer: Any, gradients: Gradients, scale: float) -> None:
         inner = keras_optimizers.inner_optimizers(optimizer)
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            weights = filter(gradients.has, keras_steps.weights_of(optimizer))
+            weights = filter(gradients.has, keras_optimizers.weights_of(optimizer))
             if is_finite := all(
                 np.isfinite(gradients.array(weight, rows, is_dense=False)).all()
                 for weight in weights
@@ -124,7 +125,7 @@ class _InPieces:
     def _update(self, optimizer: Any, gradients: Gradients, scale: float) -> None:
         steps, state, slots = self._steps, self._state, Slots.of(optimizer)
         assert slots is not None
-        weights = keras_steps.weights_of(optimizer)
+        weights = keras_optimizers.weights_of(optimizer)
         factors = self._clipping_factors(optimizer, slots, gradients, scale)
         counters = list(slots.counters.values())
         at_start = [steps.copy(keras_steps.stored_value(one)) for one in counters]
@@ -164,7 +165,7 @@ class _InPieces:
         self, optimizer: Any, slots: Slots, place: int, values: Tensors, has_gradient: bool
     ) -> tuple[Tensors, Callable[..., None]]:
         """Returns variables that stand in for a piece and its state, and what updates those."""
-        weight = keras_steps.weights_of(optimizer)[place]
+        weight = keras_optimizers.weights_of(optimizer)[place]
         real = [weight, *slots.of_weight(place).values(), *slots.counters.values()]
         shapes = [tuple(one.shape) for one in values]
         decays = keras_optimizers.decays(optimizer, weight)
@@ -196,7 +197,7 @@ class _InPieces:
         self, optimizer: Any, slots: Slots, gradients: Gradients, scale: float
     ) -> list[float]:
         """Returns what clipping by a norm multiplies each weight's gradient with."""
-        weights = keras_steps.weights_of(optimizer)
+        weights = keras_optimizers.weights_of(optimizer)
         most = optimizer.clipnorm or optimizer.global_clipnorm
         if not (most and most > 0):
             return [1.0] * len(weights)

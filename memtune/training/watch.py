@@ -29,9 +29,11 @@ class OverBudget(Exception):
 
 
 class Watch:
-    """Attributes:
-    may_stop: Whether the step that is running can be given up.
-    has_seen_step, has_trained: Whether any step has begun, and a training step has ended.
+    """Measures one call, from now on.
+
+    Attributes:
+        may_stop: Whether the step that is running can be given up.
+        has_seen_step, has_trained: Whether any step has begun, and a training step has ended.
     """
 
     def __init__(self, backend: Backend, budget: Budget, model: Any) -> None:

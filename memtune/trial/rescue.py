@@ -74,8 +74,8 @@ def planning(
             ):
                 yield
         except NoPlanError as error:
-            if error.estimate:
-                checks.report(error.estimate)
+            if error.estimate:  # With its lower bound, that would give a message of its own.
+                checks.report(dataclasses.replace(error.estimate, least_bytes=None))
             raise PrunedBeforeTraining(str(error)) from None
 
     with contextlib.ExitStack() as stack:

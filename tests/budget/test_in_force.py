@@ -1,7 +1,6 @@
 """`memtune.fit` plans for a limit that is already in force."""
 
 import keras
-import numpy as np
 import pytest
 
 import memtune
@@ -37,9 +36,10 @@ def test_the_lower_of_the_two_limits_applies_and_is_named():
 
 def test_a_model_that_no_plan_fits_into_a_trials_budget_is_pruned():
     def train(case):
-        model = keras.Sequential([keras.Input((3000,)), keras.layers.Dense(3000)])
+        stack = [keras.Input((512, 4)), keras.layers.Dense(256), keras.layers.BatchNormalization()]
+        model = keras.Sequential([*stack, keras.layers.Dense(4)])
         model.compile("adam", "mse")
-        memtune.fit(model, np.ones((2, 3000)), np.ones((2, 3000)), verbose=0)
+        memtune.fit(model, sequences()[0], sequences()[0], batch_size=512, verbose=0)
 
     with pytest.raises(memtune.BudgetError, match=r"No candidate fitted.*does not fit the 150 MiB"):
         run_cases(train, max_ram_mb=150, predict=False)

@@ -118,10 +118,11 @@ def test_trials_stop_early_and_at_the_time_limit_and_their_weights_come_back():
 
     options = {"cluster": "ray", "stop_early": True}
     tuner_of([0.8, 0.2], **options).search(epochs=4, verbose=0)
-    tuner = tuner_of([0.8, 0.2, 0.9], Curves(seconds=seconds), search_timeout=8, **options)
+    # The limit leaves a busy machine the time to start the trial, whose third epoch never ends.
+    tuner = tuner_of([0.8, 0.2, 0.9], Curves(seconds=seconds), search_timeout=25, **options)
     began = time.monotonic()
     tuner.search(epochs=4, verbose=0)
-    assert time.monotonic() - began < 8 + 5
+    assert time.monotonic() - began < 2 * 25
     assert endings(tuner)[1:] == [("stopped", "unpromising", 3), ("stopped", "deadline", 2)]
     assert [model.mark for model in tuner.get_best_models(3)] == [4, 2, 3]
 

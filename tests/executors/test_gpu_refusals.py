@@ -353,6 +353,9 @@ def test_the_compiler_settles_a_doubtful_candidate_and_is_spared_a_clear_one(gpu
         training.search_keeps_to_its_budget,
         training.plan_matches_the_peak,
         training.too_large_a_model_trains,
+        training.stages_are_recomputed,
+        training.the_optimizer_is_offloaded,
+        training.logits_run_in_chunks,
     ],
 )
 def test_the_self_tests_training_passes_on_the_stand_in(gpu, check, monkeypatch):

@@ -73,8 +73,8 @@ def sequences(rows=2 * BATCH_SIZE):
     return random.random((rows, 512, 4), np.float32), random.random((rows, 2), np.float32)
 
 
-def _forced(planner, rows, tokens, recompute, offload):
-    survey, rules, costs = planner.stages.survey, planner._rules, planner._costs
+def _forced(options, rows, tokens, recompute, offload):
+    survey, rules, costs = options.survey, options.rules, options.costs
     model, size, axis = survey.calls[1], rows or tokens, int(bool(tokens))
 
     def sliced(span, is_head=False):
@@ -97,7 +97,7 @@ def _forced(planner, rows, tokens, recompute, offload):
         stages = tuple(one if tokens else sliced(one) for one in divider.stages(head))
         stages = tuple(Span(one.calls) if not size or tokens else one for one in stages)
     is_training = survey.mode == "train"
-    piece_bytes = 256 if offload and is_training and planner._piece_sizes[1:] else None
+    piece_bytes = 256 if offload and is_training and options.piece_sizes[1:] else None
     schedule = Schedule(stages, head, bool(offload and stages), piece_bytes)
     return schedule if recompute or piece_bytes or any(one.size for one in schedule.spans) else None
 
@@ -113,17 +113,16 @@ def forcing(rows=None, recompute=None, offload=False, tokens=None):
     plans = []
 
     def choose(planner, aim):
-        planner._survey() if not hasattr(planner, "_around") else None
-        plain = Prediction(Estimate("cpu", peak_bytes=1))
-        vars(planner)["_plain"] = plain
-        while schedule := planner.stages and _forced(planner, rows, tokens, recompute, offload):
-            if planner._is_shown(schedule):
+        options = planner.options
+        while schedule := options and _forced(options, rows, tokens, recompute, offload):
+            if options.is_shown(schedule):
                 break
-        plans.append(planner._describe(schedule or None, plain))
+        plans.append(planner._describe(schedule or None, planner._plain))
         return plans[-1]
 
     with (
         mock.patch.object(Planner, "choose", choose),
+        mock.patch.object(Planner, "_predict_plain", return_value=Prediction(Estimate("cpu", 1))),
         mock.patch("memtune.training.step._OFFLOADED_FROM_BYTES", 1),
         mock.patch("memtune.training.offloading.DEFERRED_FROM_BYTES", 16),
     ):

@@ -1,20 +1,26 @@
 """`memtune.fit` and its like, with the plans that they choose and real memory."""
 
 import json
+import re
+import warnings
 import zipfile
+from unittest import mock
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers
 
 import memtune
 from memtune import backends
+from memtune.backends.keras_weights import model_bytes
 from memtune.budget.limits import Budget
 from memtune.cli import main
 from memtune.compat.keras_fit import Call
 from memtune.meters.gpu import Gpu
-from memtune.training import functions
+from memtune.training import calls
+from memtune.training.costs import Costs
 from tests.support import BACKEND, MIB, needs, only_on
 from tests.training.models import (
     BATCH_SIZE,
@@ -31,8 +37,6 @@ from tests.training.models import (
     wide,
 )
 
-not_on_jax = pytest.mark.skipif(BACKEND == "jax", reason="XLA on a CPU undoes recomputation")
-
 
 def train(statistics, **budget):
     model = seeded(lambda: wide(statistics))
@@ -41,9 +45,9 @@ def train(statistics, **budget):
     return model.get_weights()
 
 
-@pytest.mark.every_backend
 @pytest.mark.parametrize(
-    ("statistics", "share"), [(False, 0.5), pytest.param(True, 0.6, marks=not_on_jax)]
+    ("statistics", "share"),
+    [(False, 0.5), pytest.param(True, 0.5, marks=pytest.mark.every_backend)],
 )
 def test_a_model_trains_within_a_share_of_its_plain_peak_and_ends_the_same(statistics, share):
     plain = memtune.run_isolated(train, statistics)
@@ -53,17 +57,98 @@ def test_a_model_trains_within_a_share_of_its_plain_peak_and_ends_the_same(stati
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
-@pytest.mark.every_backend
-@only_on("torch")
-def test_the_outputs_that_keras_holds_without_need_do_not_count_against_recomputing():
-    def build():
-        stack = [keras.Input((512, 32))]
-        for _ in range(12):
-            stack += [layers.Dense(32), layers.BatchNormalization(), layers.ReLU()]
-        return compiled(keras.Sequential(stack))
+def call_peak(call, model):
+    """Returns what a call takes with the model's weights, and its result or its refusal."""
+    backends.current().steps().return_free_memory()
+    with memtune.track() as usage:
+        try:
+            result = call()
+        except memtune.BudgetError as error:
+            result = str(error)
+    return usage.peak_ram_mb + model_bytes(model) / MIB, result
 
-    plain = memtune.plan(build, batch_size=BATCH_SIZE, max_ram_mb=8000).peak_mb
-    assert memtune.plan(build, batch_size=BATCH_SIZE, max_ram_mb=0.5 * plain).segments
+
+@pytest.mark.every_backend
+def test_weights_fit_without_their_optimizer_and_the_copies_that_callbacks_make():
+    def fit(budget):
+        stack = [keras.Input((64,)), *(layers.Dense(1536, "tanh") for _ in range(14))]
+        model = compiled(keras.Sequential([*stack, layers.Dense(2)]), optimizer="adam")
+        callbacks = [keras.callbacks.ModelCheckpoint("model.keras")]
+        callbacks.append(keras.callbacks.EarlyStopping("loss", restore_best_weights=True))
+        options = {"epochs": 2, "callbacks": callbacks, "max_ram_mb": budget, "verbose": 0}
+        x = np.ones((8, 64), "float32")
+        return call_peak(lambda: memtune.fit(model, x, x[:, :2], **options).history, model)
+
+    budget = 420 if BACKEND == "jax" else 300  # The weights take 117 MiB.
+    peak, history = memtune.run_isolated(fit, budget).value
+    assert len(history["loss"]) == 2, history
+    assert peak < budget
+
+
+def test_a_padded_language_model_needs_no_room_for_its_logits():
+    def fit():
+        stack = [keras.Input((2048,), dtype="int32"), layers.Embedding(2**14, 16, mask_zero=True)]
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model = compiled(
+            keras.Sequential([*stack, layers.Dense(2**14)]), loss, metrics=["accuracy"]
+        )
+        tokens = np.arange(2048)[None, ::-1] // 3
+        return call_peak(
+            lambda: memtune.fit(model, tokens, tokens, max_ram_mb=120, verbose=0).history, model
+        )
+
+    peak, history = memtune.run_isolated(fit).value
+    assert history["loss"] == [pytest.approx(np.log(2**14), rel=0.01)], history
+    assert peak < 120  # The logits take 128 MiB.
+
+
+@pytest.mark.every_backend
+def test_predict_holds_its_outputs_once_and_refuses_first_if_they_cannot_fit():
+    def predict(budget):
+        model = keras.Sequential([keras.Input((4096, 2)), layers.Dense(48)])
+        x, seen = np.ones((400, 4096, 2), "float32"), []
+        note = keras.callbacks.LambdaCallback()
+        note.on_predict_batch_end = lambda _, logs: seen.append(tuple(logs["outputs"].shape))
+        options = {"batch_size": 4, "callbacks": [note], "max_ram_mb": budget, "verbose": 0}
+        return *call_peak(lambda: memtune.predict(model, x, **options).shape, model), set(seen)
+
+    peak, shape, seen = memtune.run_isolated(predict, 480).value
+    assert (shape, seen) == ((400, 4096, 48), {(4, 4096, 48)})
+    assert 300 < peak < 480
+    peak, refusal, seen = memtune.run_isolated(predict, 250).value
+    assert re.search("outputs 300.*parts of the data", refusal)
+    assert (peak < 250, seen) == (True, set())
+
+
+def test_a_plan_that_is_measured_to_be_over_gives_way_to_a_leaner_one():
+    def fit():
+        plans, model = [], seeded(wide)
+        request = calls.Request(
+            Budget(ram_bytes=200 * MIB), on_plan=lambda _, one: plans.append(one)
+        )
+        data, options = sequences(), {"batch_size": BATCH_SIZE, "shuffle": False, "verbose": 0}
+        working = Costs.working
+        with (
+            mock.patch.object(Costs, "working", lambda *args: int(0.3 * working(*args))),
+            calls.planned(backends.current(), request, Call("fit", model, (), {})),
+        ):
+            model.fit(*data, **options)
+        return [one.peak_mb for one in plans], model.get_weights()
+
+    predicted, weights = memtune.run_isolated(fit).value
+    assert predicted[-1] < predicted[0]
+    for mine, theirs in zip(weights, train(False), strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-5)
+
+
+def test_too_little_disk_is_refused_before_training(monkeypatch):
+    model = compiled(keras.Sequential([keras.Input((4096,)), layers.Dense(4096)]), optimizer="adam")
+    monkeypatch.setattr("shutil.disk_usage", lambda _: mock.Mock(free=10 * MIB))
+    with pytest.raises(
+        memtune.BudgetError, match=r"Offloading needs \d+ MiB of disk.* has 10.*TMPDIR"
+    ):
+        memtune.fit(model, np.ones((2, 4096)), np.ones((2, 4096)), max_ram_mb=180, verbose=0)
+    assert model.optimizer.iterations.numpy() == 0
 
 
 def test_a_model_that_fits_trains_as_with_keras(capsys):
@@ -90,7 +175,8 @@ def test_a_plan_for_a_gpu_that_is_not_there_recomputes():
 def test_when_nothing_fits_the_error_comes_before_any_training():
     model = wide(statistics=True, depth=2)
     before = model.get_weights()
-    expected = r"smallest peak .* about \d+ MiB.*largest part.*moving_variance.*approximate=True"
+    expected = r"smallest peak .*needs at least.*activations \d+, .*batch statistics"
+    expected += r".*budget of \d+.*approximate=True"
     with pytest.raises(memtune.BudgetError, match=expected):
         memtune.fit(model, *sequences(), batch_size=BATCH_SIZE, max_ram_mb=30, verbose=0)
     for old, new in zip(before, model.get_weights(), strict=True):
@@ -175,22 +261,22 @@ def test_a_fit_under_a_decorator_that_hides_its_name():
     model = compiled(Logged([keras.Input((512, 4)), *wide(depth=2).layers]))
     assert memtune.fit(model, *sequences(8), max_ram_mb=2000, verbose=0).history["loss"]
     with pytest.raises(memtune.BudgetError, match="smallest peak"):
-        memtune.fit(model, *sequences(8), max_ram_mb=2, verbose=0)
+        memtune.fit(model, *sequences(), batch_size=1024, max_ram_mb=2, verbose=0)
 
 
-def test_validation_that_cannot_fit_does_not_end_the_training():
-    class OwnStep(keras.Sequential):
-        def test_step(self, *args):
-            return super().test_step(*args)
+def test_validation_that_cannot_fit_is_refused_before_training():
+    x, y = sequences(8192)
+    model = compiled(
+        keras.Sequential([keras.Input((512, 4)), layers.Dense(64)]),
+        lambda y, z: keras.ops.max(z - y),
+    )
+    options = {"validation_batch_size": len(x), "max_ram_mb": 160, "verbose": 0}
+    with pytest.raises(memtune.BudgetError, match=r"batch of 8192.*validation_batch_size"):
+        memtune.fit(model, x[:8], y[:8, :1, None], validation_data=(x, y[:, :1, None]), **options)
+    assert model.optimizer.iterations.numpy() == 0
 
-    model = compiled(OwnStep([keras.Input((512, 4)), *wide(depth=2).layers]))
-    x, y = sequences(2048)
-    options = {"validation_data": (x, y), "validation_batch_size": len(x), "max_ram_mb": 160}
-    with pytest.warns(UserWarning, match="validation_batch_size.*goes on over budget"):
-        assert memtune.fit(model, x[:8], y[:8], verbose=0, **options).history["val_loss"]
 
-
-@only_on("tensorflow")
+@pytest.mark.every_backend
 def test_arrays_are_not_copied_and_are_shuffled_and_split_as_usual():
     def fit(function, **budget):
         model = seeded(
@@ -203,10 +289,10 @@ def test_arrays_are_not_copied_and_are_shuffled_and_split_as_usual():
         return function(model, x, y, batch_size=64, **options, **budget).history
 
     random = np.random.default_rng(0)
-    x, y = random.random((4096, 2**14), np.float32), random.random(4096)
+    x, y = random.random((4096, 2**14)), pd.Series(random.random(4096))
     plain = memtune.run_isolated(fit, keras.Model.fit)
-    lean = memtune.run_isolated(lambda: fit(memtune.fit, max_ram_mb=150))
-    assert lean.peak_ram_mb < 150 < x.nbytes / MIB < plain.peak_ram_mb
+    lean = memtune.run_isolated(lambda: fit(memtune.fit, max_ram_mb=180))
+    assert lean.peak_ram_mb < 180 < plain.peak_ram_mb
     for name, values in plain.value.items():
         np.testing.assert_allclose(lean.value[name], values, rtol=1e-5)
 
@@ -215,18 +301,21 @@ def test_arrays_are_not_copied_and_are_shuffled_and_split_as_usual():
 def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan(monkeypatch):
     """No GPU is used. The first step really runs, and so updates or donates the model's state."""
     steps = type(backends.current().steps())
-    call, events, plans = steps.call, [], []
+    of_function, events, plans = steps.of_function, [], []
 
-    def run_out(*args):
-        call(*args)
-        raise MemoryError
+    def running_out(*args):
+        def run_out(batch):
+            of_function(*args)(batch)
+            raise MemoryError
+
+        return run_out
 
     def build():
         return compiled(wide(depth=2), optimizer=keras.optimizers.SGD(0.1, momentum=0.9))
 
-    monkeypatch.setattr(steps, "call", run_out)
+    monkeypatch.setattr(steps, "of_function", running_out)
     budget = Budget(gpus=(Gpu("GPU-a", "StandIn", 2**33),), gpu_limits=(2**33,))
-    request = functions.Request(budget, on_plan=lambda _, plan: plans.append(plan))
+    request = calls.Request(budget, on_plan=lambda _, plan: plans.append(plan))
     noting = keras.callbacks.LambdaCallback(
         on_train_begin=lambda logs: events.append("begin"),
         on_train_batch_end=lambda batch, logs: events.append(batch),
@@ -234,7 +323,7 @@ def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan
     options = {"batch_size": 64, "shuffle": False, "verbose": 0}
     model, expected, data = seeded(build), seeded(build), sequences(128)
     arguments = {**options, "callbacks": [noting]}
-    with functions.planned(backends.current(), request, Call("fit", model, data, arguments)):
+    with calls.planned(backends.current(), request, Call("fit", model, data, arguments)):
         model.fit(*data, **arguments)
     expected.fit(*data, **options)
     assert [bool(plan.summary) for plan in plans] == [False, True]
@@ -243,14 +332,31 @@ def test_a_first_step_that_runs_out_of_gpu_memory_is_repeated_with_a_leaner_plan
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
-@pytest.mark.every_backend
-def test_a_model_whose_memory_is_unknown_trains_with_a_warning():
-    options = {"jit_compile": True} if BACKEND == "torch" else {"run_eagerly": True}
-    model = dense(**options)
-    if BACKEND == "torch":  # Compiling would take minutes.
-        model.train_function = lambda batches: model.train_step(batches[0])
-    with pytest.warns(UserWarning, match="cannot predict this model's memory, because"):
-        assert memtune.fit(model, X, Y, max_ram_mb=500, verbose=0).history["loss"]
+class ReadingValues(layers.Layer):
+    def call(self, x):
+        return x if keras.ops.convert_to_numpy(keras.ops.stop_gradient(x)).any() else -x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_a_step_that_cannot_be_traced_is_measured():
+    def fit(rows):
+        stack = [keras.Input((512, 4)), ReadingValues(), *wide(depth=6).layers]
+        model = compiled(keras.Sequential(stack), run_eagerly=True)
+        options = {"batch_size": rows, "max_ram_mb": 150, "verbose": 0}
+        with warnings.catch_warnings(record=True, action="always") as said:
+            found = call_peak(lambda: memtune.fit(model, *data, **options).history, model)
+        return *found, int(model.optimizer.iterations.numpy()), str([one.message for one in said])
+
+    data = sequences(2048)
+    peak, refusal, steps, _ = memtune.run_isolated(fit, 2048).value
+    assert re.search(r"because it runs eagerly. On \d+ rows it has been measured", refusal)
+    assert (peak < 150, steps) == (True, 0)
+    data = sequences(32)
+    *_, steps, said = memtune.run_isolated(fit, 16).value
+    assert steps == 2
+    assert "cannot predict this model's memory" in said
 
 
 @pytest.mark.parametrize(

@@ -203,3 +203,82 @@ def test_frozen_layers_below_the_others_run_once():
         memtune.fit(model, X, Y, epochs=2, callbacks=[note], verbose=0)
     assert plans[0].segments
     assert counts[1] - counts[0] == 1
+
+
+@pytest.mark.every_backend
+def test_a_weight_that_the_loss_does_not_depend_on_is_not_decayed():
+    def build():
+        inputs = keras.Input((6,))
+        outputs = [layers.Dense(2)(x) for x in [layers.Dense(8, "tanh")(inputs)] * 2]
+        optimizer = keras.optimizers.AdamW(0.01, weight_decay=0.5, epsilon=1e-3)
+        return compiled(keras.Model(inputs, outputs), ["mse", None], optimizer)
+
+    with forcing(recompute=0.5, offload=True) as plans:
+        train_both(build, X, [Y, Y])
+    assert plans[-1].segments
+
+
+class Sampling(layers.Layer):
+    def __init__(self, has_seed):
+        super().__init__()
+        self.seeds = keras.random.SeedGenerator(1) if has_seed else None
+
+    def call(self, x):
+        return x + keras.random.normal(ops.shape(x), seed=self.seeds)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.every_backend
+@pytest.mark.skipif(BACKEND == "jax", reason="Keras's own fit does not allow it")
+def test_a_layer_that_draws_from_keras_global_generator():
+    with forcing(recompute=2) as plans:
+        train_both(lambda: dense(Sampling(True), Sampling(False)), X, Y)
+    assert plans[-1].segments, plans[-1].notes
+
+
+class Toggling(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.first, self.scale, self.last = layers.Dense(6), layers.Rescaling(1.0), layers.Dense(2)
+        compiled(self)
+
+    def call(self, x):
+        for self.scale.scale in (0.1, 2.0):
+            x = self.scale(self.first(x))
+        return self.last(x)
+
+
+def test_a_layer_whose_attribute_is_changed_after_its_call_is_not_recomputed():
+    with forcing(recompute=99) as plans:
+        train_both(Toggling, X, Y)
+    assert plans[-1].segments
+    assert "has its scale changed after a call" in plans[-1].notes[0]
+
+
+def test_a_layer_with_a_generator_of_numpys_is_not_run_twice():
+    class Noisy(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.generator = np.random.default_rng(0)
+
+        def call(self, x):
+            return x * self.generator.random()
+
+    with forcing(recompute=2) as plans:
+        memtune.fit(dense(Noisy()), X, Y, verbose=0)
+    assert not plans[-1].segments
+    assert "NumPy's generator" in plans[-1].notes[0]
+
+
+def test_a_metric_may_call_another_model_and_a_model_may_be_in_float64():
+    def build():
+        other = keras.Sequential([keras.Input((2,)), layers.Dense(3)])
+        model = dense(layers.Dense(4, dtype="float64"), metrics=[lambda y, z: other(y) - other(z)])
+        model.dtype_policy = "float64"
+        return model
+
+    with forcing(rows=3) as plans:
+        train_both(build, X, Y)
+    assert plans[-1].micro_batch_size == 3, plans[-1].notes

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ from keras import layers, optimizers
 import memtune
 from memtune.compat.keras_tracing import Deferred
 from memtune.training import store
+from memtune.training.offloading import OptimizerState
 from tests.support import BACKEND, marking
 from tests.training.models import TOKENS, X, Y, compiled, dense, forcing, seeded, train_both
 
@@ -216,6 +218,21 @@ def test_a_callback_may_change_the_state():
         keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 / (1 + epoch)),
     ]
     train_in_pieces(lambda: small(adam(use_ema=True, ema_momentum=0.5)), X, Y, callbacks=callbacks)
+
+
+def test_ctrl_c_waits_for_the_end_of_an_update(monkeypatch):
+    write = OptimizerState.write
+
+    def write_and_interrupt(*args):
+        write(*args)
+        signal.raise_signal(signal.SIGINT)
+
+    model, expected = (seeded(lambda: small(adam())) for _ in range(2))
+    monkeypatch.setattr(OptimizerState, "write", write_and_interrupt)
+    with forcing(offload=True), pytest.raises(KeyboardInterrupt):
+        memtune.fit(model, X, Y, epochs=3, verbose=0)
+    expected.fit(X, Y, verbose=0)
+    assert_same_state(model, expected)
 
 
 def offloaded_files():

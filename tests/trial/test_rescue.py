@@ -1,5 +1,6 @@
 """A search with `rescue=` trains the candidates that it would otherwise prune."""
 
+import keras
 import keras_tuner
 import pytest
 
@@ -8,7 +9,7 @@ from memtune.cli import main
 from memtune.storage import records
 from memtune.tuning.oracles import memory_model
 from tests.support import Scripted, touch
-from tests.training.models import BATCH_SIZE, seeded, sequences, wide
+from tests.training.models import BATCH_SIZE, compiled, seeded, sequences, wide
 
 BUDGET = 300
 
@@ -54,17 +55,24 @@ def test_a_trial_that_is_over_budget_after_all_runs_again_with_a_leaner_plan(cap
             return build(hp)
 
         def fit(self, hp, model, *args, **kwargs):
-            held = touch(460)  # No prediction knows of this.
-            return model.fit(*args, **kwargs).history["val_loss"][0] + 0 * held[0]
+            held = []  # No plan knows of this.
+            hoard = keras.callbacks.LambdaCallback(
+                on_train_batch_end=lambda batch, logs: held.append(touch(230))
+            )
+            kwargs["callbacks"] = [*kwargs["callbacks"], hoard]
+            return model.fit(*args, **kwargs).history["val_loss"][0]
 
     table = search(tuner_of([16], Hoarding(), max_ram_mb=700, rescue=True))
-    assert list(table.status) == ["completed"]
+    assert list(table.status) == ["completed"], table.message[0]
     assert "needed more memory than was predicted" in capsys.readouterr().err
 
 
 def test_parallel_trials_that_fit_need_a_plan_or_have_none():
     def mixed(hp):
-        return wide(True, 24) if hp.values.get("case") == "statistics" else build(hp)
+        if hp.values.get("case") != "statistics":
+            return build(hp)
+        first = [keras.Input((512, 4)), keras.layers.Dense(512), keras.layers.BatchNormalization()]
+        return compiled(keras.Sequential([*first, keras.layers.Dense(4), wide(depth=1)]))
 
     table = search(
         tuner_of([1, 16, "statistics"], mixed, max_ram_mb=BUDGET, rescue=True, parallel=2)

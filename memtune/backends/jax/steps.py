@@ -14,7 +14,7 @@ from memtune.backends import steps
 from memtune.backends.jax import programs
 from memtune.backends.programs import Program, scope_name
 from memtune.backends.scopes import RecordingScope
-from memtune.backends.steps import SECOND_ORDER, Backward, Changed, Mode, Tensors
+from memtune.backends.steps import SECOND_ORDER, Changed, Mode, PassBack, Tensors
 from memtune.compat import keras_steps
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class Steps(steps.Steps):
 
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, T]], inputs: Tensors
-    ) -> tuple[Tensors, T, Backward]:
+    ) -> tuple[Tensors, T, PassBack]:
         outputs, pass_back, rest = jax.vjp(function, inputs, has_aux=True)
 
         def backward(upstream: Tensors) -> Tensors:
@@ -92,9 +92,9 @@ class Steps(steps.Steps):
         return outputs, rest, backward
 
     def custom_gradient(
-        self, function: Callable[[Tensors], tuple[Tensors, Backward]], inputs: Tensors
+        self, function: Callable[[Tensors], tuple[Tensors, PassBack]], inputs: Tensors
     ) -> Tensors:
-        found: list[Backward] = []
+        found: list[PassBack] = []
 
         def forward(*given: Any) -> tuple[Tensors, None]:
             if any(map(self.is_watched, given)):

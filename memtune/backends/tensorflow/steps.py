@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from memtune.backends import steps
 from memtune.backends.programs import Program, scope_name
-from memtune.backends.steps import SECOND_ORDER, Backward, Changed, Tensors
+from memtune.backends.steps import SECOND_ORDER, Changed, PassBack, Tensors
 from memtune.backends.tensorflow import programs
 from memtune.compat import keras_copying, keras_steps
 from memtune.compat.tensorflow import steps as hooks
@@ -90,7 +90,7 @@ class Steps(steps.Steps):
 
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, T]], inputs: Tensors
-    ) -> tuple[Tensors, T, Backward]:
+    ) -> tuple[Tensors, T, PassBack]:
         sources = list(map(tf.identity, inputs))  # A tensor may be given twice.
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
@@ -104,18 +104,29 @@ class Steps(steps.Steps):
         return outputs, rest, backward
 
     def custom_gradient(
-        self, function: Callable[[Tensors], tuple[Tensors, Backward]], inputs: Tensors
+        self, function: Callable[[Tensors], tuple[Tensors, PassBack]], inputs: Tensors
     ) -> Tensors:
         with hooks.without_recording():
             outputs, backward = function(inputs)
             outputs = list(map(tf.identity, outputs))
 
-        def pass_back(*upstream: Any) -> Tensors:
+        # A tape would make up zeros for an output that has no gradient, and an optimizer treats
+        # those otherwise. So each output is an operation of its own, after one for the inputs.
+        link, upstream = tf.identity(_nothing(tf.float32)), dict[int, Any]()
+
+        def pass_back(_: Any) -> Tensors:
             if hooks.is_recording():
                 raise Changed(SECOND_ORDER)
-            return backward(steps.map_tensors(tf.convert_to_tensor, list(upstream)))
+            return backward([upstream.pop(place, None) for place in range(count)])
 
-        hooks.record_operation(outputs, inputs, pass_back)
+        def keep(place: int, gradient: Any) -> Tensors:
+            upstream[place] = tf.convert_to_tensor(gradient)
+            return [_nothing(tf.float32)]
+
+        count = len(outputs)
+        hooks.record_operation([link], inputs, pass_back)
+        for place, output in enumerate(outputs):
+            hooks.record_operation([output], [link], functools.partial(keep, place))
         return outputs
 
     def is_watched(self, tensor: Any) -> bool:

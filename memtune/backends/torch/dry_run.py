@@ -68,9 +68,15 @@ def modules_of(model: Any) -> list[Any]:
     return [*layers, *(module for one in wrappers for module in one.module.modules())]
 
 
+def holders_of(model: Any) -> list[Any]:
+    """Returns those and its metrics: all that Python code may keep its state on."""
+    metrics = (each for one in model.metrics for each in (one, *getattr(one, "metrics", ())))
+    return [*modules_of(model), *metrics]
+
+
 def saving_attributes(model: Any) -> Callable[[], None]:
     """Returns a function that undoes what Python code keeps on the model's layers."""
-    held = [vars(owner) for owner in modules_of(model)]
+    held = [vars(owner) for owner in holders_of(model)]
     held += [one for each in held for one in each.values() if isinstance(one, list | dict)]
     copies = [(one, dict(one) if isinstance(one, dict) else list(one)) for one in held]
 

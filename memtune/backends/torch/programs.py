@@ -69,7 +69,7 @@ _LOSSES = frozenset(
     | {"huber_loss", "mse_loss", "smooth_l1_loss"}
 )
 _SIZES = frozenset({"N", "repeats", "size", "split_size", "split_sizes"})
-_recording: list["_Recorder"] = []
+_recording: list[Any] = []
 
 
 def trace(
@@ -121,7 +121,7 @@ def label(number: int) -> Iterator[None]:
 def _attributes(model: Any) -> dict[tuple[Any, ...], Any]:
     """Returns what the layers hold, also inside lists and dicts, by their `id` and its name."""
     found: dict[tuple[Any, ...], Any] = {}
-    for layer in dry_run.modules_of(model):
+    for layer in dry_run.holders_of(model):
         for name, value in vars(layer).items():
             inside = enumerate(value) if isinstance(value, list) else {}
             inside = value.items() if isinstance(value, dict) else inside

@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from memtune.backends import steps
 from memtune.backends.programs import Program
-from memtune.backends.steps import SECOND_ORDER, Backward, Changed, Mode, Tensors
+from memtune.backends.steps import SECOND_ORDER, Changed, Mode, PassBack, Tensors
 from memtune.backends.torch import dry_run, programs
 from memtune.compat import keras_steps
 from memtune.compat.torch import runtime, tracing, trees
@@ -88,7 +88,7 @@ class Steps(steps.Steps):
 
     def vjp(
         self, function: Callable[[Tensors], tuple[Tensors, T]], inputs: Tensors
-    ) -> tuple[Tensors, T, Backward]:
+    ) -> tuple[Tensors, T, PassBack]:
         sources = [_detached(one).requires_grad_() for one in inputs]
         with torch.enable_grad():
             outputs, rest = function(sources)
@@ -105,7 +105,7 @@ class Steps(steps.Steps):
         return steps.map_tensors(_detached, outputs), steps.map_tensors(_detached, rest), backward
 
     def custom_gradient(
-        self, function: Callable[[Tensors], tuple[Tensors, Backward]], inputs: Tensors
+        self, function: Callable[[Tensors], tuple[Tensors, PassBack]], inputs: Tensors
     ) -> Tensors:
         return list(_CustomGradient.apply(function, *inputs))
 
@@ -164,7 +164,7 @@ class Steps(steps.Steps):
             torch.cuda.set_rng_state(state[1])
 
 
-class _CustomGradient(torch.autograd.Function):  # type: ignore[misc]
+class _CustomGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, function: Any, *inputs: Any) -> Any:
         context.set_materialize_grads(False)

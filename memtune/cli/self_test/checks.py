@@ -133,6 +133,9 @@ _ON_GPU: dict[str, Callable[[], Finding]] = {
     "the compiler's plan is what a run takes": training.plan_matches_the_peak,
     "autotuning prunes nothing that fits": training.scratch_prunes_nothing,
     "a model that is too large trains": training.too_large_a_model_trains,
+    "stages are recomputed": training.stages_are_recomputed,
+    "the optimizer is offloaded": training.the_optimizer_is_offloaded,
+    "logits run in chunks": training.logits_run_in_chunks,
 }
 
 

@@ -18,9 +18,9 @@ _ROWS, _STEPS = 64, 4
 _MOST_OF_PLAN, _ROUNDING_MIB = 1.25, 128
 
 
-def _compiled(*stack: Any) -> keras.Model:
+def _compiled(*stack: Any, optimizer: Any = "sgd") -> keras.Model:
     model = keras.Sequential([*stack, layers.Dense(1)])
-    model.compile("sgd", "mse", jit_compile=keras.config.backend() != "torch")
+    model.compile(optimizer, "mse", jit_compile=keras.config.backend() != "torch")
     return model
 
 
@@ -34,16 +34,21 @@ def _convolutional() -> keras.Model:
     return _compiled(keras.Input((96, 96, 4)), *hidden, layers.GlobalAveragePooling2D())
 
 
-def _data(shape: tuple[int, ...]) -> tuple[Any, Any]:
-    noise = np.random.default_rng(0)
-    return noise.random((_STEPS * _ROWS, *shape), np.float32), np.ones(_STEPS * _ROWS, np.float32)
+def _data(
+    shape: tuple[int, ...], rows: int = _ROWS, targets: tuple[int, ...] = ()
+) -> tuple[Any, Any]:
+    x = np.random.default_rng(0).random((_STEPS * rows, *shape), np.float32)
+    return x, np.ones((len(x), *targets), np.float32)
 
 
-def _train(build: Callable[[], keras.Model], plan_for: float | None = None) -> float:
+def _train(
+    build: Callable[[], keras.Model], plan_for: float | None = None, rows: int = _ROWS
+) -> float:
     keras.utils.set_random_seed(0)
     model = build()
     fit = functools.partial(memtune.fit, model, max_gpu_mb=plan_for) if plan_for else model.fit
-    history = fit(*_data(model.input_shape[1:]), batch_size=_ROWS, shuffle=False, verbose=0)
+    data = _data(model.input_shape[1:], rows, model.output_shape[1:-1])
+    history = fit(*data, batch_size=rows, shuffle=False, verbose=0)
     return float(history.history["loss"][0])
 
 
@@ -89,11 +94,50 @@ def scratch_prunes_nothing() -> Finding:
     return True, f"{peak:.0f} MiB under a cap of {cap}"
 
 
-def too_large_a_model_trains() -> Finding:
-    """`memtune.fit` reaches the same loss under a cap that the plain step is over."""
-    build = functools.partial(_dense, 512)
-    plain = memtune.run_isolated(_train, build)
-    cap = round(0.6 * (plain.peak_gpu_mb or 0))
-    lean = memtune.run_isolated(_train, build, 0.8 * cap, max_gpu_mb=cap)
+def _trains_within(build: Callable[[], keras.Model], share: float, rows: int = _ROWS) -> Finding:
+    plain = memtune.run_isolated(_train, build, None, rows)
+    cap = round(share * (plain.peak_gpu_mb or 0))
+    lean = memtune.run_isolated(_train, build, 0.8 * cap, rows, max_gpu_mb=cap)
     seen = f"{plain.peak_gpu_mb:.0f} MiB plain, and {lean.peak_gpu_mb:.0f} under a cap of {cap}"
     return abs(lean.value / plain.value - 1) < 0.01, seen
+
+
+def too_large_a_model_trains() -> Finding:
+    """`memtune.fit` reaches the same loss under a cap that the plain step is over."""
+    return _trains_within(functools.partial(_dense, 512), 0.6)
+
+
+def _with_statistics() -> keras.Model:
+    pairs = ((layers.Dense(128, "tanh"), layers.BatchNormalization()) for _ in range(12))
+    hidden = (layer for pair in pairs for layer in pair)
+    return _compiled(keras.Input((512, 8)), *hidden, layers.GlobalAveragePooling1D())
+
+
+def stages_are_recomputed() -> Finding:
+    """Batch statistics rule micro-batches out."""
+    return _trains_within(_with_statistics, 0.6)
+
+
+def _heavy() -> keras.Model:
+    hidden = (layers.Dense(1024, "tanh") for _ in range(24))
+    return _compiled(
+        keras.Input((8,)), *hidden, optimizer=keras.optimizers.Adam(1e-5, global_clipnorm=1)
+    )
+
+
+def the_optimizer_is_offloaded() -> Finding:
+    """The weights and Adam's state alone are over the cap."""
+    return _trains_within(_heavy, 0.65)
+
+
+def _with_logits() -> keras.Model:
+    stack = [keras.Input((2048, 8)), layers.Dense(16, "tanh"), layers.Dense(2**14)]
+    model = keras.Sequential(stack)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("sgd", loss, metrics=["accuracy"], jit_compile=keras.config.backend() != "torch")
+    return model
+
+
+def logits_run_in_chunks() -> Finding:
+    """The batch is a single row."""
+    return _trains_within(_with_logits, 0.6, rows=1)

@@ -12,6 +12,7 @@ from keras.src.backend.torch import random
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from memtune.compat import keras_steps
 from memtune.compat.torch import runtime
 from memtune.core.patching import patched
 
@@ -118,6 +119,8 @@ def without_storage(
 
     def generator_for(seed: Any) -> Any:
         is_fixed = not (seed is None or isinstance(seed, keras.random.SeedGenerator))
+        if not is_fixed and keras_steps.open_scope():
+            random.draw_seed(seed)  # This shows which variable a real call would read.
         return torch.Generator() if is_fixed else None
 
     with (
