@@ -163,3 +163,47 @@ TARGETS = {
         0.3,
     ),
 }
+
+
+def tiny(name, task, **sizes):
+    """Returns what builds one of keras-hub's architectures at a small size, with random weights."""
+
+    def build(**options):
+        trunk = getattr(keras_hub.models, f"{name}Backbone")(vocabulary_size=20000, **sizes)
+        kind = getattr(keras_hub.models, name + task)
+        model = kind(trunk) if task == "CausalLM" else kind(trunk, 2, dropout=0.0)
+        return compiled(model, adamw(**options), "auto", jit_compile="auto")
+
+    return build
+
+
+def with_segments(rows):
+    x, y = labelled_text(rows)
+    return x | {"segment_ids": 0 * x["token_ids"]}, y
+
+
+def stacked_lstm(**options):
+    stack = [layers.LSTM(128, return_sequences=number < 2) for number in range(3)]
+    model = keras.Sequential([keras.Input((32, 32)), *stack, layers.Dense(10, "softmax")])
+    return compiled(model, keras.optimizers.RMSprop(**options))
+
+
+SIZES = {"num_layers": 4, "hidden_dim": 384, "intermediate_dim": 1536, "dropout": 0.0}
+IMAGES = noise((96, 96, 3))
+# The planner was not developed on these, except that its rule for loops comes from the LSTM.
+FURTHER = {
+    "BERT": Work(tiny("Bert", "TextClassifier", num_heads=6, **SIZES), with_segments, 32),
+    "RoBERTa": Work(tiny("Roberta", "TextClassifier", num_heads=12, **SIZES), labelled_text, 24),
+    "OPT": Work(tiny("OPT", "CausalLM", num_heads=6, **SIZES), next_tokens(256), 8),
+    "Llama": Work(
+        tiny("Llama", "CausalLM", num_query_heads=6, num_key_value_heads=2, **SIZES),
+        next_tokens(512),
+        4,
+    ),
+    "MobileNetV2": Work(application("MobileNetV2", 96), IMAGES, 96),
+    "Xception": Work(application("Xception", 96), IMAGES, 64),
+    "VGG16": Work(application("VGG16", 96), IMAGES, 32),
+    "ResNet50V2": Work(application("ResNet50V2", 96), IMAGES, 96),
+    "MobileNet": Work(application("MobileNet", 96), IMAGES, 128),
+    "LSTM": Work(stacked_lstm, noise((32, 32)), 2048),
+}

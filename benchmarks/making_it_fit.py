@@ -4,7 +4,8 @@ Each run is a fresh process under `run_isolated`, which builds or loads a model 
 steps on one batch. Its peak is the weights and all that the call of `fit` takes. That of the whole
 process, with the backend's start and the loading, is given beside it. Its time is that of the
 quicker of the last two steps. Its error is the distance of its weights from the plain run's, as a
-share of how far the plain run has moved them.
+share of how far the plain run has moved them. If a target is refused, the budget that the refusal
+names is tried.
 
 It needs keras-hub, which `make build/hub/installed` puts in build/hub.
 
@@ -15,6 +16,7 @@ import argparse
 import contextlib
 import functools
 import os
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -32,7 +34,7 @@ from memtune.backends.keras_weights import model_bytes
 from memtune.training import planner
 
 STEPS = 3
-WORK = fine_tuning.TARGETS
+WORK = fine_tuning.TARGETS | fine_tuning.FURTHER
 CONTROLS = {
     "accumulation": "plain, on single rows with gradient_accumulation_steps",
     "reversed": "plain, with the rows in reverse order, to show how two orders of summation agree",
@@ -118,7 +120,8 @@ def compare(name, shares, controls):
     target = work.share * (4 / 3 if keras.config.backend() == "jax" else 1)
     runs = [("memtune", share) for share in shares or [target]]
     runs += [(one, target if one == "uncached" else None) for one in controls]
-    for way, share in runs:
+    while runs:
+        way, share = runs.pop(0)
         if work.rows == 1 and not share:
             continue
         label = f"  {way} under {share:.2f}" if share else f"  {way}"
@@ -126,6 +129,8 @@ def compare(name, shares, controls):
             run = memtune.run_isolated(train, name, way, share and int(share * peak))
         except memtune.BudgetError as error:
             print(f"{label}: REFUSED. {' '.join(str(error).split())}", flush=True)
+            enough = int(re.search(r"budget of (\d+) MiB", str(error))[1]) / peak
+            runs[:0] = [(way, enough)] * (not shares and share == target)
             continue
         found = run.value
         line = f"{label}: peak {found['peak'] / peak:.3f} ({found['peak']:.0f} MiB), "

@@ -12,6 +12,7 @@ _KEEPS_INPUTS = (Rule.DIVIDE, Rule.OTHER, Rule.UNKNOWN)
 _KEEPS_OUTPUT = re.compile(r"(?i)^(relu|tanh|sigmoid|logistic|exp|r?sqrt|(safe_|log_?)?softmax)$")
 _MULTIPLIES = re.compile(r"(?i)conv(?!ert)|matmul|einsum|dot|mm$")
 _IS_A_VIEW = re.compile(r"^(Identity|StopGradient|alias|broadcast_in_dim|detach|expand|permute|t)$")
+_RECURRENT_RESERVE = 12  # What a fused recurrent kernel keeps, as a multiple of its outputs.
 _FUSED = re.compile(
     r"AddV2|BiasAdd|Cast|ExpandDims|Identity|Maximum|Mean|Mul|Neg|RealDiv|Relu6?|Reshape|Rsqrt"
     r"|Sigmoid|Square|SquaredDifference|Squeeze|StopGradient|Sub|Tanh"
@@ -55,25 +56,28 @@ _JOINS = [(one.name, max if one.name.startswith("largest") else sum) for one in 
 
 
 def of_nodes(
-    nodes: Sequence[Node], trained: set[Node], item_bytes: Callable[[Node], int]
+    nodes: Sequence[Node], trained: set[Node], element_bytes: Callable[[Node], int]
 ) -> Iterator[tuple[Node, Size]]:
     """Yields what each tensor adds.
 
     Args:
         nodes: Each comes after its inputs.
         trained: Those whose gradients are taken.
+        element_bytes: Returns the size of an element, times the turns of a loop that keep one.
     """
     has_gradient, has_rows, kept = set(trained), set[Node](), set[Node]()
     memory: dict[Node, Node] = {}
+    batch = {one.shape[:1] for one in nodes if one.rule is Rule.BATCH}
 
     def size_of(node: Node) -> int:
-        return _count(node) * item_bytes(node)
+        return _count(node) * element_bytes(node)
 
     for node in nodes:
         is_view = node.rule is Rule.RESHAPE or bool(_IS_A_VIEW.match(node.name))
         is_view |= node.name.lower() == "transpose" and has_rows.isdisjoint(node.inputs)
         memory[node] = memory[node.inputs[0]] if is_view and node.inputs else node
-        if node.rule in (Rule.BATCH, Rule.DRAW) or has_rows.intersection(node.inputs):
+        is_filled = node.rule is Rule.REPEAT and node.shape[:1] in batch  # As a first state is.
+        if is_filled or node.rule in (Rule.BATCH, Rule.DRAW) or has_rows.intersection(node.inputs):
             has_rows.add(node)
         is_stopped = node.name in ("StopGradient", "stop_gradient")
         if node.is_float and not is_stopped and has_gradient.intersection(node.inputs):
@@ -84,6 +88,7 @@ def of_nodes(
         kept |= needed
         own = size_of(node) * (memory[node] is node)
         saved = sum(size_of(one) for one in needed if one in has_rows)
+        saved += _RECURRENT_RESERVE * own * ("rnn" in node.name.lower() and node in has_gradient)
         of_weights = sum(size_of(one) for one in needed - has_rows if one.inputs)
         size = Size(saved, of_weights=of_weights, operations=1)
         if node not in has_rows:

@@ -293,7 +293,7 @@ class Survey:
                 iter(by_label.get(node.layer, ())), callers.get(node, self.calls[0])
             )
             callers.update(dict.fromkeys(node.inputs, callers[node]))
-        for node, size in of_nodes(nodes, trained, functools.partial(_item_bytes, callers)):
+        for node, size in of_nodes(nodes, trained, functools.partial(self._element_bytes, callers)):
             callers[node].size += size
         for node in nodes:  # One of PyTorch's own modules reads its weights without Keras.
             for one in filter(variables.__contains__, node.inputs):
@@ -306,6 +306,18 @@ class Survey:
                 call.effect = f"{self.name(label)} {what}"
         for call in reversed(self.calls):
             self._finish(call)
+
+    def _element_bytes(self, callers: dict[Node, Call], node: Node) -> int:
+        layers = (one for one in callers[node].ancestors() if one.kind is Kind.LAYER)
+        call = next(layers, self.calls[0])
+        kind = getattr(call.operation, "compute_dtype", "float32")
+        size = {"float16": 2, "bfloat16": 2, "float64": 8}.get(kind, 4) if node.is_float else 1
+        is_loop = isinstance(call.operation, keras.layers.RNN) and not call.operation.unroll
+        if is_loop and call.inputs and self.mode is Mode.TRAIN and not self.steps.is_eager:
+            shape = call.inputs.tensors[0].shape
+            is_of_a_turn = node.shape[:1] == shape[:1] and len(node.shape) < len(shape)
+            size *= max(1, (shape[1] or 0) // 2) if is_of_a_turn else 1  # A trace has two turns.
+        return size
 
     def _finish(self, call: Call) -> None:
         call.own_saved = call.size.saved
@@ -423,12 +435,6 @@ def in_order(results: Sequence[Node]) -> list[Node]:
             readers[one] -= 1
             found += [one] * (not readers[one])
     return found[::-1]
-
-
-def _item_bytes(callers: dict[Node, Call], node: Node) -> int:
-    layers = (one.operation for one in callers[node].ancestors() if one.kind is Kind.LAYER)
-    kind = getattr(next(layers, None), "compute_dtype", "float32")
-    return {"float16": 2, "bfloat16": 2, "float64": 8}.get(kind, 4) if node.is_float else 1
 
 
 def _numbers_of(model: Any) -> dict[tuple[Any, str], Any]:

@@ -61,7 +61,7 @@ def embedding():
     [
         (convolutional, True, 0.6, "micro_batch_size"),
         (embedding, True, 0.6, "micro_batch_size"),
-        (lambda: convolutional(loss="dice"), True, 0.2, "has_whole_loss"),
+        (lambda: convolutional(loss="dice"), True, 0.2, "segments"),
         (lambda: convolutional(normalizes=True), True, 0.6, "segments"),
         (convolutional, False, 0.6, "micro_batch_size"),
     ],
