@@ -45,7 +45,7 @@ class _Backend(NamedTuple):
 
 
 _BACKENDS = {
-    "tensorflow": _Backend(1.0, 4.0, 2.3, 15 * MIB, 130_000, MIB // 2, 0.5),
+    "tensorflow": _Backend(1.0, 5.0, 3.5, 15 * MIB, 130_000, MIB // 2, 0.5),
     "jax": _Backend(1.1, 4.0, 1.0, 110 * MIB, 40_000, 6 * MIB, 0.5),
     "torch": _Backend(1.0, 2.5, 2.3, 25 * MIB, 4_000, 0, 3.0),
 }

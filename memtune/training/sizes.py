@@ -14,8 +14,8 @@ _MULTIPLIES = re.compile(r"(?i)conv(?!ert)|matmul|einsum|dot|mm$")
 _IS_A_VIEW = re.compile(r"^(Identity|StopGradient|alias|broadcast_in_dim|detach|expand|permute|t)$")
 _RECURRENT_RESERVE = 12  # What a fused recurrent kernel keeps, as a multiple of its outputs.
 _FUSED = re.compile(
-    r"AddV2|BiasAdd|Cast|ExpandDims|Identity|Maximum|Mean|Mul|Neg|RealDiv|Relu6?|Reshape|Rsqrt"
-    r"|Sigmoid|Square|SquaredDifference|Squeeze|StopGradient|Sub|Tanh"
+    r"AddV2|BiasAdd|Cast|ConcatV2|ExpandDims|Identity|Maximum|Mean|Mul|Neg|RealDiv|Relu6?"
+    r"|Reshape|Rsqrt|Sigmoid|Square|SquaredDifference|Squeeze|StopGradient|Sub|Tanh"
 )
 
 
@@ -92,8 +92,9 @@ def of_nodes(
         of_weights = sum(size_of(one) for one in needed - has_rows if one.inputs)
         size = Size(saved, of_weights=of_weights, operations=1)
         if node not in has_rows:
-            is_copied = node.name == "Transpose" and node in has_gradient  # Its gradient is.
-            yield node, size + Size(largest_of_weights=size_of(node) if is_copied else own)
+            # Its gradient is copied once, and a convolution's kernel about three times.
+            is_copied = node.name == "Transpose" and node in has_gradient
+            yield node, size + Size(largest_of_weights=size_of(node) // 3 if is_copied else own)
             continue
         size += Size(made=own, largest=own, unfused=not _FUSED.fullmatch(node.name))
         if _MULTIPLIES.search(node.name):

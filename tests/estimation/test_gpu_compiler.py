@@ -75,7 +75,7 @@ def test_a_plans_saving_survives_the_compiler(build, training, share, sign):
     assert plan.method == "compile"
 
 
-def test_a_segment_is_not_recomputed_before_its_gradient_is_known(monkeypatch):
+def test_the_compiler_agrees_with_the_prediction_for_stages(monkeypatch):
     case = case_named(monkeypatch, "residual-3")
     options = {"batch_size": case.batch_size, "device": "A100-40GB", "max_gpu_mb": 114}
     estimated, asked = (
