@@ -1,7 +1,8 @@
-"""Fine-tunes all of DistilBERT in a third of the memory that Model.fit takes, to the same weights.
+"""Fine-tunes all of DistilBERT in a third of the memory that Model.fit takes.
 
 It needs `pip install keras-hub==0.22.2 huggingface_hub safetensors`, and downloads 255 MiB. The
-texts are drawn here: random tokens, among which one word is to be found.
+texts are drawn here: random tokens, among which one word is to be found. Micro-batches draw
+other dropout masks, so the two runs' losses differ as those of two seeds would.
 """
 
 import tempfile

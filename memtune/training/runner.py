@@ -187,6 +187,9 @@ class Runner:
     def _attempt(self, step: _Step, batch: Any, can_undo: bool) -> Any:
         watch, run = self._watch, step.run
         assert run is not None
+        is_offloading = isinstance(run, StagedStep) and run.is_offloading
+        if self._mode is Mode.TRAIN and self._state.has_moved and not is_offloading:
+            self._state.load()  # The plan for batches of another size has offloaded it.
         watch.has_seen_step = True
         watch.may_stop = can_undo or (isinstance(run, StagedStep) and run.is_atomic)
         with heap.returning_large_blocks(True) if step.is_tight else contextlib.nullcontext():
@@ -219,8 +222,6 @@ class Runner:
             assert step.planner.options is not None
             step.run = StagedStep(step.planner.options.stages, schedule, self._state, self._store)
         else:
-            if self._mode is Mode.TRAIN and self._state.has_moved:
-                self.plain = None
             self.plain = self.plain or keras_steps.make_function(self._model, self._mode)
             step.run = self._steps.of_function(self._model, self._mode, self.plain)
         need = step.plan.estimate.host_bytes or 0 if step.plan else math.inf
@@ -252,9 +253,8 @@ class Runner:
             self._go_leaner(step, error)
         elif not isinstance(run := step.run, StagedStep) or isinstance(error, MemtuneError):
             raise error
-        elif step.count and isinstance(
-            error, Changed
-        ):  # The model differs, or does for this batch.
+        elif step.count and isinstance(error, Changed):
+            # The model has changed, or differs for this batch.
             self._planned.insert(0, step := self._plan(batch))
         elif step.count or oom.may_be_shortage(error):
             raise error

@@ -146,9 +146,8 @@ class StagedStep:
         def applying(optimizer: Any) -> Callable[..., None]:
             def apply(found: Tensors, weights: Tensors | None = None) -> None:
                 gradients = Gradients(self._steps, None)
-                for pair in zip(
-                    weights or keras_optimizers.weights_of(optimizer), found, strict=True
-                ):
+                weights = weights or keras_optimizers.weights_of(optimizer)
+                for pair in zip(weights, found, strict=True):
                     gradients.add(*pair)
                 self._update(optimizer, gradients)
 
@@ -165,10 +164,8 @@ class StagedStep:
         assert head is not None
         if self._weights:
             self._gradients = Gradients(steps, self._store if self.schedule.piece_bytes else None)
-        gradients, between = (
-            self._gradients,
-            list(filter(self._survey.is_trained, self._between.values())),
-        )
+        gradients = self._gradients
+        between = list(filter(self._survey.is_trained, self._between.values()))
         keras_steps.clear_losses(model)
         with RecordingScope() as scope:
             (inputs, earlier), floats, watched, pass_back = self._forward(head, batch, between)

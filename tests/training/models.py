@@ -10,6 +10,7 @@ from keras import layers
 
 import memtune
 from memtune.backends.keras_weights import optimizer_state
+from memtune.backends.steps import rows_of
 from memtune.estimation.result import Estimate
 from memtune.training.costs import Prediction
 from memtune.training.dividing import Divider
@@ -96,6 +97,7 @@ def _forced(options, rows, tokens, recompute, offload):
             head = sliced(Span((model.children[0].children[-1].number,)), is_head=True)
         stages = tuple(one if tokens else sliced(one) for one in divider.stages(head))
         stages = tuple(Span(one.calls) if not size or tokens else one for one in stages)
+    offload = offload(rows_of(survey.batch)) if callable(offload) else offload
     is_training = survey.mode == "train"
     piece_bytes = 256 if offload and is_training and options.piece_sizes[1:] else None
     schedule = Schedule(stages, head, bool(offload and stages), piece_bytes)
@@ -109,6 +111,7 @@ def forcing(rows=None, recompute=None, offload=False, tokens=None):
     Args:
         recompute: Into about how many stages a model is divided.
         offload: Whether even the smallest tensors are offloaded, and weights updated in pieces.
+            It may be a function of the batch's size.
     """
     plans = []
 

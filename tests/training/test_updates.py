@@ -220,6 +220,17 @@ def test_a_callback_may_change_the_state():
     train_in_pieces(lambda: small(adam(use_ema=True, ema_momentum=0.5)), X, Y, callbacks=callbacks)
 
 
+def test_batches_of_two_sizes_may_have_plans_with_and_without_offloading():
+    batches = [(X[:rows], Y[:rows]) for rows in (4, 22, 4, 22, 4)]
+    model, expected = (seeded(lambda: small(adam())) for _ in range(2))
+    with forcing(offload=lambda rows: rows > 4) as plans:
+        memtune.fit(model, (one for one in batches), steps_per_epoch=5, shuffle=False, verbose=0)
+    assert [plan.summary for plan in plans] == [None, "optimizer offloaded"]
+    for batch in batches:
+        expected.train_on_batch(*batch)
+    assert_same_state(model, expected)
+
+
 def test_ctrl_c_waits_for_the_end_of_an_update(monkeypatch):
     write = OptimizerState.write
 
