@@ -291,7 +291,7 @@ def test_the_self_test_passes(capsys):
     checks.main()
     lines = capsys.readouterr().out.splitlines()
     results = [json.loads(line.removeprefix(MARK)) for line in lines]
-    assert [one["passed"] for one in results] == [True] * 4 + [None] * 8, results
+    assert [one["passed"] for one in results] == [True] * 4 + [None] * 11, results
 
 
 def test_a_script_chooses_its_own_backend_under_memtune_run(monkeypatch, capfd):
