@@ -4,6 +4,7 @@ Each backend's `programs.py` knows its own operations, and says of each one by w
 works and along which axes. `training.rows` works out from that whether rows stay apart.
 """
 
+import collections
 import enum
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -120,6 +121,17 @@ def with_sources(nodes: Iterable[Node]) -> list[Node]:
         found += [one for one in node.inputs if one not in seen]
         seen.update(node.inputs)
     return found
+
+
+def in_order(results: Sequence[Node]) -> list[Node]:
+    """Returns some tensors and all that they are computed from, each after its inputs."""
+    readers = collections.Counter(one for node in set(with_sources(results)) for one in node.inputs)
+    found = [one for one in dict.fromkeys(results) if not readers[one]]
+    for node in found:
+        for one in node.inputs:
+            readers[one] -= 1
+            found += [one] * (not readers[one])
+    return found[::-1]
 
 
 def _provided(nodes: Sequence[Node], name: str, pairs: Sequence[tuple[Node, Node]]) -> list[Node]:

@@ -53,17 +53,15 @@ def noting_losses() -> Iterator[list[tuple[Any, Any]]]:
     A layer knows its losses by their `id`, which another tensor may get later. So it forgets them.
     """
     found: list[tuple[Any, Any]] = []
-    add_loss = keras.Layer.add_loss
 
     def note(layer: Any, loss: Any) -> None:
         found.extend((layer, one) for one in keras.tree.flatten(loss))
         _ADD_LOSS(layer, loss)
 
-    keras.Layer.add_loss = note
     try:
-        yield found
+        with patched(keras.Layer, "add_loss", note):
+            yield found
     finally:
-        keras.Layer.add_loss = add_loss
         for layer, loss in found:
             layer._loss_ids.discard(id(loss))
 

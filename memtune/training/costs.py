@@ -14,6 +14,7 @@ from memtune.backends.keras_weights import model_bytes, optimizer_state, optimiz
 from memtune.backends.steps import Mode
 from memtune.budget.limits import Budget
 from memtune.core.units import MIB
+from memtune.estimation.inputs import batch_bytes
 from memtune.estimation.result import Estimate
 from memtune.training import updates
 from memtune.training.layout import size_of
@@ -112,9 +113,7 @@ class Costs:
         self._all, self._weights = survey.calls[0].size, model_bytes(model)
         self._state = sum(map(size_of, optimizer_state(model))) * self._is_training
         self._gradients = sum(map(size_of, filter(survey.is_trained, model.trainable_weights)))
-        self._batch = sum(
-            size_of(one) for one in keras.tree.flatten(survey.batch) if one is not None
-        )
+        self._batch = batch_bytes(survey.batch)
         self.compiled: dict[Span, int] = {}
         self.extent = functools.cache(self._extent)
         self._largest_piece = functools.cache(self._find_largest_piece)

@@ -1,20 +1,23 @@
 """Tracing the step as Keras runs it. It does not run."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from memtune.backends.dataflow import Step, Untraceable
 from memtune.backends.keras_weights import Weight, optimizer_state
-from memtune.backends.steps import Mode
-from memtune.compat import versions
+from memtune.backends.steps import Mode, Steps
+from memtune.compat import keras_steps, versions
 from memtune.core.text import describe_error
 from memtune.errors import MemtuneError
 from memtune.estimation import forecast
 from memtune.estimation.inputs import Inputs
 from memtune.estimation.result import Estimate
 from memtune.training import undoing
+from memtune.training.layout import Example
 from memtune.training.setting import Setting
-from memtune.training.survey import Entry, noting_entries
+from memtune.training.survey import Entry
 
 
 class PlainStep:
@@ -27,7 +30,7 @@ class PlainStep:
     def _traced(self) -> tuple[Step, list[Entry]]:
         steps, tracer, model = self._setting.steps, self._setting.tracer, self._model
         try:
-            with undoing.tracing(steps, model), noting_entries(steps) as entries:
+            with undoing.tracing(steps, model), _noting_entries(steps) as entries:
                 if self._mode is Mode.TEST:
                     return tracer.trace_validation(model, self._batch), entries
                 return tracer.trace(model, self._batch, self._mode is Mode.TRAIN), entries
@@ -48,3 +51,23 @@ class PlainStep:
         weights = list(map(Weight.of, (*model.weights, *state)))
         step, asked = self._traced[0], None if compiles else budget
         return forecast.of_step(model, weights, step, Inputs(), budget.device, asked, (), compiles)
+
+
+@contextlib.contextmanager
+def _noting_entries(steps: Steps) -> Iterator[list[Entry]]:
+    """Gives a list of the outermost calls of layers in a block."""
+    entries: list[Entry] = []
+    depth = 0
+
+    def note(run: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        if not depth:
+            entries.append(Entry(layer, Example.of(steps, (args, kwargs))))
+        depth += 1
+        try:
+            return run(layer, *args, **kwargs)
+        finally:
+            depth -= 1
+
+    with keras_steps.around_layers(note), keras_steps.calling_in_stateless_calls():
+        yield entries

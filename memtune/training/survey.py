@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import keras
 
 from memtune.backends.keras_weights import layer_paths, optimizer_state
-from memtune.backends.programs import Node, Program, Rule, Unreadable, with_sources
+from memtune.backends.programs import Node, Program, Rule, Unreadable, in_order
 from memtune.backends.scopes import RecordingScope
 from memtune.backends.steps import Changed, Mode, Steps, Tensors, is_float
 from memtune.compat import keras_copying, keras_steps, versions
@@ -401,40 +401,9 @@ def _explaining_failures(steps: Steps, model: Any) -> Iterator[None]:
         raise Changed(f"tracing it raises {describe_error(error)}") from error
 
 
-@contextlib.contextmanager
-def noting_entries(steps: Steps) -> Iterator[list[Entry]]:
-    """Gives a list of the outermost calls of layers in a block."""
-    entries: list[Entry] = []
-    depth = 0
-
-    def note(run: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal depth
-        if not depth:
-            entries.append(Entry(layer, Example.of(steps, (args, kwargs))))
-        depth += 1
-        try:
-            return run(layer, *args, **kwargs)
-        finally:
-            depth -= 1
-
-    with keras_steps.around_layers(note), keras_steps.calling_in_stateless_calls():
-        yield entries
-
-
 def regularized(model: Any) -> Tensors:
     """Returns the weights whose regularizers are a part of the loss."""
     return [one for one in model.trainable_weights if one.regularizer is not None]
-
-
-def in_order(results: Sequence[Node]) -> list[Node]:
-    """Returns some tensors and all that they are computed from, each after its inputs."""
-    readers = collections.Counter(one for node in set(with_sources(results)) for one in node.inputs)
-    found = [one for one in dict.fromkeys(results) if not readers[one]]
-    for node in found:
-        for one in node.inputs:
-            readers[one] -= 1
-            found += [one] * (not readers[one])
-    return found[::-1]
 
 
 def _numbers_of(model: Any) -> dict[tuple[Any, str], Any]:
